@@ -1,0 +1,1 @@
+"""The loaded model: `from_pretrained`, transformers' `generate`, sampling, drafting and chat."""

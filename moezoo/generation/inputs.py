@@ -1,0 +1,56 @@
+"""Checks a forward pass's arguments where they enter."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+IGNORED_ARGUMENTS = ("token_type_ids", "mm_token_type_ids", "num_items_in_batch")
+
+
+def refuse_other_arguments(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if value is None or value is False or name in IGNORED_ARGUMENTS:
+            continue
+        if name.startswith(("pixel_values", "image", "video")):
+            raise ValueError(f"{name} was given, but moezoo runs only the text model: images and video are not supported")
+        if name == "output_attentions":
+            raise ValueError("output_attentions is not supported: attention weights are never held in memory")
+        raise ValueError(f"the model has no argument {name!r}")
+
+
+def checked_ids(ids: Any, vocabulary: int) -> Tensor:
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in (torch.int64, torch.int32) or not ids.numel():
+        found = f"{ids.dtype} {list(ids.shape)}" if isinstance(ids, Tensor) else type(ids).__name__
+        raise ValueError(f"input_ids must be an integer tensor [batch, token] with at least one token, not {found}")
+    values = set(ids.flatten().tolist())
+    if min(values) < 0 or max(values) >= vocabulary:
+        raise ValueError(f"input_ids run from {min(values)} to {max(values)}, but the vocabulary is 0 to {vocabulary - 1}")
+    return ids.long()
+
+
+def refuse_media_tokens(prompt: Tensor, kinds: dict[int, str]) -> None:
+    for token, kind in kinds.items():
+        if (prompt == token).any():
+            raise ValueError(f"the prompt has the {kind} placeholder (id {token}), but moezoo runs only the text model")
+
+
+def checked_mask(mask: Tensor | None, ids: Tensor, past: int) -> Tensor | None:
+    """bool, or None if nothing is padding."""
+    if mask is None:
+        return None
+    expected = len(ids), past + ids.shape[1]
+    if not isinstance(mask, Tensor) or mask.shape != expected:
+        found = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
+        raise ValueError(f"attention_mask must be {list(expected)}, for {past} cached and {ids.shape[1]} new tokens, not {found}")
+    return None if mask.all() else mask.to(ids.device, torch.bool)
+
+
+def checked_positions(positions: Tensor | None, ids: Tensor, past: int, mask: Tensor | None) -> Tensor:
+    if positions is None and mask is not None:
+        return (mask.cumsum(1)[:, past:] - 1).clamp(min=0)
+    if positions is None:
+        return torch.arange(past, past + ids.shape[1], device=ids.device).expand(ids.shape)
+    if positions.shape not in (ids.shape, (1, ids.shape[1])):
+        raise ValueError(f"position_ids must be {list(ids.shape)}, like the input, not {list(positions.shape)}")
+    return positions.to(ids.device).expand(ids.shape)

@@ -1,0 +1,166 @@
+"""The shell that makes a network behave as a transformers causal language model."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import ModelOutput
+
+from moezoo.generation.decoding import Decoding
+from moezoo.generation.display import summary_html, summary_text
+from moezoo.generation.inputs import checked_ids, checked_mask, checked_positions, refuse_other_arguments
+from moezoo.generation.ranks import Ranks
+from moezoo.layers import Cache
+from moezoo.loaders.save import Origin, save
+from moezoo.loaders.write import write_json
+from moezoo.models import Network
+from moezoo.models.family import Config, Family
+
+
+@dataclass
+class Output(ModelOutput):
+    loss: Tensor | None = None
+    logits: Tensor | None = None  # float32 [batch, token, vocabulary]
+    cache: Cache | None = None
+    hidden_states: tuple[Tensor, ...] | None = None  # each block's input, then the head's
+    router_logits: tuple[Tensor, ...] | None = None  # [batch * token, expert] for each layer with experts
+
+    @property
+    def past_key_values(self) -> Cache | None:
+        return self.cache
+
+    @property
+    def attentions(self) -> None:
+        return None
+
+
+class CausalLM(Decoding, PreTrainedModel):  # type: ignore[misc]
+    base_model_prefix = "model"
+
+    def __init__(
+        self, network: Network, family: Family, config: Config, generation_config: GenerationConfig, origin: Origin
+    ) -> None:
+        config._attn_implementation = config._experts_implementation = "eager"  # transformers then loads no kernels
+        super().__init__(config)
+        self.model, self.lm_head, self.mtp, self.tied = network.model, network.lm_head, network.mtp, network.tied
+        self.generation_config, self.origin, self.refused_ids = generation_config, origin, family.refused_ids(config)
+        self.ranks: Ranks | None = None
+        self.all_tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"} if self.tied else {}
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,  # [batch, token]
+        attention_mask: Tensor | None = None,  # [batch, cached + token], 0 at padding
+        position_ids: Tensor | None = None,  # [batch, token]; by default each row counts its own tokens
+        cache: Cache | None = None,  # extended in place
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,  # [batch, token], not shifted; -100 is ignored
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,  # only the last so many positions; 0 is all
+        output_hidden_states: bool | int | None = None,  # -1: only the last
+        output_router_logits: bool | None = None,
+        return_dict: bool | None = None,
+        past_key_values: Cache | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        refuse_other_arguments(kwargs)
+        ids, x = self._embed(input_ids, inputs_embeds)
+        cache = self._checked_cache(past_key_values if cache is None else cache, len(ids))
+        if cache is None and use_cache is not False:
+            cache = self.new_cache()
+        past = 0 if cache is None else cache.length
+        mask = checked_mask(attention_mask, ids, past)
+        step = self.model.new_step(checked_positions(position_ids, ids, past, mask), past, mask)
+        step.router_logits = [] if output_router_logits else None
+        trace: list[Tensor] = []
+        hidden = self.model(x, step, cache, trace if output_hidden_states and output_hidden_states != -1 else None)
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits = self.lm_head(hidden[:, kept])
+        if self.ranks:
+            logits = self.ranks.from_first(logits)  # so that rounding on unlike CPUs cannot part the ranks
+        loss = None if labels is None else _loss(logits, labels, kwargs.get("num_items_in_batch"))
+        if cache is not None:
+            cache.commit(ids)
+        states = (*trace, hidden) if output_hidden_states else None
+        out = Output(loss, logits, cache, states, None if step.router_logits is None else tuple(step.router_logits))
+        return out.to_tuple() if return_dict is False else out
+
+    def _embed(self, input_ids: Tensor | None, embeds: Tensor | None) -> tuple[Tensor, Tensor]:
+        embedding = self.model.embed_tokens
+        (vocabulary, width), device = embedding.shape, embedding.weight.device
+        if (input_ids is None) == (embeds is None):
+            raise ValueError("pass either input_ids or inputs_embeds")
+        if embeds is None:
+            ids = checked_ids(input_ids, vocabulary).to(device)
+            return ids, embedding(ids)
+        if embeds.ndim != 3 or embeds.shape[2] != width or not embeds.numel():
+            raise ValueError(f"inputs_embeds must be [batch, token, {width}], not {list(embeds.shape)}")
+        return torch.full(embeds.shape[:2], -1, device=device), embeds.to(device, torch.float32)
+
+    def _checked_cache(self, cache: Any, batch: int | None = None) -> Cache | None:
+        if cache is None:
+            return None
+        if not isinstance(cache, Cache) or cache.owner != self.model.cache_key:
+            raise ValueError(f"this {type(cache).__name__} is not from this model; use model.new_cache() or an output's cache")
+        if cache.length and batch is not None and cache.batch != batch:
+            raise ValueError(f"the cache has {cache.batch} rows, but the input has {batch}")
+        return cache
+
+    def new_cache(self) -> Cache:
+        return self.model.new_cache()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.model.embed_tokens
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.lm_head
+
+    def tie_weights(self, *args: Any, **kwargs: Any) -> None:
+        if self.tied:
+            self.lm_head.store(self.model.embed_tokens.stored)
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("moezoo cannot resize a vocabulary; do it in transformers, save, and load the result")
+
+    def save_pretrained(self, save_directory: str | os.PathLike) -> None:  # type: ignore[override]
+        """Writes the publisher's layout, or the packed format if any weight is quantised. See docs/format.md."""
+        folder = Path(save_directory).expanduser()
+        save(self, self.config, self.origin, folder)
+        write_json(folder / "generation_config.json", self.generation_config.to_diff_dict())
+
+    def __repr__(self) -> str:
+        return f"{summary_text(self)}\n{super().__repr__()}"
+
+    def _repr_html_(self) -> str:
+        return summary_html(self)
+
+
+def _loss(logits: Tensor, labels: Tensor, count: Tensor | int | None) -> Tensor:
+    if labels.shape != logits.shape[:2]:
+        raise ValueError(f"labels must have the logits' shape {list(logits.shape[:2])}, not {list(labels.shape)}")
+    targets = labels[:, 1:].flatten().to(logits.device, torch.long)
+    total = cross_entropy(logits[:, :-1].flatten(0, 1), targets, reduction="sum")
+    return total / ((targets != -100).sum() if count is None else count)
+
+
+def model_class(model_type: str) -> type[CausalLM]:
+    """`transformers.pipeline` knows a model by the name of its class, so ours take the stock names."""
+    return _named(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, "MoezooForCausalLM"))
+
+
+@cache
+def _named(name: str) -> type[CausalLM]:
+    return type(name, (CausalLM,), {"__module__": __name__})
+
+
+def __getattr__(name: str) -> type[CausalLM]:  # lets pickle find those classes
+    if not name.endswith("ForCausalLM"):
+        raise AttributeError(name)
+    return _named(name)

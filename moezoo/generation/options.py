@@ -1,0 +1,92 @@
+"""Checks `from_pretrained`'s options where they enter. None always means the default."""
+
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from functools import cache
+from operator import index
+from typing import Any
+
+import torch
+
+from moezoo.kernels.native import Kernels, KernelsMissing
+from moezoo.kernels.quantize import QUANTIZERS
+from moezoo.kernels.weights import FLOAT_FORMATS, dtype_name
+from moezoo.loaders.hub import HubOptions
+from moezoo.loaders.load import Storage
+from moezoo.loaders.placement import GpuExperts
+
+
+def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    """The first choice is the default."""
+    if value is None:
+        return choices[0]
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise ValueError(f"{name} must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}, not {value!r}")
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    return one_of(name, value, (False, True))
+
+
+def storage_options(quantize: Any, dtype: Any) -> Storage:
+    dtype = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
+    return Storage(one_of("quantize", quantize, (None, *QUANTIZERS)), one_of("dtype", dtype, ("auto", *FLOAT_FORMATS)))
+
+
+def hub_options(revision: Any, cache_dir: Any, token: Any, local_files_only: Any, subfolder: Any) -> HubOptions:
+    for name, value, kinds in (
+        ("revision", revision, str),
+        ("cache_dir", cache_dir, str | os.PathLike),
+        ("token", token, str | bool),
+        ("subfolder", subfolder, str | os.PathLike),
+    ):
+        if value is not None and not isinstance(value, kinds):
+            raise ValueError(f"{name} must be a string, not {type(value).__name__}")
+    return HubOptions(revision, cache_dir, token, flag("local_files_only", local_files_only), os.fspath(subfolder or ""))
+
+
+def usable_device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device="cpu" if device is None else device).device
+    except Exception as error:  # torch has a different kind for each missing backend
+        raise ValueError(f"device {device!r} cannot be used: {str(error).splitlines()[0]}") from error
+
+
+def expert_choice(value: Any) -> GpuExperts | None:
+    try:
+        if isinstance(value, Mapping):  # JSON turns the layers' numbers into strings
+            return {int(layer) if isinstance(layer, str) else index(layer): list(map(index, ids)) for layer, ids in value.items()}
+        if value is None or (not isinstance(value, bool) and index(value) >= 0):
+            return None if value is None else index(value)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"gpu_experts must be None, a number from 0 up, or {{layer: expert ids}}, not {value!r}")
+
+
+def epsilon(name: str, value: Any) -> float | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf):
+        raise ValueError(f"{name} must be a positive number or None, not {value!r}")
+    return value
+
+
+def choose_kernels(backend: Any, exact: bool, uses_cpu: bool) -> Kernels | None:
+    backend = one_of("backend", backend, ("auto", "native", "torch"))
+    if backend == "native" and not uses_cpu:
+        raise ValueError("backend='native' runs on the CPU; with another device, use 'auto' or pass gpu_experts")
+    if backend == "torch" or not uses_cpu:
+        return None
+    try:
+        return Kernels(exact)
+    except KernelsMissing as error:
+        if backend == "native":
+            raise
+        warn_once(f"{error}. Running in plain PyTorch, which is much slower.")
+        return None
+
+
+@cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=4)

@@ -1,0 +1,110 @@
+"""`from_pretrained`: check the options, find the files, plan, and stream the tensors in."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from moezoo.errors import CheckpointError
+from moezoo.generation import options
+from moezoo.generation.model import CausalLM, model_class
+from moezoo.generation.ranks import Ranks
+from moezoo.kernels.quantize import QUANTIZERS
+from moezoo.layers.base import use_kernels
+from moezoo.loaders.config import read_generation_config
+from moezoo.loaders.hub import locate
+from moezoo.loaders.load import load_item, progress
+from moezoo.loaders.memory import check_fits
+from moezoo.loaders.placement import GpuExperts, place, shared_feed_forwards
+from moezoo.loaders.plan import Checkpoint
+from moezoo.loaders.save import Origin
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike,
+    *,
+    quantize: str | None = None,
+    backend: str | None = "auto",
+    exact: bool | None = False,
+    dtype: str | torch.dtype | None = "auto",
+    device: str | int | torch.device | None = "cpu",
+    gpu_experts: GpuExperts | None = None,
+    expert_parallel: bool | None = False,
+    mtp: bool | None = False,
+    latent_norm_eps: float | None = None,
+    revision: str | None = None,
+    cache_dir: str | os.PathLike | None = None,
+    token: str | bool | None = None,
+    local_files_only: bool | None = False,
+    subfolder: str | None = "",
+    **unknown: Any,
+) -> CausalLM:
+    """Loads a checkpoint from a folder or the Hugging Face Hub.
+
+    Args:
+        quantize: "int8" or "int4" quantises while loading. None keeps the weights as they were published.
+        backend: "native" (the CPU kernels), "torch" (plain PyTorch), or "auto": native on a CPU.
+        exact: float32 activations and cache throughout, for comparisons.
+        dtype: how unquantised weights are held. Arithmetic is always float32.
+        device: where the model runs.
+        gpu_experts: how many experts of each layer, or {layer: ids}, go to `device`. The rest stay on the CPU.
+        expert_parallel: under torchrun, share the experts and MLPs among the ranks.
+        mtp: also load GLM's draft layer, for `generate(use_mtp=True)`.
+        latent_norm_eps: the epsilon of latent attention's two norms. By default the config's rms_norm_eps.
+        revision, cache_dir, token, local_files_only, subfolder: as in transformers.
+
+    Raises:
+        CheckpointError: the files are at fault.
+        ValueError: an argument is.
+        MemoryError: the weights would not fit. This is known before any is read.
+    """
+    dtype = unknown.pop("torch_dtype", dtype)
+    if unknown.pop("trust_remote_code", False):
+        options.warn_once("trust_remote_code is ignored: moezoo never runs code from a checkpoint")
+    if unknown:
+        raise ValueError(f"from_pretrained has no option {', '.join(unknown)}; help(moezoo.from_pretrained) lists them")
+    storage, target = options.storage_options(quantize, dtype), options.usable_device(device)
+    gpu_experts, mtp = options.expert_choice(gpu_experts), options.flag("mtp", mtp)
+    latent_norm_eps = options.epsilon("latent_norm_eps", latent_norm_eps)
+    on_cpu = target.type == "cpu"
+    kernels = options.choose_kernels(backend, options.flag("exact", exact), on_cpu or gpu_experts is not None)
+    hub = options.hub_options(revision, cache_dir, token, local_files_only, subfolder)
+    ranks = Ranks() if options.flag("expert_parallel", expert_parallel) else None
+
+    checkpoint = Checkpoint(locate(name_or_folder, hub))
+    config = checkpoint.config
+    if mtp and not checkpoint.has_draft:
+        raise CheckpointError(f"mtp=True, but {checkpoint.folder} has no draft (MTP) layer; load it without mtp")
+    if latent_norm_eps is not None:
+        config.get_text_config().latent_norm_eps = latent_norm_eps
+    generation_config = read_generation_config(checkpoint.folder, config)
+    network, items, carried = checkpoint.plan(draft=mtp)
+    dtypes = {item.name: item.entries[0].dtype for item in items if storage.dtype == "auto" and not item.is_quantizable}
+    shared = list(shared_feed_forwards(network))
+    items = place(network, items, storage, gpu_experts, *((ranks.rank, ranks.size) if ranks else (0, 1)))
+
+    in_memory = [item for item in items if on_cpu or item.on_cpu]
+    smaller = {name: sum(map(replace(storage, quantize=name).private_bytes, in_memory)) for name in QUANTIZERS}
+    check_fits(sum(map(storage.private_bytes, in_memory)), smaller)
+    for item in progress(items, "Loading", show=not ranks or ranks.rank == 0):
+        load_item(item, storage, torch.device("cpu") if item.on_cpu else target)
+    network.tie()
+    use_kernels(network, kernels)
+    network.requires_grad_(kernels is None and ranks is None)
+
+    config.name_or_path = os.fspath(name_or_folder)
+    origin = Origin(checkpoint.folder, checkpoint.fields, carried, dtypes)
+    model = model_class(checkpoint.family.model_type)(network, checkpoint.family, config, generation_config, origin)
+    if ranks:
+        for name in shared:
+            model.get_submodule(name).register_forward_hook(ranks.complete_output)
+        ranks.meet()
+        model.ranks = ranks
+    return model.eval()
+
+
+class AutoModelForCausalLM:
+    """`from_pretrained` under its familiar name."""
+
+    from_pretrained = staticmethod(from_pretrained)

@@ -1,0 +1,1 @@
+"""Weight formats, and the fast forms of the ops that `moezoo.layers` defines."""

@@ -1,0 +1,140 @@
+# Checked views of the arguments: after these, the C code may trust every pointer and size.
+
+cdef str FLOAT32 = "f"
+cdef str INT64 = "lq"
+cdef dict TYPE_NAMES = {"f": "float32", "lq": "int64", "B": "uint8", "H": "uint16", "?": "bool", "fe": "float32 or float16"}
+cdef dict TYPE_BYTES = {"f": 4, "l": 8, "q": 8, "B": 1, "H": 2, "?": 1, "e": 2}
+cdef Py_ssize_t LONGEST_AXIS = 1 << 30  # the kernels index within a row in 32 bits
+
+
+@cython.final
+@cython.freelist(16)
+cdef class Array:
+    """Holds a buffer, so that its memory outlives a call made without the GIL."""
+
+    cdef Py_buffer view
+    cdef str name
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self.view)
+
+    cdef float *floats(self) noexcept:
+        return <float *>self.view.buf
+
+    cdef tuple shape(self):
+        return tuple([self.view.shape[axis] for axis in range(self.view.ndim)])
+
+    cdef Py_ssize_t size(self, int axis) except -1:
+        cdef int place = axis + self.view.ndim if axis < 0 else axis
+        if not 0 <= place < self.view.ndim:
+            raise ValueError(f"{self.name} has too few dimensions: its shape is {self.shape()}")
+        return self.view.shape[place]
+
+    cdef Array expect(self, tuple shape):
+        if self.shape() != shape:
+            raise ValueError(f"{self.name} has shape {self.shape()}, expected {shape}")
+        return self
+
+    cdef Py_ssize_t rows_of(self, Py_ssize_t width) except -1:
+        """How many vectors of this width the array holds along its last axis."""
+        if width < 1 or self.size(-1) != width:
+            raise ValueError(f"{self.name} has shape {self.shape()}, expected a last dimension of {width or 'at least 1'}")
+        return self.view.len // self.view.itemsize // width
+
+
+cdef Array array(object source, str name, str types, bint strided=False):
+    cdef Array result = Array.__new__(Array)
+    if not PyObject_CheckBuffer(source):
+        raise ValueError(f"{name} must be an array, not {type(source).__name__}")
+    PyObject_GetBuffer(source, &result.view, PyBUF_RECORDS_RO)
+    result.name = name
+    cdef const char *code = result.view.format
+    cdef Py_UCS4 letter = <unsigned char>code[0]
+    if code[0] == 0 or code[1] != 0 or letter not in types or result.view.itemsize != TYPE_BYTES[letter]:
+        raise ValueError(f"{name} must be aligned {TYPE_NAMES[types]}, not {getattr(source, 'dtype', code.decode())}")
+    if <size_t>result.view.buf % result.view.itemsize:
+        raise ValueError(f"{name} is not aligned to its own type")
+    if not strided and not PyBuffer_IsContiguous(&result.view, b"C"):
+        raise ValueError(f"{name} must be contiguous")
+    for axis in range(result.view.ndim):
+        if result.view.shape[axis] > LONGEST_AXIS:
+            raise ValueError(f"{name} is too large: its shape is {result.shape()}")
+    return result
+
+
+cdef Array optional(object source, str name, str types, tuple shape):
+    """An absent array has a NULL buffer."""
+    return Array.__new__(Array) if source is None else array(source, name, types).expect(shape)
+
+
+cdef Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) except -1:
+    return (a + b - 1) // b
+
+
+cdef dict FORMATS = {
+    "float32": MZ_FLOAT32, "bfloat16": MZ_BFLOAT16, "float16": MZ_FLOAT16,
+    "fp8": MZ_FP8, "int8": MZ_INT8, "int4": MZ_INT4, "mxfp4": MZ_MXFP4,
+}
+cdef dict FLOAT_TYPES = {"float32": "f", "bfloat16": "H", "float16": "H"}  # 16-bit floats arrive as their bits
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Matrix:
+    """A stack of `count` matrices [rows, cols], checked once. docs/kernels.md gives the layouts."""
+
+    cdef mz_matrix c
+    cdef Py_ssize_t count
+    cdef Array data, scales, zeros, bias
+
+    def __cinit__(self, str format, Py_ssize_t count, Py_ssize_t rows, Py_ssize_t cols, data, bias=None, scales=None,
+                  str scale_format="float32", zeros=None, Py_ssize_t scale_rows=1, Py_ssize_t scale_cols=MZ_GROUP):
+        if format not in FORMATS:
+            raise ValueError(f"unknown weight format {format!r}")
+        if not all([1 <= size <= LONGEST_AXIS for size in (count, rows, cols, scale_rows, scale_cols)]):
+            raise ValueError(f"bad matrix sizes: {count} x {rows} x {cols}, scaled in {scale_rows} x {scale_cols}")
+        if scale_cols % MZ_GROUP:
+            raise ValueError(f"a scale must cover a multiple of {MZ_GROUP} inputs, not {scale_cols}")
+        self.count, self.c.rows, self.c.cols, self.c.format = count, rows, cols, FORMATS[format]
+        self.c.scale_rows, self.c.scale_cols, self.c.row_scales = scale_rows, scale_cols, ceil_div(cols, scale_cols)
+        self.scales = self.zeros = Array.__new__(Array)
+        if format in FLOAT_TYPES:
+            self.data = array(data, "weight", FLOAT_TYPES[format]).expect((count, rows, cols))
+        elif format == "fp8":
+            self.data = array(data, "weight", "B").expect((count, rows, cols))
+            self.scales = array(scales, "scales", FLOAT32).expect((count, ceil_div(rows, scale_rows), self.c.row_scales))
+        else:
+            self.hold_packed(format, data, scales, scale_format, zeros)
+        self.bias = optional(bias, "bias", FLOAT32, (count, rows))
+        self.c.data, self.c.data_step = <uint8_t *>self.data.view.buf, self.data.view.len // count
+        self.c.scales, self.c.scale_step = <uint8_t *>self.scales.view.buf, self.scales.view.len // count
+        self.c.zeros, self.c.zero_step = <uint8_t *>self.zeros.view.buf, self.zeros.view.len // count
+        self.c.bias = self.bias.floats()
+        self.c.row_bytes = self.c.data_step // (self.data.size(1) * (MZ_PANEL if self.c.format >= MZ_INT8 else 1))
+
+    cdef hold_packed(self, str format, data, scales, str scale_format, zeros):
+        panels = ceil_div(self.c.rows, MZ_STRIP) * MZ_STRIP // MZ_PANEL
+        lines = ceil_div(self.c.cols, MZ_GROUP) * (8 if format == "int8" else 4)
+        self.data = array(data, "weight", "B").expect((self.count, panels, lines, MZ_PANEL * 4))
+        if format != "mxfp4":
+            if scale_format not in FLOAT_TYPES:
+                raise ValueError(f"unknown scale format {scale_format!r}")
+            self.c.scale_format = FORMATS[scale_format]
+        grid = (self.count, panels, self.c.row_scales, MZ_PANEL)
+        self.scales = array(scales, "scales", "B" if format == "mxfp4" else FLOAT_TYPES[scale_format]).expect(grid)
+        self.zeros = optional(zeros, "zeros", "B", grid)
+
+
+cdef mz_heads heads_of(Array cached) except *:
+    """[batch, heads, keys, width]: a view of a larger buffer, so only its last axis need be contiguous."""
+    cdef Py_buffer *view = &cached.view
+    cdef mz_heads heads
+    if view.ndim != 4 or 0 in cached.shape()[1:]:
+        raise ValueError(f"{cached.name} must be [batch, heads, keys, width], not {cached.shape()}")
+    if (view.shape[3] > 1 and view.strides[3] != view.itemsize) or min(view.strides[0], view.strides[1], view.strides[2]) < 0:
+        raise ValueError(f"{cached.name} must be contiguous along their last axis, and not reversed")
+    memset(&heads, 0, sizeof(heads))
+    heads.first.format = MZ_FLOAT32 if view.itemsize == 4 else MZ_FLOAT16
+    heads.first.data, heads.first.rows, heads.first.cols = <uint8_t *>view.buf, view.shape[2], view.shape[3]
+    heads.batch_step, heads.first.data_step, heads.first.row_bytes = view.strides[0], view.strides[1], view.strides[2]
+    return heads

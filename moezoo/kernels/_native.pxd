@@ -1,0 +1,104 @@
+# The declarations of csrc/kernels.h.
+from libc.stdint cimport int64_t, uint8_t
+
+cdef extern from "kernels.h" nogil:
+    enum: MZ_PANEL, MZ_GROUP, MZ_STRIP, MZ_MAX_THREADS, MZ_MAX_TAPS
+    ctypedef enum mz_format: MZ_FLOAT32, MZ_BFLOAT16, MZ_FLOAT16, MZ_FP8, MZ_INT8, MZ_INT4, MZ_MXFP4
+    ctypedef enum mz_status: MZ_OK, MZ_NO_MEMORY
+    ctypedef struct mz_host:
+        pass
+    ctypedef struct mz_matrix:
+        mz_format format, scale_format
+        size_t rows, cols, row_bytes, scale_rows, scale_cols, row_scales, data_step, scale_step, zero_step
+        const uint8_t *data
+        const uint8_t *scales
+        const uint8_t *zeros
+        const float *bias
+    ctypedef struct mz_linear:
+        mz_matrix weight
+        size_t tokens, heads, first_row, head_rows, head_step
+        int transposed, exact
+        const float *x
+        float *out
+    ctypedef struct mz_activation:
+        float gate_scale, alpha, limit, up_offset
+    ctypedef struct mz_experts:
+        mz_matrix gate, up, down
+        mz_activation activation
+        size_t experts, tokens, top_k
+        int exact
+        const float *x
+        const int64_t *ids
+        const float *weights
+        float *out
+    ctypedef struct mz_rms_norm:
+        size_t rows, width
+        float eps
+        const float *x
+        const float *weight
+        float *out
+    ctypedef struct mz_rope:
+        size_t tokens, heads, width, pairs
+        int interleaved
+        const float *x
+        const float *cos
+        const float *sin
+        float *out
+    ctypedef struct mz_route:
+        size_t tokens, experts, top_k, groups, top_groups
+        int sigmoid, normalize
+        float scale
+        const float *logits
+        const float *selection_bias
+        int64_t *ids
+        float *weights
+    ctypedef struct mz_heads:
+        mz_matrix first
+        size_t batch_step
+    ctypedef struct mz_attention:
+        size_t batch, tokens, heads, kv_heads, window
+        float scale
+        mz_heads keys, values
+        const float *queries
+        const uint8_t *mask
+        const float *sinks
+        float *out
+    ctypedef struct mz_convolution:
+        size_t batch, tokens, channels, taps
+        const float *x
+        const float *weight
+        const float *bias
+        float *out
+    ctypedef struct mz_mamba:
+        size_t batch, tokens, groups, heads, width, size
+        const float *state
+        const float *x
+        const float *log_decay
+        const float *B
+        const float *C
+        float *out
+        float *new_state
+    ctypedef struct mz_delta:
+        size_t batch, tokens, heads, key_width, value_width
+        const float *state
+        const float *q
+        const float *k
+        const float *decay
+        const float *v
+        const float *beta
+        float *out
+        float *new_state
+    ctypedef struct mz_isa:
+        const char *name
+        mz_status (*linear)(mz_host *, const mz_linear *) noexcept nogil
+        mz_status (*experts)(mz_host *, const mz_experts *) noexcept nogil
+        mz_status (*rms_norm)(mz_host *, const mz_rms_norm *) noexcept nogil
+        mz_status (*rope)(mz_host *, const mz_rope *) noexcept nogil
+        mz_status (*route)(mz_host *, const mz_route *) noexcept nogil
+        mz_status (*attention)(mz_host *, const mz_attention *) noexcept nogil
+        mz_status (*convolution)(mz_host *, const mz_convolution *) noexcept nogil
+        mz_status (*mamba)(mz_host *, const mz_mamba *) noexcept nogil
+        mz_status (*delta)(mz_host *, const mz_delta *) noexcept nogil
+    const mz_isa *mz_usable_isa(int index)
+    mz_host mz_open_host(int threads)
+    void mz_close_host(mz_host *host)

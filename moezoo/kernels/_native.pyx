@@ -1,0 +1,225 @@
+# cython: language_level=3
+"""The boundary to the C kernels: check the arguments, release the GIL, make one call. Arrays are NumPy's."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
+from libc.string cimport memcpy, memset
+
+import numpy
+
+include "_arguments.pxi"
+
+MAX_THREADS = MZ_MAX_THREADS
+cdef object empty = numpy.empty, float32 = numpy.dtype("float32"), int64 = numpy.dtype("int64")
+ctypedef mz_status (*any_op)(mz_host *, const void *) noexcept nogil
+
+
+def usable_isas():
+    """The instruction sets that this machine can run, slowest first."""
+    names = []
+    while mz_usable_isa(len(names)):
+        names.append(mz_usable_isa(len(names)).name.decode())
+    return names
+
+
+cdef Array output(tuple shape):
+    return array(empty(shape, float32), "out", FLOAT32)
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Ops:
+    """The ops of one instruction set. `threads` is called before each op, for the number to use."""
+
+    cdef const mz_isa *isa
+    cdef object threads
+    cdef bint exact
+
+    def __cinit__(self, str isa, bint exact, threads):
+        names = usable_isas()
+        if isa not in names:
+            raise ValueError(f"this machine cannot run {isa!r} kernels; it can run {', '.join(names)}")
+        self.isa, self.exact, self.threads = mz_usable_isa(names.index(isa)), exact, threads
+
+    cdef run(self, any_op op, const void *call, Array out):
+        cdef Py_ssize_t threads = self.threads()
+        cdef mz_status status
+        if not 1 <= threads <= MZ_MAX_THREADS:
+            raise ValueError(f"threads must be from 1 to {MZ_MAX_THREADS}, not {threads}")
+        cdef mz_host host = mz_open_host(threads)
+        if out.view.len:
+            with nogil:
+                status = op(&host, call)
+                mz_close_host(&host)
+            if status == MZ_NO_MEMORY:
+                raise MemoryError("no memory for the kernels' scratch space; pass fewer tokens at a time")
+        return <object>out.view.obj
+
+    def linear(self, x, Matrix weight not None, Py_ssize_t index=0):
+        """x [..., cols] -> [..., rows], with the index-th matrix of the stack."""
+        cdef Array inputs = array(x, "x", FLOAT32)
+        cdef mz_linear call = linear_call(weight, index, 1, 0, weight.c.rows)
+        call.tokens = inputs.rows_of(weight.c.cols)
+        cdef Array out = output(inputs.shape()[:-1] + (weight.c.rows,))
+        call.exact, call.x, call.out = self.exact, inputs.floats(), out.floats()
+        return self.run(<any_op>self.isa.linear, &call, out)
+
+    def head_linear(self, x, Matrix weight not None, Py_ssize_t start, Py_ssize_t stop, bint transposed):
+        """x [..., heads, cols] -> [..., heads, stop - start], or the reverse: each head has its share of the rows."""
+        cdef Array inputs = array(x, "x", FLOAT32)
+        cdef mz_linear call = linear_call(weight, 0, inputs.size(-2), start, stop)
+        call.tokens = inputs.rows_of(call.head_rows if transposed else weight.c.cols) // call.heads
+        cdef Array out = output(inputs.shape()[:-1] + (weight.c.cols if transposed else call.head_rows,))
+        call.exact, call.transposed = self.exact, transposed
+        call.x, call.out = inputs.floats(), out.floats()
+        return self.run(<any_op>self.isa.linear, &call, out)
+
+    def experts(self, x, ids, weights, Matrix gate not None, Matrix up not None, Matrix down not None, activation):
+        """x [..., hidden], ids and weights [..., top_k] -> [..., hidden]."""
+        cdef Array inputs = array(x, "x", FLOAT32), given = array(ids, "ids", INT64)
+        cdef mz_experts call
+        shapes = [(m.count, m.c.rows, m.c.cols) for m in (gate, up)] + [(down.count, down.c.cols, down.c.rows)]
+        if not shapes[0] == shapes[1] == shapes[2]:
+            raise ValueError(f"gate, up and transposed down must have one shape, not {shapes}")
+        call.tokens, call.top_k = inputs.rows_of(gate.c.cols), given.size(-1)
+        given.expect(inputs.shape()[:-1] + (call.top_k,))
+        cdef Array shares = array(weights, "weights", FLOAT32).expect(given.shape())
+        # A private copy: another thread could change the caller's ids after they were checked.
+        cdef Array checked = array(empty(given.shape(), int64), "ids", INT64)
+        memcpy(checked.view.buf, given.view.buf, given.view.len)
+        call.ids = <int64_t *>checked.view.buf
+        for i in range(call.tokens * call.top_k):
+            if not 0 <= call.ids[i] < gate.count:
+                raise ValueError(f"expert id {call.ids[i]} is outside 0 to {gate.count - 1}")
+        cdef Array out = output(inputs.shape())
+        call.gate, call.up, call.down, call.experts, call.exact = gate.c, up.c, down.c, gate.count, self.exact
+        call.activation.gate_scale, call.activation.alpha, call.activation.limit, call.activation.up_offset = activation
+        call.x, call.weights, call.out = inputs.floats(), shares.floats(), out.floats()
+        return self.run(<any_op>self.isa.experts, &call, out)
+
+    def rms_norm(self, x, weight, float eps):
+        cdef Array inputs = array(x, "x", FLOAT32), out = output(inputs.shape())
+        cdef Array gains = array(weight, "weight", FLOAT32).expect((inputs.size(-1),))
+        cdef mz_rms_norm call
+        call.width, call.rows, call.eps = inputs.size(-1), inputs.rows_of(inputs.size(-1)), eps
+        call.x, call.weight, call.out = inputs.floats(), gains.floats(), out.floats()
+        return self.run(<any_op>self.isa.rms_norm, &call, out)
+
+    def rope(self, x, cos, sin, bint interleaved):
+        """x [..., heads, width], cos and sin [..., pairs]."""
+        cdef Array inputs = array(x, "x", FLOAT32), cosines = array(cos, "cos", FLOAT32), out = output(inputs.shape())
+        cdef Array sines = array(sin, "sin", FLOAT32).expect(cosines.shape())
+        cdef mz_rope call
+        call.heads, call.width, call.pairs = inputs.size(-2), inputs.size(-1), cosines.size(-1)
+        call.tokens = cosines.expect(inputs.shape()[:-2] + (call.pairs,)).rows_of(call.pairs)
+        if 2 * call.pairs > call.width:
+            raise ValueError(f"cannot turn {call.pairs} pairs in a head of {call.width} channels")
+        call.interleaved, call.x, call.out = interleaved, inputs.floats(), out.floats()
+        call.cos, call.sin = cosines.floats(), sines.floats()
+        return self.run(<any_op>self.isa.rope, &call, out)
+
+    def route(self, logits, selection_bias, Py_ssize_t top_k, bint sigmoid, bint normalize, float scale,
+              Py_ssize_t groups, Py_ssize_t top_groups):
+        """logits [..., experts] -> ids and weights [..., top_k]."""
+        cdef Array inputs = array(logits, "logits", FLOAT32)
+        cdef Py_ssize_t experts = inputs.size(-1)
+        cdef Array bias = optional(selection_bias, "selection_bias", FLOAT32, (experts,))
+        if not 1 <= top_groups <= groups or experts % groups or (top_groups < groups and experts < 2 * groups):
+            raise ValueError(f"cannot keep {top_groups} of {groups} groups of {experts} experts")
+        if not 1 <= top_k <= experts // groups * top_groups:
+            raise ValueError(f"cannot choose {top_k} of {experts // groups * top_groups} experts")
+        cdef Array weights = output(inputs.shape()[:-1] + (top_k,))
+        cdef Array ids = array(empty(weights.shape(), int64), "ids", INT64)
+        cdef mz_route call
+        call.tokens, call.experts, call.top_k = inputs.rows_of(experts), experts, top_k
+        call.groups, call.top_groups, call.sigmoid, call.normalize, call.scale = groups, top_groups, sigmoid, normalize, scale
+        call.logits, call.selection_bias = inputs.floats(), bias.floats()
+        call.ids, call.weights = <int64_t *>ids.view.buf, weights.floats()
+        return <object>ids.view.obj, self.run(<any_op>self.isa.route, &call, weights)
+
+    def attention(self, queries, keys, values, float scale, mask=None, sinks=None, window=None):
+        """queries [batch, tokens, heads, width], keys and values [batch, kv_heads, keys, width], mask [batch, keys]."""
+        cdef Array q = array(queries, "queries", FLOAT32)
+        cdef Array k = array(keys, "keys", "fe", strided=True), v = array(values, "values", "fe", strided=True)
+        cdef mz_attention call
+        call.keys, call.values = heads_of(k), heads_of(v)
+        call.batch, call.kv_heads, call.tokens, call.heads = k.size(0), k.size(1), q.size(1), q.size(2)
+        q.expect((call.batch, call.tokens, call.heads, k.size(3)))
+        v.expect(k.shape()[:3] + (v.size(3),))
+        if call.heads % call.kv_heads or q.size(1) > k.size(2):
+            raise ValueError(f"queries of shape {q.shape()} do not fit keys of shape {k.shape()}")
+        if window is not None and window < 1:
+            raise ValueError(f"window must be at least 1, not {window}")
+        cdef Array real = optional(mask, "mask", "?", (call.batch, k.size(2)))
+        cdef Array sink_logits = optional(sinks, "sinks", FLOAT32, (call.heads,))
+        cdef Array out = output(q.shape()[:3] + (v.size(3),))
+        call.window, call.scale = k.size(2) if window is None else min(window, k.size(2)), scale
+        call.queries, call.out = q.floats(), out.floats()
+        call.mask, call.sinks = <uint8_t *>real.view.buf, sink_logits.floats()
+        return self.run(<any_op>self.isa.attention, &call, out)
+
+    def convolution(self, x, weight, bias):
+        """x [batch, taps - 1 + tokens, channels], weight [channels, 1, taps] -> [batch, tokens, channels]."""
+        cdef Array inputs = array(x, "x", FLOAT32), taps = array(weight, "weight", FLOAT32)
+        cdef mz_convolution call
+        call.batch, call.channels, call.taps = inputs.size(0), inputs.size(2), taps.size(2)
+        inputs.expect((call.batch, inputs.size(1), call.channels))
+        taps.expect((call.channels, 1, call.taps))
+        if not 1 <= taps.size(2) <= min(MZ_MAX_TAPS, inputs.size(1)):
+            raise ValueError(f"cannot apply {call.taps} taps to {inputs.size(1)} inputs; at most {MZ_MAX_TAPS} work")
+        call.tokens = inputs.size(1) - call.taps + 1
+        cdef Array offsets = optional(bias, "bias", FLOAT32, (call.channels,))
+        cdef Array out = output((call.batch, call.tokens, call.channels))
+        call.x, call.weight, call.bias, call.out = inputs.floats(), taps.floats(), offsets.floats(), out.floats()
+        return self.run(<any_op>self.isa.convolution, &call, out)
+
+    def mamba(self, state, x, log_decay, B, C):
+        """The shapes are those of `layers.mamba.mamba_scan`. Returns the outputs and a new state."""
+        cdef Array inputs = array(x, "x", FLOAT32), writes = array(B, "B", FLOAT32)
+        b, t, g, h, p, n = inputs.size(0), inputs.size(1), inputs.size(2), inputs.size(3), inputs.size(4), writes.size(3)
+        inputs.expect((b, t, g, h, p))
+        cdef Array reads = array(C, "C", FLOAT32).expect(writes.expect((b, t, g, n)).shape())
+        cdef Array decays = array(log_decay, "log_decay", FLOAT32).expect((b, t, g, h))
+        cdef Array old = array(state, "state", FLOAT32).expect((b, g, h, p, n))
+        cdef Array out = output(inputs.shape()), new = output(old.shape())
+        cdef mz_mamba call
+        call.batch, call.tokens, call.groups, call.heads, call.width, call.size = b, t, g, g * h, p, n
+        call.state, call.x, call.log_decay = old.floats(), inputs.floats(), decays.floats()
+        call.B, call.C, call.out, call.new_state = writes.floats(), reads.floats(), out.floats(), new.floats()
+        return self.run(<any_op>self.isa.mamba, &call, out), <object>new.view.obj if out.view.len else state
+
+    def delta(self, state, q, k, v, decay, beta):
+        """The shapes are those of `layers.delta_attention.delta_scan`. Returns the outputs and a new state."""
+        cdef Array queries = array(q, "q", FLOAT32), values = array(v, "v", FLOAT32)
+        b, t, h, key_width, value_width = queries.size(0), queries.size(1), queries.size(2), queries.size(3), values.size(3)
+        queries.expect((b, t, h, key_width))
+        values.expect((b, t, h, value_width))
+        cdef Array keys = array(k, "k", FLOAT32).expect(queries.shape())
+        cdef Array decays = array(decay, "decay", FLOAT32).expect(queries.shape())
+        cdef Array rates = array(beta, "beta", FLOAT32).expect((b, t, h))
+        cdef Array old = array(state, "state", FLOAT32).expect((b, h, key_width, value_width))
+        cdef Array out = output(values.shape()), new = output(old.shape())
+        cdef mz_delta call
+        call.batch, call.tokens, call.heads, call.key_width, call.value_width = b, t, h, key_width, value_width
+        call.state, call.q, call.k, call.v = old.floats(), queries.floats(), keys.floats(), values.floats()
+        call.decay, call.beta, call.out, call.new_state = decays.floats(), rates.floats(), out.floats(), new.floats()
+        return self.run(<any_op>self.isa.delta, &call, out), <object>new.view.obj if out.view.len else state
+
+
+cdef mz_linear linear_call(Matrix weight, Py_ssize_t index, Py_ssize_t heads, Py_ssize_t start, Py_ssize_t stop) except *:
+    cdef mz_linear call
+    cdef Py_ssize_t rows = weight.c.rows
+    if not 0 <= index < weight.count:
+        raise ValueError(f"matrix {index} is outside 0 to {weight.count - 1}")
+    if heads < 1 or rows % heads or not 0 <= start < stop <= rows // heads:
+        raise ValueError(f"cannot take rows {start} to {stop} of each of {heads} heads from {rows} rows")
+    call.weight, call.transposed = weight.c, False
+    call.heads, call.first_row, call.head_rows, call.head_step = heads, start, stop - start, rows // heads
+    call.weight.data += index * weight.c.data_step
+    if call.weight.scales:
+        call.weight.scales += index * weight.c.scale_step
+    if call.weight.zeros:
+        call.weight.zeros += index * weight.c.zero_step
+    if call.weight.bias:
+        call.weight.bias += index * rows
+    return call

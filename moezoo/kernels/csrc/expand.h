@@ -1,0 +1,101 @@
+/* Expanding part of a matrix of any format into a slice: float32 [depth][MZ_STRIP], small enough for L1. */
+#pragma once
+#include "formats.h"
+
+enum { SLICE = 128 }; /* the greatest depth: 16 KiB, half of L1 */
+
+INLINE void expand_plain(mz_format format, const mz_matrix *w, size_t row, size_t col, size_t depth, float *slice) {
+    for (size_t r = 0; r < MZ_STRIP; r += LANES) {
+        const uint8_t *first = float_row(w, row + r);
+        const size_t step = w->row_bytes;
+        const int whole = row + r + LANES <= w->rows;
+        const float *scales[LANES];
+        if (format == MZ_FP8) UNROLLED (int i = 0; i < LANES; i++) scales[i] = block_scales(w, row + r + i);
+        vi block[LANES];
+        size_t k = 0;
+        if (format == MZ_BFLOAT16 && whole) /* two values a lane: half the shuffles */
+            for (; k + 2 * LANES <= depth; k += 2 * LANES) {
+                UNROLLED (int i = 0; i < LANES; i++) block[i] = vi_load(first + i * step + (col + k) * 2);
+                vi_transpose(block);
+                UNROLLED (int i = 0; i < LANES; i++) {
+                    vf_store(slice + (k + 2 * i) * MZ_STRIP + r, (vf)((vu)block[i] << 16));
+                    vf_store(slice + (k + 2 * i + 1) * MZ_STRIP + r, (vf)((vu)block[i] & 0xffff0000));
+                }
+            }
+        for (; k < depth; k += LANES) {
+            if (whole && k + LANES <= depth) {
+                UNROLLED (int i = 0; i < LANES; i++) block[i] = (vi)load_floats(format, first + i * step, col + k);
+            } else {
+                UNROLLED (int i = 0; i < LANES; i++)
+                    block[i] = (vi)load_floats_upto(format, float_row(w, row + r + i), col + k, w->cols);
+            }
+            if (format == MZ_FP8) {
+                const size_t index = scale_index(w, col + k);
+                UNROLLED (int i = 0; i < LANES; i++) block[i] = (vi)((vf)block[i] * block_scale(scales[i], index));
+            }
+            vi_transpose(block);
+            UNROLLED (int i = 0; i < LANES; i++) vf_store(slice + (k + i) * MZ_STRIP + r, (vf)block[i]);
+        }
+    }
+}
+
+INLINE void expand_packed(mz_format format, const mz_matrix *w, size_t row, size_t col, size_t depth, float *slice) {
+    for (size_t r = 0; r < MZ_STRIP; r += LANES)
+        for (size_t k = 0; k < depth; k += MZ_GROUP) {
+            const uint8_t *group = first_codes(w, row + r) + (col + k) / MZ_GROUP * group_bytes(format);
+            const size_t index = first_scale(w, row + r) + scale_index(w, col + k) * MZ_PANEL;
+            const vf scale = load_scales(format, w, index), zero = load_zeros(format, w, index);
+            UNROLLED (int quad = 0; quad < QUADS; quad++) {
+                const vi bytes = load_codes(format, group, quad);
+                UNROLLED (int i = 0; i < 4; i++)
+                    vf_store(slice + (k + 4 * quad + i) * MZ_STRIP + r, (vi_to_float(bytes >> 8 * i & 0xff) - zero) * scale);
+            }
+        }
+}
+
+/* slice[k][r] = w[row + r][col + k], for products with the matrix. */
+NOINLINE void expand_columns(const mz_matrix *w, size_t row, size_t col, size_t depth, float *slice) {
+#define PACKED(format) expand_packed(format, w, row, col, depth, slice)
+#define PLAIN(format) expand_plain(format, w, row, col, depth, slice)
+    if (is_packed(w->format)) {
+        WITH_PACKED_FORMAT(w->format, PACKED);
+    } else {
+        WITH_PLAIN_FORMAT(w->format, PLAIN);
+    }
+#undef PACKED
+#undef PLAIN
+}
+
+INLINE void widen_rows(mz_format format, const mz_matrix *matrix, size_t row, size_t col, size_t depth, float *slice) {
+    const mz_matrix w = *matrix;
+    for (size_t k = 0; k < depth; k++)
+        UNROLLED (int c = 0; c < MZ_STRIP; c += LANES) {
+            vf values = load_floats_upto(format, w.data + (row + k) * w.row_bytes, col + c, w.cols);
+            if (format == MZ_FP8) values *= block_scale(block_scales(&w, row + k), scale_index(&w, col));
+            vf_store(slice + k * MZ_STRIP + c, values);
+        }
+}
+
+/* slice[k][c] = w[row + k][col + c], for products with the transpose. `col` starts a group; `row` may be any. */
+NOINLINE void expand_rows(const mz_matrix *w, size_t row, size_t col, size_t depth, float *slice) {
+    if (!is_packed(w->format)) {
+#define WIDEN(format) widen_rows(format, w, row, col, depth, slice)
+        WITH_PLAIN_FORMAT(w->format, WIDEN);
+#undef WIDEN
+        return;
+    }
+    _Alignas(64) float square[MZ_GROUP * MZ_STRIP];
+    for (size_t strip = row / MZ_STRIP * MZ_STRIP; strip < row + depth; strip += MZ_STRIP) {
+        expand_columns(w, strip, col, MZ_GROUP, square);
+        for (size_t r = 0; r < MZ_STRIP; r += LANES)
+            for (size_t c = 0; c < MZ_GROUP; c += LANES) {
+                vi block[LANES];
+                UNROLLED (int i = 0; i < LANES; i++) block[i] = vi_load(square + (c + i) * MZ_STRIP + r);
+                vi_transpose(block);
+                UNROLLED (int i = 0; i < LANES; i++) {
+                    const size_t k = strip + r + i - row; /* wraps around for the rows before `row` */
+                    if (k < depth) vf_store(slice + k * MZ_STRIP + c, (vf)block[i]);
+                }
+            }
+    }
+}

@@ -1,0 +1,143 @@
+/* A whole expert block in three phases: prepare each token once; gate, up and activation; down and weighted sum.
+
+   A "choice" is one token sent to one expert. Choices are sorted by expert and cut into batches, so each chosen
+   expert is read once. An output belongs to one task, which adds the experts in order of their ids: the thread
+   count cannot change a result. */
+#pragma once
+#include "matmul.h"
+
+enum {
+    PASS_TOKENS = 2048, /* bounds the scratch of a long prompt */
+    MOST_SPAN = 8,      /* strips in a down task: they share one read of the hidden rows */
+};
+
+typedef struct {
+    size_t expert, first, count; /* a run of at most BLOCK sorted choices */
+} batch;
+
+typedef struct {
+    mz_experts call; /* narrowed to one pass */
+    token_rows inputs, hidden;
+    size_t *cursors;       /* [experts] */
+    size_t *choice_tokens; /* [choices] */
+    float *choice_weights; /* [choices] */
+    batch *batches;
+    size_t batch_count, span_rows;
+    workspace *spaces;
+} experts_job;
+
+static void sort_choices(experts_job *job) {
+    const mz_experts *call = &job->call;
+    for (size_t expert = 0; expert < call->experts; expert++) job->cursors[expert] = 0;
+    for (size_t i = 0; i < call->tokens * call->top_k; i++) job->cursors[call->ids[i]]++;
+    job->batch_count = 0;
+    for (size_t expert = 0, first = 0; expert < call->experts; expert++) {
+        const size_t count = job->cursors[expert], parts = ceil_div(count, BLOCK);
+        for (size_t part = 0; part < parts; part++) {
+            const size_t start = share_start(count, parts, part), end = share_start(count, parts, part + 1);
+            job->batches[job->batch_count++] = (batch){expert, first + start, end - start};
+        }
+        job->cursors[expert] = first;
+        first += count;
+    }
+    for (size_t token = 0, i = 0; token < call->tokens; token++)
+        for (size_t slot = 0; slot < call->top_k; slot++, i++) {
+            const size_t choice = job->cursors[call->ids[i]]++;
+            job->choice_tokens[choice] = token;
+            job->choice_weights[choice] = call->weights[i];
+        }
+}
+
+INLINE vf activate(mz_activation activation, vf gate, vf up) {
+    gate = vf_min(vf_set(activation.limit), gate * activation.gate_scale);
+    up = vf_min(vf_set(activation.limit), vf_max(vf_set(-activation.limit), up));
+    return gate * vf_sigmoid(gate * activation.alpha) * (up + activation.up_offset);
+}
+
+/* The strip at `row` of the index-th batch's expert, for prefetching; after the last batch, the first again. */
+INLINE const uint8_t *batch_strip(const experts_job *job, const mz_matrix *stack, size_t index, size_t row) {
+    return strip_address(stack, row) + job->batches[index < job->batch_count ? index : 0].expert * stack->data_step;
+}
+
+/* One batch by one strip. A strip of results is exactly one group of the down projection's input. */
+static void gate_up_task(const void *context, size_t task, int thread) {
+    const experts_job *job = context;
+    const mz_experts *call = &job->call;
+    workspace *space = job->spaces + thread;
+    const size_t strips = ceil_div(call->gate.rows, MZ_STRIP), index = task / strips, row = task % strips * MZ_STRIP;
+    const batch work = job->batches[index];
+    const mz_matrix gate = stack_item(&call->gate, work.expert), up = stack_item(&call->up, work.expert);
+    for (size_t t = 0; t < work.count; t++) space->tokens[t] = token_row(&job->inputs, job->choice_tokens[work.first + t]);
+    const uint8_t *next = row + MZ_STRIP < gate.rows ? strip_address(&gate, row + MZ_STRIP)
+                                                     : batch_strip(job, &call->gate, index + 1, 0);
+    float *gates = space->products[0], *ups = space->products[1];
+    multiply(&gate, row, job->inputs.rounded, space, work.count, gates, strip_address(&up, row));
+    multiply(&up, row, job->inputs.rounded, space, work.count, ups, next);
+    const mz_activation activation = call->activation;
+    for (size_t i = 0; i < work.count * MZ_STRIP; i += LANES)
+        vf_store(gates + i, activate(activation, vf_load(gates + i), vf_load(ups + i)));
+    const token_rows hidden = job->hidden;
+    for (size_t t = 0; t < work.count; t++) put_group(&hidden, work.first + t, row, gates + t * MZ_STRIP);
+}
+
+/* One span of output columns, through every batch. */
+static void down_task(const void *context, size_t task, int thread) {
+    const experts_job *job = context;
+    const mz_experts *call = &job->call;
+    workspace *space = job->spaces + thread;
+    const size_t width = call->down.rows, start = task * job->span_rows, end = min_size(start + job->span_rows, width);
+    for (size_t token = 0; token < call->tokens; token++)
+        for (size_t row = start; row < end; row += LANES) vf_store_upto(call->out + token * width + row, vf_set(0), end - row);
+    for (size_t index = 0; index < job->batch_count; index++) {
+        const batch work = job->batches[index];
+        const mz_matrix down = stack_item(&call->down, work.expert);
+        for (size_t t = 0; t < work.count; t++) space->tokens[t] = token_row(&job->hidden, work.first + t);
+        for (size_t row = start; row < end; row += MZ_STRIP) {
+            const size_t next_start = index + 1 < job->batch_count || end == width ? start : end;
+            const uint8_t *next = row + MZ_STRIP < end ? strip_address(&down, row + MZ_STRIP)
+                                                       : batch_strip(job, &call->down, index + 1, next_start);
+            multiply(&down, row, job->hidden.rounded, space, work.count, space->products[0], next);
+            for (size_t t = 0; t < work.count; t++) {
+                float *out = call->out + job->choice_tokens[work.first + t] * width + row;
+                const vf weight = vf_set(job->choice_weights[work.first + t]);
+                for (size_t r = 0; r < MZ_STRIP && row + r < end; r += LANES) {
+                    const vf product = vf_load(space->products[0] + t * MZ_STRIP + r);
+                    vf_store_upto(out + r, vf_fma(product, weight, vf_load_upto(out + r, end - row - r)), end - row - r);
+                }
+            }
+        }
+    }
+}
+
+static void carve_experts(experts_job *job, arena *memory, int threads) {
+    const mz_experts *call = &job->call;
+    const size_t tokens = min_size(call->tokens, PASS_TOKENS), choices = tokens * call->top_k;
+    job->inputs = carve_tokens(memory, call->gate.cols, !call->exact && is_packed(call->gate.format) && is_packed(call->up.format), tokens);
+    job->hidden = carve_tokens(memory, call->down.cols, !call->exact && is_packed(call->down.format), choices);
+    job->cursors = carve(memory, call->experts * sizeof(size_t));
+    job->choice_tokens = carve(memory, choices * sizeof(size_t));
+    job->choice_weights = carve(memory, choices * sizeof(float));
+    job->batches = carve(memory, (call->experts + choices / BLOCK) * sizeof(batch));
+    job->spaces = carve(memory, threads * sizeof(workspace));
+}
+
+static mz_status experts(mz_host *host, const mz_experts *call) {
+    experts_job job = {.call = *call};
+    arena memory = {0};
+    carve_experts(&job, &memory, host->threads);
+    if (!reserve_counted(host, &memory)) return MZ_NO_MEMORY;
+    carve_experts(&job, &memory, host->threads);
+    const size_t width = call->down.rows, tasks_wanted = 4 * (size_t)host->threads;
+    job.span_rows = MZ_STRIP * min_size(MOST_SPAN, max_size(1, width / MZ_STRIP / tasks_wanted));
+    for (size_t first = 0; first < call->tokens; first += PASS_TOKENS) {
+        job.call.tokens = min_size(PASS_TOKENS, call->tokens - first);
+        job.call.ids = call->ids + first * call->top_k;
+        job.call.weights = call->weights + first * call->top_k;
+        job.call.out = call->out + first * width;
+        sort_choices(&job);
+        fill_tokens(host, &job.inputs, call->x + first * width, job.call.tokens);
+        host->run(host, gate_up_task, &job, job.batch_count * ceil_div(call->gate.rows, MZ_STRIP));
+        host->run(host, down_task, &job, ceil_div(width, job.span_rows));
+    }
+    return MZ_OK;
+}

@@ -1,0 +1,93 @@
+/* Reading weights. `format` is a constant wherever these are inlined, so the branches fold away. */
+#pragma once
+#include "common.h"
+
+#define WITH_PLAIN_FORMAT(format, CALL)                  \
+    if ((format) == MZ_FLOAT32) CALL(MZ_FLOAT32);        \
+    else if ((format) == MZ_BFLOAT16) CALL(MZ_BFLOAT16); \
+    else if ((format) == MZ_FLOAT16) CALL(MZ_FLOAT16);   \
+    else CALL(MZ_FP8)
+
+#define WITH_PACKED_FORMAT(format, CALL)         \
+    if ((format) == MZ_INT8) CALL(MZ_INT8);      \
+    else if ((format) == MZ_INT4) CALL(MZ_INT4); \
+    else CALL(MZ_MXFP4)
+
+INLINE int is_packed(mz_format format) { return format >= MZ_INT8; }
+
+INLINE mz_matrix stack_item(const mz_matrix *stack, size_t index) {
+    mz_matrix item = *stack;
+    item.data += index * stack->data_step;
+    if (item.scales) item.scales += index * stack->scale_step;
+    if (item.zeros) item.zeros += index * stack->zero_step;
+    if (item.bias) item.bias += index * stack->rows;
+    return item;
+}
+
+/* ---- Plain formats: rows of floats ---- */
+
+INLINE size_t float_bytes(mz_format format) { return format == MZ_FLOAT32 ? 4 : format == MZ_FP8 ? 1 : 2; }
+
+/* FP8 comes out divided by 256, and unscaled: see block_scale. */
+INLINE vf load_floats(mz_format format, const uint8_t *row, size_t col) {
+    const uint8_t *p = row + col * float_bytes(format);
+    if (format == MZ_FP8) return vf_load_fp8(p);
+    return format == MZ_FLOAT32 ? vf_load(p) : format == MZ_FLOAT16 ? vf_load_f16(p) : (vf)((vu)vi_load_u16(p) << 16);
+}
+
+/* Columns at or past `cols` are not touched, and read as zero. */
+INLINE vf load_floats_upto(mz_format format, const uint8_t *row, size_t col, size_t cols) {
+    if (col + LANES <= cols) return load_floats(format, row, col);
+    if (col >= cols) return vf_set(0);
+    const vi padded = vi_load_bytes(row + col * float_bytes(format), (cols - col) * float_bytes(format));
+    return load_floats(format, (const uint8_t *)&padded, 0);
+}
+
+/* A strip that overhangs the matrix repeats the last row; nobody reads those results. */
+INLINE const uint8_t *float_row(const mz_matrix *w, size_t row) {
+    return w->data + min_size(row, w->rows - 1) * w->row_bytes;
+}
+
+/* The FP8 scales of a row: one for every scale_cols columns. */
+INLINE const float *block_scales(const mz_matrix *w, size_t row) {
+    return (const float *)w->scales + (uint32_t)min_size(row, w->rows - 1) / (uint32_t)w->scale_rows * w->row_scales;
+}
+
+INLINE float block_scale(const float *scales, size_t block) { return 256 * scales[block]; }
+INLINE size_t scale_index(const mz_matrix *w, size_t col) { return (uint32_t)col / (uint32_t)w->scale_cols; }
+
+/* ---- Packed formats: weight = (unsigned code - zero) * scale ---- */
+
+enum { QUADS = MZ_GROUP / 4 }; /* a lane holds a quad: 4 consecutive inputs of one row */
+
+INLINE size_t group_bytes(mz_format format) { return MZ_PANEL * (format == MZ_INT8 ? MZ_GROUP : MZ_GROUP / 2); }
+
+/* The first group of the LANES rows that start at `row`, and the index of their first scale and zero. */
+INLINE const uint8_t *first_codes(const mz_matrix *w, size_t row) {
+    return w->data + row / MZ_PANEL * MZ_PANEL * w->row_bytes + row % MZ_PANEL * 4;
+}
+
+INLINE size_t first_scale(const mz_matrix *w, size_t row) {
+    return row / MZ_PANEL * MZ_PANEL * w->row_scales + row % MZ_PANEL;
+}
+
+INLINE vi load_codes(mz_format format, const uint8_t *group, int quad) {
+    /* Twice each FP4 value is an integer; 12 more makes it unsigned. */
+    static const uint8_t FP4_CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    if (format == MZ_INT8) return vi_load(group + quad * MZ_PANEL * 4);
+    const vi nibbles = (vi)((vu)vi_load(group + quad / 2 * MZ_PANEL * 4) >> quad % 2 * 4) & 0x0f0f0f0f;
+    return format == MZ_INT4 ? nibbles : vi_lookup(FP4_CODES, nibbles);
+}
+
+INLINE vf load_scales(mz_format format, const mz_matrix *w, size_t index) {
+    if (format == MZ_MXFP4) return (vf)(vi_load_u8(w->scales + index) << 23) * 0.5f; /* the byte is an exponent */
+    if (__builtin_expect(w->scale_format == MZ_BFLOAT16, 1)) return load_floats(MZ_BFLOAT16, w->scales, index);
+    return w->scale_format == MZ_FLOAT16 ? load_floats(MZ_FLOAT16, w->scales, index) : load_floats(MZ_FLOAT32, w->scales, index);
+}
+
+INLINE vf load_zeros(mz_format format, const mz_matrix *w, size_t index) {
+    if (format == MZ_MXFP4) return vf_set(12);
+    if (!w->zeros) return vf_set(format == MZ_INT8 ? 128 : 8);
+    const vf zeros = vi_to_float(vi_load_u8(w->zeros + index));
+    return format == MZ_INT8 ? zeros : zeros * 0.125f; /* int4 zeros count in eighths */
+}

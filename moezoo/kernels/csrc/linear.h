@@ -1,0 +1,64 @@
+/* Dense projections: of a whole matrix, or of each attention head's rows of one. */
+#pragma once
+#include "matmul.h"
+
+typedef struct {
+    const mz_linear *call;
+    size_t blocks, strips; /* a task is one block of tokens by one strip of one head's outputs */
+    token_rows inputs;
+    workspace *spaces;
+} linear_job;
+
+INLINE size_t input_width(const mz_linear *call) { return call->transposed ? call->head_rows : call->weight.cols; }
+INLINE size_t output_width(const mz_linear *call) { return call->transposed ? call->weight.cols : call->head_rows; }
+
+static void linear_task(const void *context, size_t task, int thread) {
+    const linear_job *job = context;
+    const mz_linear *call = job->call;
+    const mz_matrix *w = &call->weight;
+    workspace *space = job->spaces + thread;
+    const size_t strip = task % job->strips, block = task / job->strips % job->blocks, head = task / job->strips / job->blocks;
+    const size_t first = share_start(call->tokens, job->blocks, block);
+    const size_t count = share_start(call->tokens, job->blocks, block + 1) - first;
+    const size_t head_row = call->first_row + head * call->head_step, width = output_width(call);
+    /* Strips start at multiples of MZ_STRIP and a head's rows may not: `skipped` results come before its own. */
+    const size_t skipped = call->transposed ? 0 : head_row % MZ_STRIP;
+    const size_t start = max_size(strip * MZ_STRIP, skipped), end = min_size((strip + 1) * MZ_STRIP, skipped + width);
+    if (start >= end) return;
+    for (size_t t = 0; t < count; t++) space->tokens[t] = token_row(&job->inputs, (first + t) * call->heads + head);
+    float *products = space->products[0];
+    if (call->transposed) {
+        for (size_t k = 0; k < call->head_rows; k += SLICE) {
+            const size_t depth = min_size(SLICE, call->head_rows - k);
+            expand_rows(w, head_row + k, start, depth, space->slice);
+            multiply_slice(space->slice, depth, space->tokens, count, k, k > 0, products, MZ_STRIP, NULL, 0);
+        }
+    } else {
+        const size_t row = head_row - skipped + strip * MZ_STRIP;
+        multiply(w, row, job->inputs.rounded, space, count, products, strip_address(w, row + MZ_STRIP < w->rows ? row + MZ_STRIP : 0));
+    }
+    for (size_t t = 0; t < count; t++)
+        for (size_t i = start; i < end; i += LANES)
+            vf_store_upto(call->out + ((first + t) * call->heads + head) * width + i - skipped,
+                          vf_load(products + t * MZ_STRIP + i % MZ_STRIP), end - i);
+}
+
+static void carve_linear(linear_job *job, arena *memory, int threads) {
+    const mz_linear *call = job->call;
+    const int rounded = !call->exact && !call->transposed && is_packed(call->weight.format);
+    job->inputs = carve_tokens(memory, input_width(call), rounded, call->tokens * call->heads);
+    job->spaces = carve(memory, threads * sizeof(workspace));
+}
+
+static mz_status linear(mz_host *host, const mz_linear *call) {
+    const int unaligned = !call->transposed && (call->first_row | (call->heads > 1 ? call->head_step : 0)) % MZ_STRIP;
+    linear_job job = {.call = call, .blocks = ceil_div(call->tokens, BLOCK)};
+    job.strips = ceil_div(output_width(call), MZ_STRIP) + unaligned;
+    arena memory = {0};
+    carve_linear(&job, &memory, host->threads);
+    if (!reserve_counted(host, &memory)) return MZ_NO_MEMORY;
+    carve_linear(&job, &memory, host->threads);
+    fill_tokens(host, &job.inputs, call->x, call->tokens * call->heads);
+    host->run(host, linear_task, &job, call->heads * job.blocks * job.strips);
+    return MZ_OK;
+}

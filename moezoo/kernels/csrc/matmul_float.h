@@ -1,0 +1,116 @@
+/* A strip of any format times float32 tokens: the exact form.
+
+   With many tokens, a slice of the strip is expanded once to float32 with a row in each lane, and every token
+   reuses it from L1. With few, plain float rows are read in place as dot products. */
+#pragma once
+#include "expand.h"
+
+enum { DOT_LIMIT = 12 }; /* tokens up to which dot products beat transposing the strip */
+
+INLINE void float_tile(const int count, const float *slice, size_t depth, const void *const *tokens, size_t col,
+                       int resume, float *out, size_t out_stride) {
+    vf sums[FLOAT_TOKENS][2];
+    const float *x[FLOAT_TOKENS];
+    UNROLLED (int t = 0; t < count; t++) {
+        x[t] = (const float *)tokens[t] + col;
+        sums[t][0] = sums[t][1] = vf_set(0);
+    }
+    for (size_t k = 0; k < depth; k++) {
+        const vf low = vf_load(slice + k * MZ_STRIP), high = vf_load(slice + k * MZ_STRIP + LANES);
+        UNROLLED (int t = 0; t < count; t++) {
+            const vf input = vf_set(x[t][k]);
+            sums[t][0] = vf_fma(low, input, sums[t][0]);
+            sums[t][1] = vf_fma(high, input, sums[t][1]);
+        }
+    }
+    UNROLLED (int t = 0; t < count; t++) UNROLLED (int v = 0; v < 2; v++) {
+        float *p = out + t * out_stride + v * LANES;
+        vf_store(p, resume ? sums[t][v] + vf_load(p) : sums[t][v]);
+    }
+}
+
+/* out[t][r] (+)= the sum over k < depth of slice[k][r] * tokens[t][col + k].
+   Meanwhile the `ahead_bytes` at `ahead` are prefetched, a share before each tile. */
+NOINLINE void multiply_slice(const float *slice, size_t depth, const void *const *tokens, size_t count, size_t col,
+                             int resume, float *out, size_t out_stride, const uint8_t *ahead, size_t ahead_bytes) {
+    const size_t tiles = ceil_div(count, FLOAT_TOKENS), lines = ceil_div(ahead_bytes, 64 * tiles);
+    for (size_t tile = 0, first = 0, end; tile < tiles; tile++, first = end) {
+        end = share_start(count, tiles, tile + 1);
+        for (size_t i = 0; i < lines; i++) __builtin_prefetch(ahead + (tile * lines + i) * 64, 0, 2);
+        for (size_t row = 0; row < MZ_STRIP; row += 2 * LANES) {
+#define TILE(n) float_tile(n, slice + row, depth, tokens + first, col, resume, out + first * out_stride + row, out_stride)
+            WITH_CONSTANT_COUNT(end - first, FLOAT_TOKENS, TILE)
+#undef TILE
+        }
+    }
+}
+
+INLINE void dot_step(const int count, vf sums[][4], const vf weights[4], const void *const *tokens, size_t col) {
+    UNROLLED (int t = 0; t < count; t++) {
+        const vf input = vf_load((const float *)tokens[t] + col);
+        UNROLLED (int r = 0; r < 4; r++) sums[t][r] = vf_fma(weights[r], input, sums[t][r]);
+    }
+}
+
+/* Four rows by `count` tokens. The same columns of the four rows at `ahead` are prefetched. */
+INLINE void dot_tile(mz_format format, const int count, const mz_matrix *w, size_t row, const void *const *tokens,
+                     float *out, size_t out_stride, const uint8_t *ahead) {
+    vf sums[DOT_TOKENS][4], weights[4];
+    const uint8_t *rows[4];
+    UNROLLED (int r = 0; r < 4; r++) {
+        rows[r] = float_row(w, row + r);
+        UNROLLED (int t = 0; t < count; t++) sums[t][r] = vf_set(0);
+    }
+    const size_t cols = w->cols, step_bytes = 4 * LANES * float_bytes(format);
+    const float *scales[4];
+    if (format == MZ_FP8) UNROLLED (int r = 0; r < 4; r++) scales[r] = block_scales(w, row + r);
+    for (size_t col = 0, block = 0; col < cols; block++) {
+        const size_t end = format == MZ_FP8 ? min_size(cols, col + w->scale_cols) : cols;
+        float scale[4];
+        UNROLLED (int r = 0; r < 4; r++) scale[r] = format == MZ_FP8 ? block_scale(scales[r], block) : 1;
+        for (; col + LANES <= end; col += LANES, ahead += step_bytes) {
+            UNROLLED (size_t i = 0; i < step_bytes; i += 64) __builtin_prefetch(ahead + i, 0, 2);
+            UNROLLED (int r = 0; r < 4; r++) weights[r] = load_floats(format, rows[r], col) * scale[r];
+            dot_step(count, sums, weights, tokens, col);
+        }
+        if (col < end) {
+            UNROLLED (int r = 0; r < 4; r++) weights[r] = load_floats_upto(format, rows[r], col, end) * scale[r];
+            dot_step(count, sums, weights, tokens, col);
+            col = end;
+        }
+    }
+    UNROLLED (int t = 0; t < count; t++) vf_sum4(out + t * out_stride, sums[t]);
+}
+
+INLINE void dot_strip(mz_format format, const mz_matrix *w, size_t row, const void *const *tokens, size_t count,
+                      float *out, size_t out_stride, const uint8_t *next) {
+    const size_t tiles = ceil_div(count, DOT_TOKENS);
+    for (size_t tile = 0, first = 0, end; tile < tiles; tile++, first = end) {
+        end = share_start(count, tiles, tile + 1);
+#define TILE(n)                                                                                       \
+    for (size_t r = 0; r < MZ_STRIP; r += 4)                                                          \
+        dot_tile(format, n, w, row + r, tokens + first, out + first * out_stride + r, out_stride, \
+                 next + r * w->row_bytes)
+        WITH_CONSTANT_COUNT(end - first, DOT_TOKENS, TILE)
+#undef TILE
+    }
+}
+
+/* out[t][r] = tokens[t] . w[row + r], for r < MZ_STRIP. Tokens are zero-padded to whole groups.
+   `slice` is scratch for SLICE x MZ_STRIP floats, and `next` is the strip to prefetch. */
+NOINLINE void multiply_float(const mz_matrix *w, size_t row, const void *const *tokens, size_t count, float *out,
+                             size_t out_stride, float *slice, const uint8_t *next) {
+    if (!is_packed(w->format) && count <= DOT_LIMIT) {
+#define DOTS(format) dot_strip(format, w, row, tokens, count, out, out_stride, next)
+        WITH_PLAIN_FORMAT(w->format, DOTS);
+#undef DOTS
+        return;
+    }
+    const size_t col_bytes = MZ_STRIP * w->row_bytes / w->cols;
+    for (size_t col = 0; col < w->cols; col += SLICE) {
+        const size_t depth = min_size(SLICE, w->cols - col);
+        expand_columns(w, row, col, depth, slice);
+        multiply_slice(slice, depth, tokens, count, col, col > 0, out, out_stride, next + col * col_bytes,
+                       depth * col_bytes);
+    }
+}

@@ -1,0 +1,113 @@
+/* The parts of Mamba-2 and KDA that look back: the short convolution and the two recurrences.
+
+   A head's state fits in L1 or L2, so stepping token by token serves prefill as well as decode. */
+#pragma once
+#include "common.h"
+
+enum { CONVOLUTION_SPAN = 256 }; /* channels in a task */
+
+static void convolution_task(const void *context, size_t task, int thread) {
+    const mz_convolution call = *(const mz_convolution *)context;
+    const size_t spans = ceil_div(call.channels, CONVOLUTION_SPAN), sequence = task / spans, start = task % spans * CONVOLUTION_SPAN;
+    const size_t width = min_size(CONVOLUTION_SPAN, call.channels - start);
+    (void)thread;
+    float weights[MZ_MAX_TAPS][CONVOLUTION_SPAN]; /* transposed, so that a lane is a channel */
+    for (size_t c = 0; c < width; c++)
+        for (size_t tap = 0; tap < call.taps; tap++) weights[tap][c] = call.weight[(start + c) * call.taps + tap];
+    for (size_t t = 0; t < call.tokens; t++) {
+        const float *x = call.x + (sequence * (call.tokens + call.taps - 1) + t) * call.channels + start;
+        for (size_t c = 0; c < width; c += LANES) {
+            vf sum = call.bias ? vf_load_upto(call.bias + start + c, width - c) : vf_set(0);
+            for (size_t tap = 0; tap < call.taps; tap++)
+                sum = vf_fma(vf_load_upto(x + tap * call.channels + c, width - c), vf_load_upto(weights[tap] + c, width - c), sum);
+            vf_store_upto(call.out + (sequence * call.tokens + t) * call.channels + start + c, sum * vf_sigmoid(sum), width - c);
+        }
+    }
+}
+
+static mz_status convolution(mz_host *host, const mz_convolution *call) {
+    run_light(host, convolution_task, call, call->batch * ceil_div(call->channels, CONVOLUTION_SPAN),
+              call->batch * call->tokens * call->channels);
+    return MZ_OK;
+}
+
+/* `count` rows of a head's state, through one token. */
+INLINE void mamba_rows(const int count, const float *old, float *state, size_t size, vf decay, const float *x,
+                       const float *B, const float *C, float *y) {
+    vf sums[4] = {0};
+    for (size_t n = 0; n < size; n += LANES) {
+        const vf b = vf_load_upto(B + n, size - n), c = vf_load_upto(C + n, size - n);
+        UNROLLED (int r = 0; r < count; r++) {
+            const vf updated = vf_fma(vf_load_upto(old + r * size + n, size - n), decay, b * x[r]);
+            vf_store_upto(state + r * size + n, updated, size - n);
+            sums[r] = vf_fma(updated, c, sums[r]);
+        }
+    }
+    float totals[4];
+    vf_sum4(totals, sums);
+    UNROLLED (int r = 0; r < count; r++) y[r] = totals[r];
+}
+
+static void mamba_task(const void *context, size_t task, int thread) {
+    const mz_mamba call = *(const mz_mamba *)context;
+    const size_t sequence = task / call.heads, head = task % call.heads, group = head / (call.heads / call.groups);
+    const float *old = call.state + task * call.width * call.size;
+    float *state = call.new_state + task * call.width * call.size;
+    (void)thread;
+    for (size_t token = sequence * call.tokens; token < (sequence + 1) * call.tokens; token++, old = state) {
+        const size_t place = token * call.heads + head, shared = (token * call.groups + group) * call.size;
+        const vf decay = vf_exp(vf_set(call.log_decay[place]));
+#define ROWS(count) mamba_rows(count, old + p * call.size, state + p * call.size, call.size, decay, \
+                               call.x + place * call.width + p, call.B + shared, call.C + shared, call.out + place * call.width + p)
+        size_t p = 0;
+        for (; p + 4 <= call.width; p += 4) ROWS(4);
+        for (; p < call.width; p++) ROWS(1);
+#undef ROWS
+    }
+}
+
+static mz_status mamba(mz_host *host, const mz_mamba *call) {
+    host->run(host, mamba_task, call, call->batch * call->heads);
+    return MZ_OK;
+}
+
+/* `count` vectors of a head's value channels, through one token. Only the last may be partial. */
+INLINE void delta_columns(const int count, const mz_delta *call, size_t place, size_t col, const float *old, float *state) {
+    const size_t keys = call->key_width, width = call->value_width, left = count > 1 ? LANES : width - col;
+    const float *q = call->q + place * keys, *k = call->k + place * keys, *decay = call->decay + place * keys;
+    vf errors[4], outputs[4];
+    UNROLLED (int i = 0; i < count; i++) {
+        errors[i] = vf_load_upto(call->v + place * width + col + i * LANES, left);
+        outputs[i] = vf_set(0);
+    }
+    for (size_t r = 0; r < keys; r++)
+        UNROLLED (int i = 0; i < count; i++)
+            errors[i] = vf_fma(vf_load_upto(old + r * width + col + i * LANES, left), vf_set(-k[r] * decay[r]), errors[i]);
+    UNROLLED (int i = 0; i < count; i++) errors[i] *= call->beta[place];
+    for (size_t r = 0; r < keys; r++)
+        UNROLLED (int i = 0; i < count; i++) {
+            const size_t at = r * width + col + i * LANES;
+            const vf updated = vf_fma(vf_load_upto(old + at, left), vf_set(decay[r]), errors[i] * k[r]);
+            vf_store_upto(state + at, updated, left);
+            outputs[i] = vf_fma(updated, vf_set(q[r]), outputs[i]);
+        }
+    UNROLLED (int i = 0; i < count; i++) vf_store_upto(call->out + place * width + col + i * LANES, outputs[i], left);
+}
+
+static void delta_task(const void *context, size_t task, int thread) {
+    const mz_delta call = *(const mz_delta *)context;
+    const size_t sequence = task / call.heads, head = task % call.heads;
+    const float *old = call.state + task * call.key_width * call.value_width;
+    float *state = call.new_state + task * call.key_width * call.value_width;
+    (void)thread;
+    for (size_t token = sequence * call.tokens; token < (sequence + 1) * call.tokens; token++, old = state) {
+        size_t col = 0;
+        for (; col + 4 * LANES <= call.value_width; col += 4 * LANES) delta_columns(4, &call, token * call.heads + head, col, old, state);
+        for (; col < call.value_width; col += LANES) delta_columns(1, &call, token * call.heads + head, col, old, state);
+    }
+}
+
+static mz_status delta(mz_host *host, const mz_delta *call) {
+    host->run(host, delta_task, call, call->batch * call->heads);
+    return MZ_OK;
+}

@@ -1,0 +1,115 @@
+"""The compiled ops, on tensors. Each is a faster form of a definition in `moezoo.layers`."""
+
+import os
+from importlib import import_module
+from math import prod
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch  # before the extension, which then shares torch's OpenMP pool
+from torch import Tensor, from_numpy
+
+from moezoo.kernels.threads import thread_counter
+from moezoo.kernels.weights import Weight, dtype_name
+
+ISAS = ("portable", "avx2", "avx512", "avx512_vnni")
+Handle = Any  # a `_native.Matrix`: a weight that has been checked once
+
+
+class KernelsMissing(ValueError):
+    """The package was installed without its extension."""
+
+
+def extension() -> ModuleType:
+    try:
+        return import_module("moezoo.kernels._native")
+    except ImportError as error:
+        cure = "Install a C compiler and reinstall moezoo, without MOEZOO_NO_KERNELS, to build them"
+        raise KernelsMissing(f"moezoo's kernels are not available ({error}). {cure}") from error
+
+
+def choose_isa() -> str:
+    """MOEZOO_ISA if it is set; else the fastest that this machine can run."""
+    usable = extension().usable_isas()
+    isa = os.environ.get("MOEZOO_ISA", "").strip().lower() or usable[-1]
+    if isa not in usable:
+        reason = "this machine cannot run it" if isa in ISAS else "there is no such instruction set"
+        raise ValueError(f"MOEZOO_ISA is {isa!r}, but {reason}; choose from {', '.join(usable)}")
+    return isa
+
+
+class Kernels:
+    """The ops of one instruction set. Without `exact`, packed formats round their inputs to 8 bits."""
+
+    def __init__(self, exact: bool = False, isa: str | None = None) -> None:
+        self.exact, self.isa, self.threads = exact, isa or choose_isa(), thread_counter()
+        self.ops = extension().Ops(self.isa, exact, self.threads)
+
+    def __reduce__(self) -> tuple:
+        return Kernels, (self.exact,)  # a copy may wake on another CPU
+
+    def linear(self, x: Tensor, weight: Handle, index: int = 0) -> Tensor:
+        return from_numpy(self.ops.linear(_array(x), weight, index))
+
+    def head_linear(self, x: Tensor, weight: Handle, start: int, stop: int, transposed: bool) -> Tensor:
+        return from_numpy(self.ops.head_linear(_array(x), weight, start, stop, transposed))
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, matrices: list[Handle], activation: tuple) -> Tensor:
+        return from_numpy(self.ops.experts(_array(x), _array(ids), _array(weights), *matrices, activation))
+
+    def mlp(self, x: Tensor, matrices: list[Handle], activation: tuple) -> Tensor:
+        one_choice = *x.shape[:-1], 1
+        ids, weights = np.zeros(one_choice, np.int64), np.ones(one_choice, np.float32)
+        return from_numpy(self.ops.experts(_array(x), ids, weights, *matrices, activation))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return from_numpy(self.ops.rms_norm(_array(x), _array(weight), eps))
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        return from_numpy(self.ops.rope(_array(x), _array(cos), _array(sin), interleaved))
+
+    def route(self, x: Tensor, weight: Handle, selection_bias: Tensor | None, rule: tuple) -> tuple[Tensor, Tensor]:
+        ids, weights = self.ops.route(self.ops.linear(_array(x), weight), _optional(selection_bias), *rule)
+        return from_numpy(ids), from_numpy(weights)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, sinks: Tensor | None, window: int | None
+    ) -> Tensor:
+        keys, values = k.numpy(force=True), v.numpy(force=True)  # views of the cache, never copied
+        return from_numpy(self.ops.attention(_array(q), keys, values, scale, _optional(mask), _optional(sinks), window))
+
+    def convolution(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return from_numpy(self.ops.convolution(_array(x), _array(weight), _optional(bias)))
+
+    def mamba(self, *state_and_inputs: Tensor) -> tuple[Tensor, Tensor]:
+        out, state = self.ops.mamba(*map(_array, state_and_inputs))
+        return from_numpy(out), from_numpy(state)
+
+    def delta(self, state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+        out, new_state = self.ops.delta(*map(_array, (state, q, k, v, log_decay.exp(), beta)))
+        return from_numpy(out), from_numpy(new_state)
+
+
+def handle(weight: Weight, bias: Tensor | None = None) -> Handle:
+    """Shares the tensors' memory, so it follows changes made in place."""
+    stacked = len(weight.shape) == 3
+
+    def stack(part: Tensor | None) -> np.ndarray | None:
+        if part is None:
+            return None
+        part = part.detach().view(torch.uint16) if part.dtype.itemsize == 2 else part.detach()
+        return (part if stacked else part[None]).numpy()
+
+    scale_format = "float32" if weight.scales is None else dtype_name(weight.scales.dtype)
+    sizes = prod(weight.shape[:-2]), *weight.shape[-2:]
+    parts = stack(weight.data), stack(bias), stack(weight.scales), scale_format, stack(weight.zeros)
+    return extension().Matrix(weight.format, *sizes, *parts, *weight.block)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.contiguous().numpy(force=True)
+
+
+def _optional(tensor: Tensor | None) -> np.ndarray | None:
+    return None if tensor is None else _array(tensor)

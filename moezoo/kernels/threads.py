@@ -1,0 +1,51 @@
+"""How many threads the kernels use."""
+
+import os
+from collections.abc import Callable, Iterator
+from math import ceil
+from pathlib import Path
+
+import torch
+
+MAX_THREADS = 1024  # as in csrc/kernels.h
+
+
+def thread_counter() -> Callable[[], int]:
+    """MOEZOO_THREADS if it is set; else torch's count at the time of each call, capped by the CPU quota."""
+    if forced := os.environ.get("MOEZOO_THREADS", "").strip():
+        if not (forced.isdecimal() and 1 <= int(forced) <= MAX_THREADS):
+            raise ValueError(f"MOEZOO_THREADS must be a whole number from 1 to {MAX_THREADS}, not {forced!r}")
+        return lambda: int(forced)
+    most = min(cpu_quota() or MAX_THREADS, MAX_THREADS)
+    return lambda: min(torch.get_num_threads(), most)
+
+
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """The tightest limit, in CPUs, of this process's control groups. A container still sees all of its host's."""
+    limits = []
+    for folder in control_groups("cpu", root):
+        words = read_words(folder / "cpu.max") or [
+            *read_words(folder / "cpu.cfs_quota_us"),
+            *read_words(folder / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and all(word.isdecimal() and int(word) > 0 for word in words):  # "max" and -1: no limit
+            limits.append(ceil(int(words[0]) / int(words[1])))
+    return min(limits, default=None)
+
+
+def control_groups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
+    """The folders of this process's control groups (version 1 or 2), and of their ancestors."""
+    mount = root / "sys/fs/cgroup"
+    yield mount
+    for line in read_words(root / "proc/self/cgroup"):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (mount / controllers / ancestor for ancestor in (group, *group.parents))
+
+
+def read_words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

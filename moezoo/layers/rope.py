@@ -1,0 +1,86 @@
+"""Rotary position embeddings: plain, partial, linearly scaled and YaRN."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from moezoo.kernels.native import Kernels
+from moezoo.layers.base import Layer
+
+
+class Rotation(NamedTuple):
+    """The angles of one forward pass, shared by all layers."""
+
+    cos: Tensor  # [batch, token, pair]
+    sin: Tensor
+    interleaved: bool  # channel 2i pairs with 2i + 1; otherwise i pairs with i + pairs
+
+    def apply(self, x: Tensor, kernels: Kernels | None = None) -> Tensor:
+        """Turns the first 2 * pairs channels of x [batch, token, head, channel]."""
+        if kernels:
+            return kernels.rope(x, *self)
+        channels = "(pair two)" if self.interleaved else "(two pair)"
+        turning = 2 * self.cos.shape[-1]
+        a, b = rearrange(x[..., :turning], f"... {channels} -> two ... pair", two=2)
+        cos, sin = self.cos[:, :, None], self.sin[:, :, None]
+        turned = rearrange([a * cos - b * sin, b * cos + a * sin], f"two ... pair -> ... {channels}")
+        return torch.cat([turned, x[..., turning:]], -1)
+
+
+class Rope(Layer):
+    """`settings` is a config's `rope_parameters`."""
+
+    def __init__(self, head_width: int, settings: Mapping[str, Any], *, interleaved: bool = False) -> None:
+        super().__init__()
+        width = int(head_width * settings.get("partial_rotary_factor", 1.0))
+        kind, theta = settings.get("rope_type", "default"), settings["rope_theta"]
+        if not 0 < width <= head_width or width % 2 or not theta > 1:
+            raise ValueError(f"RoPE cannot turn {width} of a head's {head_width} channels with rope_theta {theta}")
+        if kind not in ("default", "linear", "yarn"):
+            raise ValueError(f"rope_type {kind!r} is not supported; default, linear and yarn are")
+        if kind != "default" and not settings["factor"] > 0:
+            raise ValueError(f"the RoPE factor must be positive, not {settings['factor']}")
+        pairs = torch.arange(width // 2, dtype=torch.float32, device="cpu")
+        self.frequencies = 1 / theta ** (2 * pairs / width)  # radians a position
+        self.amplitude, self.interleaved = 1.0, interleaved
+        if kind == "linear":
+            self.frequencies /= settings["factor"]
+        elif kind == "yarn":  # fast pairs keep their frequency, slow ones are stretched, and a ramp joins the two
+            start, end = yarn_ramp(width, settings)
+            stretch = ((pairs - start) / ((end - start) or 1e-3)).clamp(0, 1)
+            self.frequencies = torch.lerp(self.frequencies, self.frequencies / settings["factor"], stretch)
+            self.amplitude = yarn_amplitude(settings)
+
+    def forward(self, positions: Tensor) -> Rotation:
+        """positions [batch, token]"""
+        angles = positions[..., None].float() * self.frequencies.to(positions.device)
+        return Rotation(angles.cos() * self.amplitude, angles.sin() * self.amplitude, self.interleaved)
+
+
+def yarn_ramp(width: int, settings: Mapping[str, Any]) -> tuple[float, float]:
+    """The pairs that make beta_fast and beta_slow whole turns over the original context."""
+
+    def pair_with(turns: float) -> float:
+        wavelength = settings["original_max_position_embeddings"] / turns
+        return width / 2 * math.log(wavelength / math.tau, settings["rope_theta"])
+
+    start, end = pair_with(settings.get("beta_fast") or 32), pair_with(settings.get("beta_slow") or 1)
+    if settings.get("truncate", True):
+        start, end = math.floor(start), math.ceil(end)
+    return max(start, 0), min(end, width - 1)
+
+
+def yarn_gain(settings: Mapping[str, Any], strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(settings["factor"], 1))
+
+
+def yarn_amplitude(settings: Mapping[str, Any]) -> float:
+    if settings.get("attention_factor") is not None:
+        return float(settings["attention_factor"])
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return yarn_gain(settings, settings["mscale"]) / yarn_gain(settings, settings["mscale_all_dim"])
+    return yarn_gain(settings, 1)

@@ -1,0 +1,62 @@
+"""Experts that live in two places: some with the rest of the model, and the others in CPU memory."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from moezoo.layers.mlp import Experts
+
+# The kernels release the GIL, so they run on this thread while the caller's drives the device.
+_CPU_WORKER = ThreadPoolExecutor(1, thread_name_prefix="moezoo-experts")
+
+
+class SplitExperts(nn.Module):
+    """Each part holds the experts of its list of ids, in that order. An expert in both lists runs on the device."""
+
+    def __init__(
+        self, on_device: Experts | None, device_ids: Sequence[int], on_cpu: Experts | None, cpu_ids: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.on_device, self.on_cpu = on_device, on_cpu
+        self.count = len({*device_ids, *cpu_ids})
+        places = {expert: i for ids in (cpu_ids, device_ids) for i, expert in enumerate(ids)}
+        self.places = torch.tensor([places[expert] for expert in range(self.count)], device="cpu")
+        self.is_on_device = torch.tensor([expert in device_ids for expert in range(self.count)], device="cpu")
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """x [token, width], ids and weights [token, top_k] -> the weighted sum of each token's experts"""
+        ids, host_x, host_weights = ids.cpu(), x.cpu(), weights.cpu()
+        inferring, wants_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+        def run(part: Experts, chosen: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+            tokens, slots = torch.where(chosen)
+            with torch.inference_mode(inferring), torch.set_grad_enabled(wants_grad):  # modes belong to a thread
+                results = part(x[tokens], self.places[ids[tokens, slots], None], weights[tokens, slots, None])
+                return torch.zeros_like(x).index_add(0, tokens.to(x.device), results)
+
+        if self.on_device is None:
+            return self.on_cpu(host_x, self.places[ids], host_weights).to(x.device)  # type: ignore[misc]
+        if self.on_cpu is None:
+            return self.on_device(x, self.places[ids], weights)
+        from_cpu = _CPU_WORKER.submit(run, self.on_cpu, ~self.is_on_device[ids], host_x, host_weights)
+        return run(self.on_device, self.is_on_device[ids], x, weights) + from_cpu.result().to(x.device)
+
+    def kernel_users(self) -> list[nn.Module]:
+        """The device's experts always run their PyTorch definition, even where the device is the CPU."""
+        return [] if self.on_cpu is None else [self.on_cpu]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`model.to(device)` leaves the CPU's experts where they are."""
+        if self.on_device is not None:
+            self.on_device._apply(fn)
+        return self
+
+
+class NoShare(nn.Module):
+    """Stands for an MLP, or experts, too narrow to give this rank a share."""
+
+    def forward(self, x: Tensor, *routing: Tensor) -> Tensor:
+        return torch.zeros_like(x)

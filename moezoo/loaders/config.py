@@ -1,0 +1,114 @@
+"""Reads config.json, and refuses sizes and values that no model has before anything is built from them."""
+
+import copy
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
+
+from moezoo.errors import CheckpointError
+from moezoo.loaders.files import read_json
+from moezoo.models.family import FAMILIES, Config, Family, find_family
+
+# (fields, least, most). docs/loading.md states these.
+LIMITS = [
+    ("num_hidden_layers", 1, 1024),
+    ("vocab_size", 1, 1 << 22),
+    ("hidden_size intermediate_size moe_intermediate_size mamba_d_ssm", 1, 1 << 18),
+    ("n_routed_experts num_local_experts num_experts num_experts_per_tok n_group topk_group", 1, 1 << 14),
+    ("num_attention_heads num_key_value_heads index_n_heads linear_num_heads mamba_n_heads mamba_n_groups", 1, 1 << 14),
+    ("q_lora_rank kv_lora_rank qk_nope_head_dim v_head_dim index_head_dim linear_head_dim mamba_d_state", 1, 1 << 14),
+    ("head_dim qk_rope_head_dim n_shared_experts first_k_dense_replace num_nextn_predict_layers", 0, 1 << 14),
+    ("mamba_d_conv linear_conv_kernel_dim hc_mult", 1, 16),
+    ("hc_sinkhorn_iters index_kpool mamba_expand", 1, 1024),
+    ("sliding_window index_topk", 1, 1 << 24),
+]
+REAL_FIELDS = re.compile(r".*(_multiplier|_eps|_scaling_factor)|logits_scaling|swiglu_(limit|alpha)|linear_lower_bound")
+# These steer only transformers' own modules, and some would make it fetch code or allocate without bound.
+IGNORED_FIELDS = re.compile(r"_.*|.*_implementation|num_labels|id2label|label2id|problem_type|per_layer_config|auto_map|self")
+
+
+@contextmanager
+def config_errors(path: Path) -> Iterator[None]:
+    """Configs are data from outside, and transformers reports their faults with errors of many types."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        reason = " ".join((f"{error} is missing" if isinstance(error, KeyError) else str(error)).split())
+        raise CheckpointError(f"{path} is not usable: {reason}") from error
+
+
+def read_config(folder: Path) -> tuple[Family, Config, dict[str, Any]]:
+    """Also returns the fields as they are to be saved."""
+    path = folder / "config.json"
+    if not path.exists():
+        hint = "GGUF is not supported; use the safetensors release" if any(folder.glob("*.gguf")) else "is it a model?"
+        raise CheckpointError(f"{folder} has no config.json: {hint}")
+    fields = read_json(path)
+    with config_errors(path):
+        if "model_type" not in fields:
+            fields = next(filter(None, (family.translate_config(fields) for family in FAMILIES.values())), fields)
+        family = find_family(fields.get("model_type"))
+        known = CONFIG_MAPPING[family.model_type] if family.model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
+        config_class = family.config_class or known
+        config = config_class(**_usable(copy.deepcopy(fields), config_class))
+        _check(vars(config.get_text_config()))  # again, with the defaults and the derived fields
+    return family, config, fields
+
+
+def _usable(fields: dict[str, Any], config_class: type) -> dict[str, Any]:
+    def is_setting(name: str) -> bool:
+        member = getattr(config_class, name, None)
+        settable = member.fset is not None if isinstance(member, property) else not callable(member)
+        return settable and not IGNORED_FIELDS.fullmatch(name)
+
+    _check(fields)
+    usable = {name: value for name, value in fields.items() if is_setting(name)}
+    for name, value in usable.items():
+        if name in ("text_config", "vision_config") and isinstance(value, dict):
+            usable[name] = _usable(value, PreTrainedConfig) if name == "text_config" else _plain(value)
+        elif REAL_FIELDS.fullmatch(name) or name.endswith(("_multipliers", "_coef", "_limit", "_range")):
+            usable[name] = [_real(item) for item in value] if isinstance(value, list) else _real(value)
+    return usable
+
+
+def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if not IGNORED_FIELDS.fullmatch(name)}
+
+
+def _real(value: Any) -> Any:
+    return float(value) if type(value) is int else value  # some JSON writers turn 7.0 into 7
+
+
+def _check(fields: dict[str, Any]) -> None:
+    for names, least, most in LIMITS:
+        for name in names.split():
+            value = fields.get(name)
+            if value is not None and not (type(value) is int and least <= value <= most):
+                raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+    for name, value in fields.items():
+        unset = value is None and not name.endswith(("_multiplier", "logits_scaling"))
+        if REAL_FIELDS.fullmatch(name) and not unset:
+            if type(value) not in (int, float) or not math.isfinite(value):
+                raise ValueError(f"{name} must be a finite number, not {value!r}")
+            if value < 0 and name.endswith(("_eps", "_limit")):
+                raise ValueError(f"{name} cannot be negative, but is {value}")
+    if (activation := fields.get("hidden_act", "silu")) not in ("silu", "swish"):
+        raise ValueError(f"hidden_act is {activation!r}, but only silu is supported")
+
+
+def read_generation_config(folder: Path, config: Config) -> GenerationConfig:
+    path = folder / "generation_config.json"
+    if not path.exists():
+        with config_errors(folder / "config.json"):
+            return GenerationConfig.from_model_config(config)
+    fields = read_json(path)
+    fields.pop("cache_implementation", None)  # the model makes its own cache
+    with config_errors(path):
+        return GenerationConfig.from_dict(fields)

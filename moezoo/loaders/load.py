@@ -1,0 +1,118 @@
+"""Streams a plan's tensors into its model, quantising on the way. At most one matrix is held beside the model."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from moezoo.errors import CheckpointError
+from moezoo.kernels.quantize import quantize
+from moezoo.kernels.weights import FLOAT_FORMATS, PANEL, STRIP, Codes, MixedLayouts, Weight, allocate
+from moezoo.layers.linear import Matrix
+from moezoo.loaders.plan import Item
+
+BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "fp8": 8, "int8": 8.5, "int4": 4.75, "mxfp4": 4.25}  # with scales
+FOUR_BIT = ("int4", "mxfp4")
+BAND_VALUES = 1 << 21  # of a large matrix, read at a time
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The formats that the user asked for."""
+
+    quantize: str | None = None
+    dtype: str = "auto"
+
+    def format_for(self, name: str, module: nn.Module, stored: str) -> str:
+        if not (isinstance(module, Matrix) and name.endswith(".weight") and module.quantizable):
+            return "float32"
+        if self.quantize is None:
+            return self.dtype if stored in FLOAT_FORMATS and self.dtype != "auto" else stored
+        if stored in FOUR_BIT:  # requantising would lose accuracy and save nothing
+            return stored
+        return "int4" if self.quantize == "int4" and ".mlp." in name else "int8"
+
+    def format_of(self, item: Item) -> str:
+        return self.format_for(item.name, item.module, item.format)
+
+    def maps(self, item: Item) -> bool:
+        return item.packed is not None and item.is_whole and item.is_matrix and self.format_of(item) == item.format
+
+    def private_bytes(self, item: Item) -> int:
+        return 0 if self.maps(item) else int(prod(item.shape) * BITS[self.format_of(item)] / 8)
+
+
+def progress(items: list[Item], description: str, show: bool = True) -> Iterator[Item]:
+    """Yields the items under a progress bar, unless transformers' bars are switched off."""
+    from transformers.utils.logging import is_progress_bar_enabled
+
+    sizes = [prod(item.shape) for item in items]
+    with tqdm(total=sum(sizes), desc=description, unit=" weights", unit_scale=True, disable=not (show and is_progress_bar_enabled())) as bar:
+        for item, size in zip(items, sizes, strict=True):
+            yield item
+            bar.update(size)
+
+
+def load_item(item: Item, storage: Storage, device: torch.device) -> None:
+    """Gives the item's module its tensor."""
+    if isinstance(item.module, Matrix) and item.is_matrix:
+        weight = read_weight(item, storage)
+        item.module.store(weight.map(lambda part: part.to(device), weight.shape))
+    else:
+        values, is_parameter = item.read_floats().to(device), item.attribute in item.module._parameters
+        setattr(item.module, item.attribute, nn.Parameter(values) if is_parameter else values)
+
+
+def read_weight(item: Item, storage: Storage) -> Weight:
+    format = storage.format_of(item)
+    if storage.maps(item):
+        return item.mapping
+    if len(item.shape) == 3:
+        return stack_matrices(item, item.read_matrix, range(item.shape[0]), format)
+    plain_rows = not item.packed and item.format in FLOAT_FORMATS and not item.source.transposed
+    if plain_rows and item.is_whole and len(item.source.shares) == 1:
+        return _read_in_bands(item, format)
+    return encode(item, item.read_matrix(None), format)
+
+
+def stack_matrices(item: Item, read: Callable[[int], Tensor | Codes], indices: Sequence[int], format: str) -> Weight:
+    try:
+        return Weight.stack((encode(item, read(index), format) for index in indices), len(indices))
+    except MixedLayouts:
+        warnings.warn(f"the experts of {item.name} differ in format, so they are held in float32", stacklevel=2)
+        return Weight.stack((encode(item, read(index), "float32") for index in indices), len(indices))
+
+
+def encode(item: Item, matrix: Tensor | Codes, format: str) -> Weight:
+    if isinstance(matrix, Codes) and matrix.format == format:
+        return matrix.pack()
+    values = matrix.values() if isinstance(matrix, Codes) else matrix
+    if format in FLOAT_FORMATS:
+        cast = values.to(FLOAT_FORMATS[format])
+        if format == "float16" and values.dtype != cast.dtype and cast.isinf().any():
+            raise ValueError(f"{item.entries[0].name} has values too large for dtype float16; use bfloat16 or float32")
+        return Weight.of(cast.contiguous())
+    try:
+        return quantize(values, format).pack()
+    except ValueError as error:
+        raise CheckpointError(f"{item.entries[0].name} cannot be quantised: {error}") from error
+
+
+def _read_in_bands(item: Item, format: str) -> Weight:
+    """An embedding table can be larger than a whole layer, so it is converted a band of rows at a time."""
+    entry, (rows, cols) = item.entries[0], item.shape
+    if entry.dtype == FLOAT_FORMATS.get(format):
+        return Weight.of(entry.read())
+    height = STRIP * max(1, BAND_VALUES // cols // STRIP)
+    unit, units = (1, rows) if format in FLOAT_FORMATS else (PANEL, (rows + -rows % STRIP) // PANEL)
+    for start in range(0, rows, height):
+        band = encode(item, entry[start : start + height].read(), format)
+        if start == 0:
+            whole = band.map(lambda part: allocate((units, *part.shape[1:]), part.dtype), item.shape)
+        for name, part in band.parts.items():
+            whole.parts[name][start // unit :][: len(part)] = part
+    return whole

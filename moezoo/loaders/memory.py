@@ -1,0 +1,37 @@
+"""Whether a model fits this machine."""
+
+from pathlib import Path
+
+from moezoo.kernels.threads import control_groups, read_words
+
+
+def available_memory(root: Path = Path("/")) -> int | None:
+    """Bytes that this process could still take, within its container's limit. None where Linux's files are absent."""
+    limits = []
+    if (free := _kilobytes(root / "proc/meminfo", "MemAvailable:")) is not None:
+        limits.append(free)
+    held = _kilobytes(root / "proc/self/status", "RssAnon:") or 0
+    for folder in control_groups("memory", root):
+        words = read_words(folder / "memory.max") or read_words(folder / "memory.limit_in_bytes")
+        if words and words[0].isdecimal():
+            limits.append(max(0, int(words[0]) - held))
+    return min(limits, default=None)
+
+
+def check_fits(needed: int, smaller: dict[str, int]) -> None:
+    """`smaller` gives the bytes that each value of `quantize` would need."""
+    available = available_memory()
+    if available is None or needed <= available:
+        return
+    ways = [f'quantize="{name}" ({gibibytes(size)})' for name, size in smaller.items() if size <= available]
+    ways.append("`moezoo convert`, whose output is mapped from disk and may be larger than memory")
+    raise MemoryError(f"the weights need {gibibytes(needed)}, but {gibibytes(available)} is free. Use {', or '.join(ways)}")
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+def _kilobytes(path: Path, label: str) -> int | None:
+    words = read_words(path)
+    return int(words[words.index(label) + 1]) * 1024 if label in words else None

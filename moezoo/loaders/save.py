@@ -1,0 +1,140 @@
+"""`save_pretrained`: the publisher's layout for a model of floats, and the packed format for a quantised one."""
+
+import copy
+import secrets
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moezoo.errors import CheckpointError
+from moezoo.kernels.weights import FLOAT_FORMATS
+from moezoo.layers.linear import Matrix
+from moezoo.loaders.files import ENTRY_POINTS, FORMAT_VERSION, INDEX, PACKED_INDEX, SINGLE_FILE, Entry, shard_names
+from moezoo.loaders.hub import side_files
+from moezoo.loaders.names import Names, model_tensors, our_rows, stored_rows
+from moezoo.loaders.plan import build
+from moezoo.loaders.write import Contents, Pending, copy_files, unit_of, write_json
+from moezoo.models.family import Config, Source, find_family
+
+SHARD_BYTES = 5 << 30
+Part = tuple[Source, Tensor, int]  # one of our tensors, and the axis along which it shares a stored tensor's rows
+
+
+@dataclass
+class Origin:
+    """What a loaded model remembers of its checkpoint, in order to write all of it again."""
+
+    folder: Path
+    fields: dict[str, Any]  # of config.json
+    carried: dict[str, Entry]  # the tensors that the load skipped
+    dtypes: dict[str, torch.dtype]  # as stored, of the tensors that were widened to float32
+
+
+def save(model: Any, config: Config, origin: Origin, folder: Path) -> None:
+    family, tensors = find_family(origin.fields["model_type"]), _checked_tensors(model, config, origin)
+    formats = {module.format for _, module, _ in tensors if isinstance(module, Matrix)}
+    fields, shards = copy.deepcopy(origin.fields), defaultdict[str, Contents](Contents)
+    packed = not formats <= FLOAT_FORMATS.keys() or bool(fields.get("quantization_config"))
+    if packed:
+        for name, module, attribute in tensors:
+            shards[f"moezoo-{unit_of(name)}"].add_module_tensor(name, module, attribute)
+        if origin.carried:
+            shards["moezoo-carried"].carry(origin.carried)
+    else:
+        values = {name: _narrowed(getattr(module, attribute), origin.dtypes.get(name)) for name, module, attribute in tensors}
+        # A draft layer that was left in a converted folder has our names, and needs the publisher's too.
+        values |= {name: entry.map() for name, entry in origin.carried.items() if name.startswith("mtp.")}
+        carried = {name: entry for name, entry in origin.carried.items() if name not in values}
+        size = 0
+        for name, tensor in (_published(values, Names(family, config)) | carried).items():
+            shards[f"model-{size // SHARD_BYTES + 1:05d}"].tensors[name] = tensor
+            size += tensor.nbytes
+        for level in (fields, fields.get("text_config") or {}):
+            level.pop("torch_dtype", None)
+            level["dtype"] = model.lm_head.format
+    folder.mkdir(parents=True, exist_ok=True)
+    _replace_weights(folder, shards, packed)
+    copy_files(side_files(origin.folder), folder)
+    write_json(folder / "config.json", fields)
+
+
+def _checked_tensors(model: Any, config: Config, origin: Origin) -> list[tuple[str, nn.Module, str]]:
+    """Refuses to write what could not be loaded again."""
+
+    def shapes(network: nn.Module) -> set[tuple[str, tuple[int, ...]]]:
+        return {
+            (name, module.shape if isinstance(module, Matrix) and attribute == "weight" else tuple(getattr(module, attribute).shape))
+            for name, module, attribute in model_tensors(network)
+        }
+
+    expected = build(find_family(origin.fields["model_type"]), config, origin.folder, draft=model.mtp is not None)
+    if differences := sorted(shapes(model) ^ shapes(expected)):
+        raise ValueError(f"cannot save: {differences[0][0]} differs from the config, as a layer was replaced or split")
+    return [(name, module, attribute) for name, module, attribute in model_tensors(model) if not (model.tied and module is model.lm_head)]
+
+
+def _narrowed(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Back in its stored type, unless training has given it more digits than that holds."""
+    narrow = tensor.detach().to(dtype or tensor.dtype)
+    return narrow if narrow.dtype == tensor.dtype or torch.equal(narrow.to(tensor.dtype), tensor) else tensor.detach()
+
+
+def _published(values: dict[str, Tensor], names: Names) -> dict[str, Pending | Entry]:
+    parts = defaultdict[str, list[Part]](list)
+    for name, tensor in values.items():
+        source = next(source for source in names.sources(name) if source.saved)
+        axis = -2 if name.endswith(".weight") and tensor.ndim > 1 else -1
+        for expert, piece in enumerate(tensor if "{expert}" in source.theirs else [tensor]):
+            parts[source.theirs.replace("{expert}", str(expert))].append((source, piece, axis))
+    published: dict[str, Pending | Entry] = {}
+    for name, sharers in parts.items():
+        source, tensor, axis = sharers[0]
+        shape = list(tensor.shape)
+        shape[axis] = stored_rows(source, shape[axis])
+        dtype = tensor.dtype if all(other.dtype == tensor.dtype for _, other, _ in sharers) else torch.float32
+        stored_shape = (*shape[:-2], shape[-1], shape[-2]) if source.transposed else tuple(shape)
+        published[name] = Pending(dtype, stored_shape, partial(_joined, sharers, shape, dtype))
+    return published
+
+
+def _joined(sharers: list[Part], shape: list[int], dtype: torch.dtype) -> Tensor:
+    source, joined, _ = sharers[0]
+    if len(sharers) > 1:
+        joined = torch.empty(shape, dtype=dtype)
+        for source, tensor, axis in sharers:
+            joined.index_copy_(axis, our_rows(source, tensor.shape[axis]), tensor.to("cpu", dtype))
+    return joined.mT if source.transposed else joined
+
+
+def _replace_weights(folder: Path, shards: dict[str, Contents], packed: bool) -> None:
+    """The old weights stay whole until the new ones are: shards get unused names, and one rename switches over."""
+    old = {name for name in ENTRY_POINTS if (folder / name).exists()}
+    for name in list(old):
+        with suppress(CheckpointError):
+            old |= {shard for shard in shard_names(folder / name) if shard.endswith(".safetensors")}
+    if not packed and len(shards) == 1:
+        next(iter(shards.values())).write(folder / SINGLE_FILE)
+        new = {SINGLE_FILE}
+    else:
+        suffix = f"-{secrets.token_hex(4)}" if any((folder / f"{stem}.safetensors").exists() for stem in shards) else ""
+        files = {f"{stem}{suffix}.safetensors": contents for stem, contents in shards.items()}
+        index: dict[str, Any] = dict(weight_map={name: file for file in files for name in files[file].tensors})
+        size = sum(tensor.nbytes for contents in shards.values() for tensor in contents.tensors.values())
+        index |= dict(format_version=FORMAT_VERSION) if packed else dict(metadata=dict(total_size=size))
+        try:
+            for file, contents in files.items():
+                contents.write(folder / file)
+            write_json(folder / (PACKED_INDEX if packed else INDEX), index)
+        except BaseException:
+            for file in files:
+                (folder / file).unlink(missing_ok=True)
+            raise
+        new = {*files, PACKED_INDEX if packed else INDEX}
+    for name in sorted(old - new, key=lambda name: name not in ENTRY_POINTS):
+        (folder / name).unlink(missing_ok=True)

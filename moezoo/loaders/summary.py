@@ -1,0 +1,101 @@
+"""What `moezoo inspect` reports, from the config and the headers alone."""
+
+from collections import Counter
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moezoo.layers import Attention, Experts, Indexer, LatentAttention, Router
+from moezoo.loaders.config import read_config
+from moezoo.loaders.files import entry_point, shard_names
+from moezoo.loaders.load import BITS, Storage
+from moezoo.loaders.memory import available_memory
+from moezoo.loaders.names import model_tensors
+from moezoo.loaders.plan import Checkpoint, build
+from moezoo.models import Network
+
+CACHE_BYTES = 2  # a cached value, on the native backend without `exact`
+
+
+def summarize(folder: Path) -> dict[str, Any]:
+    """If no weights are in the folder, as for a Hub model that is not downloaded, the config alone speaks."""
+    entry = entry_point(folder)
+    has_weights = any((folder / name).exists() for name in shard_names(entry)) if entry else any(folder.glob("*.safetensors"))
+    if has_weights:
+        checkpoint = Checkpoint(folder)
+        family, config, (network, items, _) = checkpoint.family, checkpoint.config, checkpoint.plan()
+        tensors = [(item.name, item.module, prod(item.shape), item.format) for item in items]
+    else:
+        family, config, fields = read_config(folder)
+        network = build(family, config, folder)
+        tensors = [
+            (name, module, getattr(module, attribute).numel(), _declared_format(name, config, fields))
+            for name, module, attribute in model_tensors(network)
+            if not (network.tied and module is network.lm_head)
+        ]
+    stored = Counter[str]()
+    for _, _, count, format in tensors:
+        stored[format] += count
+    storages = {"as stored": Storage(), "int8": Storage("int8"), "int4": Storage("int4")}
+    if stored.keys() <= {"float32", "bfloat16", "float16"}:
+        storages |= {dtype: Storage(dtype=dtype) for dtype in ("bfloat16", "float32")}
+    memory = {
+        label: int(sum(count * BITS[storage.format_for(name, module, format)] for name, module, count, format in tensors) / 8)
+        for label, storage in storages.items()
+    }
+    total = sum(count for name, _, count, _ in tensors if not name.endswith("selection_bias"))
+    available, text = available_memory(), config.get_text_config()
+    return dict(
+        model_type=family.model_type,
+        layers=text.num_hidden_layers,
+        hidden_size=text.hidden_size,
+        vocab_size=text.vocab_size,
+        layer_kinds=dict(Counter(map(describe_block, network.model.layers))),
+        total_parameters=total,
+        active_parameters=total - _idle_parameters(network),
+        headers_checked=has_weights,
+        stored_formats=dict(stored.most_common()),
+        memory_bytes=memory,
+        cache_bytes_per_token=CACHE_BYTES * sum(map(_cached_values, network.modules())),
+        available_bytes=available,
+        fits={label: None if available is None else size <= available for label, size in memory.items()},
+    )
+
+
+def _declared_format(name: str, config: Any, fields: dict[str, Any]) -> str:
+    settings = fields.get("quantization_config")
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    if method == "mxfp4" and ".experts." in name and name.endswith(".weight"):
+        return "mxfp4"
+    if method and method != "mxfp4" and name.endswith("_proj.weight"):
+        return "int4" if method in ("gptq", "awq") or "'num_bits': 4" in str(settings) else "fp8"
+    return "float32" if config.get_text_config().dtype == torch.float32 else "bfloat16"
+
+
+def describe_block(block: Any) -> str:
+    mixers = [module for module in (block.self_attn, getattr(block, "mamba", None)) if module is not None]
+    kind = "sliding " if getattr(block.self_attn, "window", None) else "sparse " if getattr(block.self_attn, "sparse", 0) else ""
+    router = getattr(block.mlp, "router", None)
+    mlp = f"{router.top_k} of {router.shape[0]} experts" if isinstance(router, Router) else "dense MLP"
+    return f"{kind}{' + '.join(type(mixer).__name__ for mixer in mixers)}, {mlp}"
+
+
+def _idle_parameters(network: Network) -> int:
+    """Those of the experts that a token does not use."""
+    idle = 0
+    for module in network.modules():
+        router, experts = getattr(module, "router", None), getattr(module, "experts", None)
+        if isinstance(router, Router) and isinstance(experts, Experts):
+            idle += sum(p.numel() for p in experts.parameters()) // experts.count * (experts.count - router.top_k)
+    return idle
+
+
+def _cached_values(module: Any) -> int:
+    """What one more token adds. Sliding and recurrent states have a fixed size."""
+    if isinstance(module, Attention) and module.window is None:
+        return 2 * module.k_proj.shape[0]
+    if isinstance(module, LatentAttention):
+        return module.kv_a_proj_with_mqa.shape[0]
+    return module.wk.shape[0] if isinstance(module, Indexer) else 0

@@ -1,0 +1,120 @@
+"""Writes safetensors and JSON so that a file either has its whole content or does not exist."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor, nn
+
+from moezoo.kernels.weights import Weight
+from moezoo.layers.linear import TENSOR_NAMES, Matrix
+from moezoo.loaders.files import DTYPES, FORMAT_VERSION, Entry, bytes_of
+from moezoo.loaders.plan import LAYOUTS_KEY, shard_layouts
+
+DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+ALIGNMENT = 64  # a cache line: mapped weights are used where they lie
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A tensor that is made only when its turn comes."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Pending":
+        return Pending(tensor.dtype, tuple(tensor.shape), lambda: tensor)
+
+
+class Contents:
+    """The tensors of one file, and the layouts of those in our own format."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Pending | Entry] = {}
+        self.layouts: dict[str, Any] = {}
+
+    def add_packed(self, name: str, weight: Weight) -> None:
+        optional = {part: True for part in ("zeros", "order") if part in weight.parts}
+        self.layouts[name] = dict(format=weight.format, shape=weight.shape, block=weight.block, **optional)
+        for part, tensor in weight.parts.items():
+            self.tensors[name if part == "data" else name.removesuffix("weight") + TENSOR_NAMES[part]] = Pending.of(tensor)
+
+    def add_module_tensor(self, name: str, module: nn.Module, attribute: str) -> None:
+        is_matrix = isinstance(module, Matrix) and attribute == "weight"
+        self.add_packed(name, module.stored if is_matrix else Weight.of(getattr(module, attribute)))  # type: ignore[arg-type]
+
+    def carry(self, entries: dict[str, Entry]) -> None:
+        """Tensors that go from file to file unchanged."""
+        self.tensors |= entries
+        for shard in {entry.shard for entry in entries.values()}:
+            self.layouts |= {name: layout for name, layout in shard_layouts(shard).items() if name in entries}
+
+    def write(self, path: Path) -> None:
+        """safetensors' own writer needs every tensor in memory at once, and aligns none to a cache line."""
+        # The format allows no gaps, so the tensors whose sizes keep the alignment go first.
+        order = sorted(self.tensors.items(), key=lambda pair: (-_alignment(pair[1].nbytes), pair[0]))
+        metadata = {"format": "pt"}
+        if self.layouts:
+            metadata |= {"moezoo.format_version": str(FORMAT_VERSION), LAYOUTS_KEY: json.dumps(self.layouts, sort_keys=True)}
+        header: dict[str, Any] = {"__metadata__": metadata}
+        end = 0
+        for name, tensor in order:
+            header[name] = dict(dtype=DTYPE_CODES[tensor.dtype], shape=tensor.shape, data_offsets=[end, end + tensor.nbytes])
+            end += tensor.nbytes
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-(8 + len(text)) % ALIGNMENT)
+        with whole_file(path) as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for _, tensor in order:
+                if tensor.nbytes:
+                    file.write(bytes_of(tensor.read().cpu().contiguous()))
+
+
+def _alignment(size: int) -> int:
+    return min(size & -size, ALIGNMENT)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """Replaces `path` in one step, so a model that is mapped from the old file keeps its bytes."""
+    unfinished = path.with_name(f".{path.name}.unfinished")
+    try:
+        with unfinished.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write_json(path: Path, fields: dict[str, Any]) -> None:
+    with whole_file(path) as file:
+        file.write((json.dumps(fields, indent=2, sort_keys=True) + "\n").encode())
+
+
+def copy_files(paths: list[Path], folder: Path) -> None:
+    for path in paths:
+        data = path.read_bytes()
+        with whole_file(folder / path.name) as file:
+            file.write(data)
+
+
+def unit_of(name: str) -> str:
+    """The packed format has a file for each layer, and one for each of the parts outside the layers."""
+    parts = name.split(".")
+    return f"layer-{int(parts[2]):04d}" if parts[:2] == ["model", "layers"] else "mtp" if parts[0] == "mtp" else "outer"

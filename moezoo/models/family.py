@@ -1,0 +1,71 @@
+"""What a family declares: how to build it from a config, and where its checkpoints keep each tensor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from moezoo.errors import CheckpointError
+from moezoo.models.decoder import DraftLayer, Network
+
+Config = Any  # a transformers config, whose fields differ from family to family
+
+
+@dataclass(frozen=True)
+class Source:
+    """Tensors whose names contain `ours` may be stored with `theirs` in its place.
+
+    `{expert}` in `theirs` means one tensor for each expert, and `{layer}` stands for the layer's number.
+    """
+
+    ours: str
+    theirs: str
+    shares: tuple[int, ...] = (1,)  # the stored rows go to several matrices in turn, this many at a time
+    share: int = 0  # which of those is ours
+    transposed: bool = False  # floats are stored [in, out]
+    saved: bool = True  # `save_pretrained` writes the first source that has this, or else our own name
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    build: Callable[[Config], Network]
+    # The first source that the checkpoint has is used, and a tensor's own name is tried last.
+    sources: Callable[[Config], Sequence[Source]] = lambda config: ()
+    prefix: str = "model."  # of the decoder's tensors
+    skipped: tuple[tuple[str, str], ...] = ()  # (what it is, the start of its tensors' names)
+    draft: Callable[[Config], DraftLayer] | None = None  # stored after the last layer
+    refused_ids: Callable[[Config], dict[int, str]] = lambda config: {}  # tokens that stand for unsupported input
+    translate_config: Callable[[dict], dict | None] = lambda fields: None  # claims a config with no model_type
+    config_class: type | None = None  # by default transformers' class for model_type, if it has one
+
+
+FAMILIES: dict[str, Family] = {}
+
+
+def register_family(family: Family) -> None:
+    """Makes `from_pretrained` load checkpoints of `family.model_type`. It replaces any earlier family of that type."""
+    FAMILIES[family.model_type] = family
+
+
+def find_family(model_type: object) -> Family:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise CheckpointError(f"config.json has model_type {model_type!r}; moezoo runs {', '.join(sorted(FAMILIES))}")
+    return FAMILIES[model_type]
+
+
+def head_width(config: Config) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def per_layer(config: Config, field: str, *choices: str) -> list[str]:
+    """A config's list with one of `choices` for each layer."""
+    kinds = getattr(config, field)
+    if len(kinds) != config.num_hidden_layers or not set(kinds) <= set(choices):
+        raise ValueError(f"{field} must have one of {' or '.join(choices)} for each of {config.num_hidden_layers} layers")
+    return kinds
+
+
+def gate_then_up(theirs: str, inner: int) -> list[Source]:
+    """The experts' gate and up matrices in one tensor [expert, 2 * inner, width]."""
+    names = ("mlp.experts.gate_proj.weight", "mlp.experts.up_proj.weight")
+    return [Source(name, theirs, (inner, inner), share) for share, name in enumerate(names)]

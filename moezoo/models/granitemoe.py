@@ -1,0 +1,48 @@
+"""Granite-MoE: Llama-style blocks with experts in every layer, and four constant multipliers."""
+
+from moezoo.layers import Attention, Embedding, Experts, MoE, RMSNorm, Rope, Router
+from moezoo.models.decoder import Block, Decoder, Network
+from moezoo.models.family import Config, Family, Source, gate_then_up, head_width
+
+
+def block(c: Config) -> Block:
+    attention = Attention(
+        c.hidden_size,
+        c.num_attention_heads,
+        c.num_key_value_heads,
+        head_width(c),
+        scale=c.attention_multiplier,  # in place of 1 / sqrt(head width)
+        qkv_bias=c.attention_bias,
+        out_bias=c.attention_bias,
+    )
+    router = Router(c.hidden_size, c.num_local_experts, c.num_experts_per_tok)
+    experts = Experts(c.num_local_experts, c.hidden_size, c.intermediate_size)
+    return Block(attention, MoE(router, experts), c.hidden_size, c.rms_norm_eps, residual_scale=c.residual_multiplier)
+
+
+def build(c: Config) -> Network:
+    decoder = Decoder(
+        Embedding(c.vocab_size, c.hidden_size),
+        [block(c) for _ in range(c.num_hidden_layers)],
+        RMSNorm(c.hidden_size, c.rms_norm_eps),
+        Rope(head_width(c), c.rope_parameters),
+        input_scale=c.embedding_multiplier,
+    )
+    return Network(decoder, tied=c.tie_word_embeddings, logit_scale=1 / c.logits_scaling)
+
+
+def sources(c: Config) -> list[Source]:
+    return [
+        Source("mlp.router", "block_sparse_moe.router.layer"),
+        *gate_then_up("block_sparse_moe.input_linear.weight", c.intermediate_size),
+        Source("mlp.experts.down_proj", "block_sparse_moe.output_linear"),
+        # The names of transformers 5's modules, which some saves keep.
+        Source("mlp.router", "block_sparse_moe.router"),
+        *gate_then_up("block_sparse_moe.experts.gate_up_proj", c.intermediate_size),
+        Source("mlp.experts.down_proj.weight", "block_sparse_moe.experts.down_proj"),
+        # Quantising tools split the stacks.
+        Source("mlp.experts", "block_sparse_moe.experts.{expert}"),
+    ]
+
+
+FAMILY = Family("granitemoe", build, sources)
