@@ -118,6 +118,7 @@ class Decoding(GenerationMixin):
         mask, positions = model_kwargs.get("attention_mask"), model_kwargs["position_ids"]
 
         out = self._prefill(input_ids, config, model_kwargs)
+        options["_lowered"] = self.model.lowered_blocks()
         with _recording(cache if drafter else None):
             while True:
                 for kept in range(drafts.shape[1] + 1):  # out has logits for the last token and for each draft

@@ -70,6 +70,7 @@ class CausalLM(Decoding, PreTrainedModel):  # type: ignore[misc]
         past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> Any:
+        lowered = kwargs.pop("_lowered", None)  # the decoding loop makes them once
         refuse_other_arguments(kwargs)
         ids, x = self._embed(input_ids, inputs_embeds)
         cache = self._checked_cache(past_key_values if cache is None else cache, len(ids))
@@ -80,7 +81,7 @@ class CausalLM(Decoding, PreTrainedModel):  # type: ignore[misc]
         step = self.model.new_step(checked_positions(position_ids, ids, past, mask), past, mask)
         step.router_logits = [] if output_router_logits else None
         trace: list[Tensor] = []
-        hidden = self.model(x, step, cache, trace if output_hidden_states and output_hidden_states != -1 else None)
+        hidden = self.model(x, step, cache, trace if output_hidden_states and output_hidden_states != -1 else None, lowered)
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits = self.lm_head(hidden[:, kept])
         if self.ranks:

@@ -3,7 +3,6 @@
 cdef str FLOAT32 = "f"
 cdef str INT64 = "lq"
 cdef dict TYPE_NAMES = {"f": "float32", "lq": "int64", "B": "uint8", "H": "uint16", "?": "bool", "fe": "float32 or float16"}
-cdef dict TYPE_BYTES = {"f": 4, "l": 8, "q": 8, "B": 1, "H": 2, "?": 1, "e": 2}
 cdef Py_ssize_t LONGEST_AXIS = 1 << 30  # the kernels index within a row in 32 bits
 
 
@@ -31,7 +30,10 @@ cdef class Array:
         return self.view.shape[place]
 
     cdef Array expect(self, tuple shape):
-        if self.shape() != shape:
+        cdef bint same = self.view.ndim == len(shape)
+        for axis in range(self.view.ndim):
+            same = same and self.view.shape[axis] == <Py_ssize_t>shape[axis]
+        if not same:
             raise ValueError(f"{self.name} has shape {self.shape()}, expected {shape}")
         return self
 
@@ -50,7 +52,8 @@ cdef Array array(object source, str name, str types, bint strided=False):
     result.name = name
     cdef const char *code = result.view.format
     cdef Py_UCS4 letter = <unsigned char>code[0]
-    if code[0] == 0 or code[1] != 0 or letter not in types or result.view.itemsize != TYPE_BYTES[letter]:
+    cdef int size = 4 if letter == "f" else 8 if letter in "lq" else 2 if letter in "He" else 1
+    if code[0] == 0 or code[1] != 0 or letter not in types or result.view.itemsize != size:
         raise ValueError(f"{name} must be aligned {TYPE_NAMES[types]}, not {getattr(source, 'dtype', code.decode())}")
     if <size_t>result.view.buf % result.view.itemsize:
         raise ValueError(f"{name} is not aligned to its own type")
@@ -125,16 +128,34 @@ cdef class Matrix:
         self.zeros = optional(zeros, "zeros", "B", grid)
 
 
-cdef mz_heads heads_of(Array cached) except *:
+@cython.final
+@cython.auto_pickle(False)
+cdef class Rotation:
+    cdef Array cos, sin
+    cdef bint interleaved
+
+    def __cinit__(self, parts):
+        cos, sin, self.interleaved = parts
+        self.cos = array(cos, "cos", FLOAT32)
+        self.sin = array(sin, "sin", FLOAT32).expect(self.cos.shape())
+
+
+cdef mz_heads cache_ending_with(Array cache, Array new, Py_ssize_t end) except *:
+    if cache.view.readonly or (new.size(0), new.size(2)) != (cache.size(0), cache.size(1)) or new.size(1) > end:
+        raise ValueError(f"cannot write {new.name} of shape {new.shape()} before slot {end} of {cache.name} {cache.shape()}")
+    return heads_of(cache, end)
+
+
+cdef mz_heads heads_of(Array cached, Py_ssize_t end) except *:
     """[batch, heads, keys, width]: a view of a larger buffer, so only its last axis need be contiguous."""
     cdef Py_buffer *view = &cached.view
     cdef mz_heads heads
-    if view.ndim != 4 or 0 in cached.shape()[1:]:
-        raise ValueError(f"{cached.name} must be [batch, heads, keys, width], not {cached.shape()}")
+    if view.ndim != 4 or not view.shape[1] or not view.shape[3] or not 1 <= end <= view.shape[2]:
+        raise ValueError(f"{cached.name} must be [batch, heads, keys, width] with {end} keys or more, not {cached.shape()}")
     if (view.shape[3] > 1 and view.strides[3] != view.itemsize) or min(view.strides[0], view.strides[1], view.strides[2]) < 0:
         raise ValueError(f"{cached.name} must be contiguous along their last axis, and not reversed")
     memset(&heads, 0, sizeof(heads))
     heads.first.format = MZ_FLOAT32 if view.itemsize == 4 else MZ_FLOAT16
-    heads.first.data, heads.first.rows, heads.first.cols = <uint8_t *>view.buf, view.shape[2], view.shape[3]
+    heads.first.data, heads.first.rows, heads.first.cols = <uint8_t *>view.buf, end, view.shape[3]
     heads.batch_step, heads.first.data_step, heads.first.row_bytes = view.strides[0], view.strides[1], view.strides[2]
     return heads

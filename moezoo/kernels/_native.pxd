@@ -20,6 +20,7 @@ cdef extern from "kernels.h" nogil:
         int transposed, exact
         const float *x
         float *out
+        const void *joined
     ctypedef struct mz_activation:
         float gate_scale, alpha, limit, up_offset
     ctypedef struct mz_experts:
@@ -37,13 +38,16 @@ cdef extern from "kernels.h" nogil:
         const float *x
         const float *weight
         float *out
+    ctypedef struct mz_heads:
+        mz_matrix first
+        size_t batch_step
     ctypedef struct mz_rope:
-        size_t tokens, heads, width, pairs
+        size_t batch, tokens, heads, pairs
         int interleaved
         const float *x
         const float *cos
         const float *sin
-        float *out
+        mz_heads out
     ctypedef struct mz_route:
         size_t tokens, experts, top_k, groups, top_groups
         int sigmoid, normalize
@@ -52,9 +56,6 @@ cdef extern from "kernels.h" nogil:
         const float *selection_bias
         int64_t *ids
         float *weights
-    ctypedef struct mz_heads:
-        mz_matrix first
-        size_t batch_step
     ctypedef struct mz_attention:
         size_t batch, tokens, heads, kv_heads, window
         float scale
@@ -88,6 +89,12 @@ cdef extern from "kernels.h" nogil:
         const float *beta
         float *out
         float *new_state
+    ctypedef enum mz_limit_kind: MZ_LIMIT_READ, MZ_LIMIT_FLOAT, MZ_LIMIT_INT8
+    ctypedef struct mz_limit:
+        mz_limit_kind kind
+        size_t count, outputs
+        const uint8_t *memory
+        float *out
     ctypedef struct mz_isa:
         const char *name
         mz_status (*linear)(mz_host *, const mz_linear *) noexcept nogil
@@ -99,6 +106,7 @@ cdef extern from "kernels.h" nogil:
         mz_status (*convolution)(mz_host *, const mz_convolution *) noexcept nogil
         mz_status (*mamba)(mz_host *, const mz_mamba *) noexcept nogil
         mz_status (*delta)(mz_host *, const mz_delta *) noexcept nogil
+        mz_status (*limit)(mz_host *, const mz_limit *) noexcept nogil
     const mz_isa *mz_usable_isa(int index)
     mz_host mz_open_host(int threads)
     void mz_close_host(mz_host *host)

@@ -10,7 +10,7 @@ import numpy
 include "_arguments.pxi"
 
 MAX_THREADS = MZ_MAX_THREADS
-cdef object empty = numpy.empty, float32 = numpy.dtype("float32"), int64 = numpy.dtype("int64")
+cdef object empty = numpy.empty, zeros = numpy.zeros, float32 = numpy.dtype("float32"), int64 = numpy.dtype("int64")
 ctypedef mz_status (*any_op)(mz_host *, const void *) noexcept nogil
 
 
@@ -64,6 +64,26 @@ cdef class Ops:
         call.exact, call.x, call.out = self.exact, inputs.floats(), out.floats()
         return self.run(<any_op>self.isa.linear, &call, out)
 
+    def project_heads(self, x, tuple weights not None, Py_ssize_t width):
+        """Three projections of x [..., cols] in one pass, each split into heads: [..., heads, width]."""
+        cdef Array inputs = array(x, "x", FLOAT32), out = None
+        cdef mz_linear calls[3]
+        cdef Matrix weight
+        if len(weights) != 3 or None in weights or width < 1:
+            raise ValueError("project_heads takes three matrices and a positive width")
+        outputs, leading = [], inputs.shape()[:-1]
+        for i in range(3):
+            weight = weights[i]
+            if weight.c.rows % width:
+                raise ValueError(f"{weight.c.rows} rows do not divide into heads of {width}")
+            calls[i] = linear_call(weight, 0, 1, 0, weight.c.rows)
+            out = output(leading + (weight.c.rows // width, width))
+            calls[i].tokens, calls[i].exact = inputs.rows_of(weight.c.cols), self.exact
+            calls[i].x, calls[i].out, calls[i].joined = inputs.floats(), out.floats(), &calls[i + 1] if i < 2 else NULL
+            outputs.append(<object>out.view.obj)
+        self.run(<any_op>self.isa.linear, calls, out)
+        return outputs
+
     def head_linear(self, x, Matrix weight not None, Py_ssize_t start, Py_ssize_t stop, bint transposed):
         """x [..., heads, cols] -> [..., heads, stop - start], or the reverse: each head has its share of the rows."""
         cdef Array inputs = array(x, "x", FLOAT32)
@@ -97,6 +117,11 @@ cdef class Ops:
         call.x, call.weights, call.out = inputs.floats(), shares.floats(), out.floats()
         return self.run(<any_op>self.isa.experts, &call, out)
 
+    def mlp(self, x, Matrix gate not None, Matrix up not None, Matrix down not None, activation):
+        """One expert that every token chooses."""
+        choices = array(x, "x", FLOAT32).shape()[:-1] + (1,)
+        return self.experts(x, zeros(choices, int64), zeros(choices, float32) + 1, gate, up, down, activation)
+
     def rms_norm(self, x, weight, float eps):
         cdef Array inputs = array(x, "x", FLOAT32), out = output(inputs.shape())
         cdef Array gains = array(weight, "weight", FLOAT32).expect((inputs.size(-1),))
@@ -106,17 +131,32 @@ cdef class Ops:
         return self.run(<any_op>self.isa.rms_norm, &call, out)
 
     def rope(self, x, cos, sin, bint interleaved):
-        """x [..., heads, width], cos and sin [..., pairs]."""
-        cdef Array inputs = array(x, "x", FLOAT32), cosines = array(cos, "cos", FLOAT32), out = output(inputs.shape())
-        cdef Array sines = array(sin, "sin", FLOAT32).expect(cosines.shape())
+        """x [batch, tokens, heads, width], cos and sin [batch, tokens, pairs]."""
+        return <object>self.turned(array(x, "x", FLOAT32), Rotation((cos, sin, interleaved))).view.obj
+
+    cdef Array turned(self, Array x, Rotation rotation):
+        cdef Array out = output(x.shape())
+        cdef mz_heads heads
+        memset(&heads, 0, sizeof(heads))  # `out` seen as [batch, heads, tokens, width]
+        heads.first.data, heads.first.rows, heads.first.cols = <uint8_t *>out.view.buf, x.size(1), x.size(3)
+        heads.first.format, heads.first.data_step = MZ_FLOAT32, x.size(3) * sizeof(float)
+        heads.first.row_bytes = x.size(2) * heads.first.data_step
+        heads.batch_step = x.size(1) * heads.first.row_bytes
+        self.turn_into(x, rotation, heads)
+        return out
+
+    cdef turn_into(self, Array x, Rotation rotation, mz_heads out):
         cdef mz_rope call
-        call.heads, call.width, call.pairs = inputs.size(-2), inputs.size(-1), cosines.size(-1)
-        call.tokens = cosines.expect(inputs.shape()[:-2] + (call.pairs,)).rows_of(call.pairs)
-        if 2 * call.pairs > call.width:
-            raise ValueError(f"cannot turn {call.pairs} pairs in a head of {call.width} channels")
-        call.interleaved, call.x, call.out = interleaved, inputs.floats(), out.floats()
-        call.cos, call.sin = cosines.floats(), sines.floats()
-        return self.run(<any_op>self.isa.rope, &call, out)
+        call.batch, call.tokens, call.heads, call.pairs = x.size(0), x.size(1), x.size(2), 0
+        x.expect((call.batch, call.tokens, call.heads, out.first.cols))
+        call.x, call.out = x.floats(), out
+        if rotation is not None:
+            call.pairs, call.interleaved = rotation.cos.size(2), rotation.interleaved
+            rotation.cos.expect((call.batch, call.tokens, call.pairs))
+            call.cos, call.sin = rotation.cos.floats(), rotation.sin.floats()
+        if 2 * call.pairs > out.first.cols:
+            raise ValueError(f"cannot turn {call.pairs} pairs in a head of {out.first.cols} channels")
+        self.run(<any_op>self.isa.rope, &call, x)
 
     def route(self, logits, selection_bias, Py_ssize_t top_k, bint sigmoid, bint normalize, float scale,
               Py_ssize_t groups, Py_ssize_t top_groups):
@@ -139,21 +179,33 @@ cdef class Ops:
 
     def attention(self, queries, keys, values, float scale, mask=None, sinks=None, window=None):
         """queries [batch, tokens, heads, width], keys and values [batch, kv_heads, keys, width], mask [batch, keys]."""
-        cdef Array q = array(queries, "queries", FLOAT32)
         cdef Array k = array(keys, "keys", "fe", strided=True), v = array(values, "values", "fe", strided=True)
+        return self.attend(array(queries, "queries", FLOAT32), k, v, k.size(2), scale, mask, sinks, window)
+
+    def cached_attention(self, q, k, v, rotation, keys, values, Py_ssize_t end, float scale, mask, sinks, window):
+        """RoPE, the cache write and attention. The new k and v [batch, tokens, kv_heads, width] go to the slots of
+        keys and values that lie just before `end`. `rotation` is (cos, sin, interleaved) or None."""
+        cdef Array queries = array(q, "q", FLOAT32), new_keys = array(k, "k", FLOAT32), new_values = array(v, "v", FLOAT32)
+        cdef Array key_cache = array(keys, "keys", "fe"), value_cache = array(values, "values", "fe")
+        cdef Rotation turn = None if rotation is None else Rotation(rotation)
+        self.turn_into(new_keys, turn, cache_ending_with(key_cache, new_keys, end))
+        self.turn_into(new_values, None, cache_ending_with(value_cache, new_values, end))
+        return self.attend(self.turned(queries, turn), key_cache, value_cache, end, scale, mask, sinks, window)
+
+    cdef attend(self, Array q, Array k, Array v, Py_ssize_t end, float scale, mask, sinks, window):
         cdef mz_attention call
-        call.keys, call.values = heads_of(k), heads_of(v)
+        call.keys, call.values = heads_of(k, end), heads_of(v, end)
         call.batch, call.kv_heads, call.tokens, call.heads = k.size(0), k.size(1), q.size(1), q.size(2)
         q.expect((call.batch, call.tokens, call.heads, k.size(3)))
-        v.expect(k.shape()[:3] + (v.size(3),))
-        if call.heads % call.kv_heads or q.size(1) > k.size(2):
-            raise ValueError(f"queries of shape {q.shape()} do not fit keys of shape {k.shape()}")
+        v.expect((k.size(0), k.size(1), k.size(2), v.size(3)))
+        if call.heads % call.kv_heads or q.size(1) > end:
+            raise ValueError(f"queries of shape {q.shape()} do not fit {end} keys of shape {k.shape()}")
         if window is not None and window < 1:
             raise ValueError(f"window must be at least 1, not {window}")
-        cdef Array real = optional(mask, "mask", "?", (call.batch, k.size(2)))
+        cdef Array real = optional(mask, "mask", "?", (call.batch, end))
         cdef Array sink_logits = optional(sinks, "sinks", FLOAT32, (call.heads,))
         cdef Array out = output(q.shape()[:3] + (v.size(3),))
-        call.window, call.scale = k.size(2) if window is None else min(window, k.size(2)), scale
+        call.window, call.scale = end if window is None else min(window, end), scale
         call.queries, call.out = q.floats(), out.floats()
         call.mask, call.sinks = <uint8_t *>real.view.buf, sink_logits.floats()
         return self.run(<any_op>self.isa.attention, &call, out)
@@ -205,6 +257,18 @@ cdef class Ops:
         call.decay, call.beta, call.out, call.new_state = decays.floats(), rates.floats(), out.floats(), new.floats()
         return self.run(<any_op>self.isa.delta, &call, out), <object>new.view.obj if out.view.len else state
 
+    def read_memory(self, memory):
+        """For timing: each thread reads its share of the bytes as one stream."""
+        cdef Array source = array(memory, "memory", "B"), out = output((MZ_MAX_THREADS,))
+        cdef mz_limit call = mz_limit(MZ_LIMIT_READ, source.view.len, MZ_MAX_THREADS, <uint8_t *>source.view.buf, out.floats())
+        self.run(<any_op>self.isa.limit, &call, out)
+
+    def multiply_add(self, size_t count, bint int8):
+        """For timing: `count` multiply-adds on registers, in float32 or in int8 with 32-bit sums."""
+        cdef Array out = output((MZ_MAX_THREADS,))
+        cdef mz_limit call = mz_limit(MZ_LIMIT_INT8 if int8 else MZ_LIMIT_FLOAT, count, MZ_MAX_THREADS, NULL, out.floats())
+        self.run(<any_op>self.isa.limit, &call, out)
+
 
 cdef mz_linear linear_call(Matrix weight, Py_ssize_t index, Py_ssize_t heads, Py_ssize_t start, Py_ssize_t stop) except *:
     cdef mz_linear call
@@ -213,7 +277,7 @@ cdef mz_linear linear_call(Matrix weight, Py_ssize_t index, Py_ssize_t heads, Py
         raise ValueError(f"matrix {index} is outside 0 to {weight.count - 1}")
     if heads < 1 or rows % heads or not 0 <= start < stop <= rows // heads:
         raise ValueError(f"cannot take rows {start} to {stop} of each of {heads} heads from {rows} rows")
-    call.weight, call.transposed = weight.c, False
+    call.weight, call.transposed, call.joined = weight.c, False, NULL
     call.heads, call.first_row, call.head_rows, call.head_step = heads, start, stop - start, rows // heads
     call.weight.data += index * weight.c.data_step
     if call.weight.scales:

@@ -14,6 +14,7 @@ from moezoo.kernels.threads import thread_counter
 from moezoo.kernels.weights import Weight, dtype_name
 
 ISAS = ("portable", "avx2", "avx512", "avx512_vnni")
+ONE = np.ones((1, 1), np.float32)
 Handle = Any  # a `_native.Matrix`: a weight that has been checked once
 
 
@@ -59,9 +60,11 @@ class Kernels:
         return from_numpy(self.ops.experts(_array(x), _array(ids), _array(weights), *matrices, activation))
 
     def mlp(self, x: Tensor, matrices: list[Handle], activation: tuple) -> Tensor:
-        one_choice = *x.shape[:-1], 1
-        ids, weights = np.zeros(one_choice, np.int64), np.ones(one_choice, np.float32)
-        return from_numpy(self.ops.experts(_array(x), ids, weights, *matrices, activation))
+        return from_numpy(self.ops.mlp(_array(x), *matrices, activation))
+
+    def row(self, weight: Handle, row: int, shape: tuple[int, ...]) -> Tensor:
+        """A row of the matrix is its transposed product with a single 1."""
+        return from_numpy(self.ops.head_linear(ONE, weight, row, row + 1, True).reshape(*shape, -1))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return from_numpy(self.ops.rms_norm(_array(x), _array(weight), eps))

@@ -7,6 +7,7 @@ whole forward pass has ended. So a pass that is interrupted leaves the cache as 
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,29 +24,40 @@ class TokenBuffer:
     def __init__(self, window: int | None = None) -> None:
         self.window = window
         self.data: Tensor | None = None  # [batch, head, capacity, width]
-        self.first = 0  # the slot of data[:, :, 0]
+        self.first = self.capacity = 0  # `first` is the slot of data[:, :, 0]
+        self._view: tuple[Tensor, np.ndarray] | None = None
 
     def append(self, new: Tensor, past: int, dtype: torch.dtype) -> Tensor:
         """new [batch, token, head, width] -> a view [batch, head, kept + token, width] that ends with it."""
-        batch, tokens, heads, width = new.shape
-        held = self.extend(past, (batch, heads, tokens, width), dtype, new.device)
-        held[:, :, -tokens:] = new.transpose(1, 2)
-        return held
+        data, end = self._make_room(past, new.shape, dtype, new.device)
+        data[:, :, end - new.shape[1] : end] = new.transpose(1, 2)
+        return data[:, :, :end]
 
-    def extend(self, past: int, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Like `append`, but the caller fills the new slots."""
-        end = past - self.first + shape[2]
-        if self.data is None or past == 0:
-            self.data = torch.empty((*shape[:2], end + SPARE_SLOTS, shape[3]), dtype=dtype, device=device)
-        elif end > self.data.shape[2]:
+    def reserve(self, past: int, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[np.ndarray, int]:
+        """Like `append`, but a kernel fills the new slots. Returns the whole buffer and the end of those slots."""
+        data, end = self._make_room(past, shape, dtype, "cpu")
+        if self._view is None or self._view[0] is not data:
+            self._view = data, data.numpy(force=True)
+        return self._view[1], end
+
+    def _make_room(self, past: int, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> tuple[Any, int]:
+        batch, tokens, heads, width = shape
+        end = past - self.first + tokens
+        if past == 0 or self.data is None:
+            self.capacity = end + SPARE_SLOTS
+            self.data = torch.empty(batch, heads, self.capacity, width, dtype=dtype, device=device)
+        elif end > self.capacity:
             self._move(self.first, past, end + end // 2)
-        return self.data.narrow(2, 0, end)
+        return self.data, end
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_view": None}  # a copy of the view would not share the copied data
 
     def settle(self, length: int, recording: bool) -> None:
         if self.window is None or self.data is None or recording:
             return
         capacity = 2 * self.window + SPARE_SLOTS
-        if length - self.first >= capacity or self.data.shape[2] > capacity:
+        if length - self.first >= capacity or self.capacity > capacity:
             self._move(max(self.first, length - self.window), length, capacity)
 
     def reaches(self, length: int) -> bool:
@@ -69,7 +81,7 @@ class TokenBuffer:
         batch, heads, _, width = self.data.shape
         data = self.data.new_empty(batch, heads, capacity, width)
         data[:, :, : end - first] = self.data[:, :, first - self.first : end - self.first]
-        self.data, self.first = data, first
+        self.data, self.first, self.capacity, self._view = data, first, capacity, None
 
 
 Scan = Callable[..., tuple[Tensor, Tensor]]  # (state or None, *inputs [batch, token, ...]) -> (outputs, new state)

@@ -110,6 +110,8 @@ class Embedding(Matrix):
 
     def forward(self, ids: Tensor) -> Tensor:
         """ids [...] -> [..., width]"""
+        if ids.numel() == 1 and self.order is None and (kernels := self.native(ids)):
+            return kernels.row(self.handle(), int(ids), ids.shape)
         return self.stored.rows(ids)
 
 
@@ -122,5 +124,5 @@ class Head(Linear):
         return super().forward(scaled(x, self.scale), index)  # the input is much smaller than the logits
 
 
-def scaled(x: Tensor, scale: float) -> Tensor:
+def scaled(x: Any, scale: float) -> Any:
     return x if scale == 1 else x * scale

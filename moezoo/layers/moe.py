@@ -36,6 +36,10 @@ class Router(Matrix):
         self.top_k, self.sigmoid, self.normalize, self.scale = top_k, sigmoid, normalize, scale
         self.groups, self.top_groups = groups, top_groups
 
+    @property
+    def rule(self) -> tuple:
+        return self.top_k, self.sigmoid, self.normalize, self.scale, self.groups, self.top_groups
+
     def logits(self, x: Tensor) -> Tensor:
         """x [token, width] -> [token, expert]"""
         if kernels := self.native(x):
@@ -45,8 +49,7 @@ class Router(Matrix):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x [token, width] -> ids and weights [token, top_k]"""
         if kernels := self.native(x):
-            rule = self.top_k, self.sigmoid, self.normalize, self.scale, self.groups, self.top_groups
-            return kernels.route(x, self.handle(), self.selection_bias, rule)
+            return kernels.route(x, self.handle(), self.selection_bias, self.rule)
         logits = self.logits(x)
         scores = logits.sigmoid() if self.sigmoid else logits.softmax(-1)
         ranks = scores if self.selection_bias is None else scores + self.selection_bias
@@ -69,12 +72,14 @@ def _best_first(values: Tensor) -> Tensor:
 
 
 class MoE(nn.Module):
+    only_connects = True
+
     def __init__(self, router: nn.Module, experts: nn.Module, shared_experts: nn.Module | None = None) -> None:
         super().__init__()
         self.router, self.experts, self.shared_experts = router, experts, shared_experts
 
     def forward(self, x: Tensor) -> Tensor:
         """x [..., width] -> the same"""
-        tokens = x.flatten(0, -2)
-        out = self.experts(tokens, *self.router(tokens)).view_as(x)
+        tokens = x.reshape(-1, x.shape[-1])
+        out = self.experts(tokens, *self.router(tokens)).reshape(x.shape)
         return out if self.shared_experts is None else out + self.shared_experts(x)

@@ -11,7 +11,10 @@ from moezoo.layers import Cache, Embedding, Head, Linear, MoE, RMSNorm, Rope
 from moezoo.layers.base import Layer
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.linear import scaled
+from moezoo.layers.lowering import Lowered, lower
 from moezoo.layers.step import Step
+
+FEW_TOKENS = 16  # up to here the cost of calling PyTorch matters
 
 
 class Block(nn.Module):
@@ -19,6 +22,8 @@ class Block(nn.Module):
 
     A mixer has `new_cache()` and is called with (x, step, cache). A feed-forward is called with x alone.
     """
+
+    only_connects = True  # `forward` just calls children and adds, so it runs on NumPy arrays too. Not inherited.
 
     def __init__(self, self_attn: Any, mlp: nn.Module, width: int, norm_eps: float, residual_scale: float = 1.0) -> None:
         super().__init__()
@@ -33,8 +38,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
         """x [batch, token, width] -> the same"""
-        x = x.add(self.mix(x, step, cache), alpha=self.residual_scale)
-        return x.add(self.feed_forward(x, step), alpha=self.residual_scale)
+        x = x + scaled(self.mix(x, step, cache), self.residual_scale)
+        return x + scaled(self.feed_forward(x, step), self.residual_scale)
 
     def mix(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
         return self.self_attn(self.input_layernorm(x), step, cache)
@@ -64,14 +69,31 @@ class Decoder(Layer):
         rotation = self.rope(positions) if self.rope else None
         return Step(past, mask, rotation, torch.float16 if rounds else torch.float32)
 
-    def forward(self, x: Tensor, step: Step, cache: Cache | None, trace: list[Tensor] | None = None) -> Tensor:
-        """Embeddings [batch, token, width] -> the head's input. `trace` collects each block's input."""
-        x = self.enter(scaled(x, self.input_scale))
-        for index, block in enumerate(self.layers):
+    def lowered_blocks(self) -> list[Lowered] | None:
+        """The blocks as functions on arrays, if the kernels may run them now."""
+        if self.kernels is None or not self.embed_tokens.weight.is_cpu or torch.is_grad_enabled():
+            return None
+        return [lower(block) for block in self.layers]
+
+    def forward(
+        self,
+        x: Tensor,  # embeddings [batch, token, width]
+        step: Step,
+        cache: Cache | None,
+        trace: list[Tensor] | None = None,  # collects each block's input
+        lowered: list[Lowered] | None = None,  # `lowered_blocks()`, if the caller has them from an earlier step
+    ) -> Tensor:
+        """-> the head's input"""
+        residual: Any = self.enter(scaled(x, self.input_scale))
+        brief = x.shape[0] * x.shape[1] <= FEW_TOKENS and trace is None and step.router_logits is None
+        lowered = (lowered or self.lowered_blocks()) if brief else None
+        if lowered:
+            residual = residual.contiguous().numpy()
+        for index, block in enumerate(lowered or self.layers):
             if trace is not None:
-                trace.append(x)
-            x = block(x, step, block.new_cache() if cache is None else cache.layers[index])  # type: ignore[operator]
-        return self.norm(self.leave(x))
+                trace.append(residual)
+            residual = block(residual, step, cache.layers[index] if cache else self.layers[index].new_cache())  # type: ignore[operator]
+        return self.norm(self.leave(torch.from_numpy(residual) if lowered else residual))
 
     def enter(self, x: Tensor) -> Tensor:
         """From embeddings to the form of the residual that the blocks pass on."""

@@ -46,6 +46,8 @@ def mamba(c: Config) -> Mamba2:
 
 
 class HybridBlock(Block):
+    only_connects = True
+
     def __init__(self, c: Config) -> None:
         gate_scale, self.mlp_out = c.mlp_multipliers
         mlp = GatedMLP(c.hidden_size, c.intermediate_size, bias=c.mlp_bias, activation=SwiGLU(gate_scale=gate_scale))
@@ -59,9 +61,9 @@ class HybridBlock(Block):
 
     def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
         normed = self.input_layernorm(x)
-        x = x.add(self.self_attn(scaled(normed, self.attention_in), step, cache), alpha=self.attention_out)
-        x = x.add(self.mamba(scaled(normed, self.mamba_in), step, cache), alpha=self.mamba_out)
-        return x.add(self.feed_forward(x, step), alpha=self.mlp_out)
+        x = x + scaled(self.self_attn(scaled(normed, self.attention_in), step, cache), self.attention_out)
+        x = x + scaled(self.mamba(scaled(normed, self.mamba_in), step, cache), self.mamba_out)
+        return x + scaled(self.feed_forward(x, step), self.mlp_out)
 
 
 def build(c: Config) -> Network:

@@ -6,6 +6,8 @@
 #include "matmul_float.h"
 
 enum { QUERY_BLOCK = 96, KEY_BLOCK = SLICE, SCORE_STRIDE = KEY_BLOCK + 16 };
+/* With few queries, as in decode, the keys are shared out too. The shares depend on the sizes alone. */
+enum { TASKS_WANTED = 128, LEAST_KEY_SHARE = 2 * KEY_BLOCK };
 
 typedef struct {
     _Alignas(64) float slice[SLICE * MZ_STRIP];
@@ -19,6 +21,8 @@ typedef struct {
 typedef struct {
     const mz_attention *call;
     size_t group, blocks, query_stride, sum_stride, space_bytes;
+    size_t shares, share_keys;
+    float *partials; /* with several shares, for each share and query: its largest score, its total and its sums */
     uint8_t *spaces;
 } attention_job;
 
@@ -46,21 +50,26 @@ INLINE void softmax_step(attention_space *space, size_t query, size_t depth, int
     space->largest[query] = largest[0];
 }
 
-INLINE mz_matrix head_matrix(const mz_heads *heads, size_t sequence, size_t head) {
-    mz_matrix matrix = stack_item(&heads->first, head);
-    matrix.data += sequence * heads->batch_step;
-    return matrix;
-}
-
 INLINE int32_t place_in_block(size_t key, size_t block_start) {
     return (int32_t)min_size(max_size(key, block_start) - block_start, KEY_BLOCK);
 }
 
 INLINE size_t window_start(size_t end, size_t window) { return end > window ? end - window : 0; }
 
-/* One block of the queries of one key head. */
-static void attention_task(const void *context, size_t task, int thread) {
+INLINE float *partial(const attention_job *job, size_t query, size_t share) {
+    return job->partials + (query * job->shares + share) * (job->sum_stride + 2);
+}
+
+INLINE void store_output(const mz_attention *call, size_t query, const float *sums, float total) {
+    const size_t width = call->values.first.cols;
+    const float inverse = total == 0 ? 0 : 1 / total; /* a padding token sees no key */
+    for (size_t c = 0; c < width; c += LANES) vf_store_upto(call->out + query * width + c, vf_load(sums + c) * inverse, width - c);
+}
+
+/* One block of the queries of one key head, by one share of the keys. */
+static void attention_task(const void *context, size_t shared_task, int thread) {
     const attention_job *job = context;
+    const size_t task = shared_task / job->shares, share = shared_task % job->shares;
     const mz_attention *call = job->call;
     attention_space *space = (attention_space *)(job->spaces + thread * job->space_bytes);
     const size_t kv_head = task / job->blocks % call->kv_heads, sequence = task / job->blocks / call->kv_heads;
@@ -81,13 +90,15 @@ static void attention_task(const void *context, size_t task, int thread) {
         space->queries[i] = scaled;
         space->score_rows[i] = space->scores + i * SCORE_STRIDE;
         /* A sink is a key with no value that has already been seen. Without one, start low but finite. */
-        const int sink = call->sinks && call->sinks[head] != MINUS_INFINITY;
+        const int sink = share == 0 && call->sinks && call->sinks[head] != MINUS_INFINITY;
         space->largest[i] = sink ? call->sinks[head] : -__FLT_MAX__;
         space->total[i] = sink;
     }
 
-    for (size_t key = window_start(ends[0], call->window); key < ends[count - 1]; key += KEY_BLOCK) {
-        const size_t depth = min_size(KEY_BLOCK, ends[count - 1] - key);
+    const size_t start = window_start(ends[0], call->window) + share * job->share_keys;
+    const size_t stop = min_size(ends[count - 1], start + job->share_keys);
+    for (size_t key = start; key < stop; key += KEY_BLOCK) {
+        const size_t depth = min_size(KEY_BLOCK, stop - key);
         for (size_t k = 0; k < KEY_BLOCK; k += LANES) vf_store(space->padding + k, vf_set(0));
         if (call->mask)
             for (size_t k = 0; k < depth; k++) space->padding[k] = !call->mask[sequence * keys.rows + key + k];
@@ -106,21 +117,48 @@ static void attention_task(const void *context, size_t task, int thread) {
     }
 
     for (size_t i = 0; i < count; i++) {
-        const float inverse = space->total[i] == 0 ? 0 : 1 / space->total[i]; /* a padding token sees no key */
-        for (size_t c = 0; c < values.cols; c += LANES)
-            vf_store_upto(call->out + places[i] * values.cols + c, vf_load(sums + i * job->sum_stride + c) * inverse,
-                          values.cols - c);
+        if (job->shares == 1) {
+            store_output(call, places[i], sums + i * job->sum_stride, space->total[i]);
+            continue;
+        }
+        float *kept = partial(job, places[i], share);
+        kept[0] = space->largest[i], kept[1] = space->total[i];
+        for (size_t c = 0; c < job->sum_stride; c += LANES) vf_store(kept + 2 + c, vf_load(sums + i * job->sum_stride + c));
     }
+}
+
+static void merge_task(const void *context, size_t query, int thread) {
+    const attention_job *job = context;
+    float *sums = partial(job, query, 0) + 2, largest = sums[-2], total = 0;
+    (void)thread;
+    for (size_t share = 1; share < job->shares; share++)
+        if (partial(job, query, share)[0] > largest) largest = partial(job, query, share)[0];
+    for (size_t share = 0; share < job->shares; share++) {
+        const float *kept = partial(job, query, share);
+        const vf fade = vf_exp(vf_set(kept[0] - largest));
+        total += kept[1] * fade[0];
+        for (size_t c = 0; c < job->sum_stride; c += LANES)
+            vf_store(sums + c, vf_fma(vf_load(kept + 2 + c), fade, share ? vf_load(sums + c) : vf_set(0)));
+    }
+    store_output(job->call, query, sums, total);
 }
 
 static mz_status attention(mz_host *host, const mz_attention *call) {
     attention_job job = {.call = call, .group = call->heads / call->kv_heads};
     job.blocks = ceil_div(call->tokens * job.group, QUERY_BLOCK);
+    const size_t tasks = call->batch * call->kv_heads * job.blocks, queries = call->batch * call->tokens * call->heads;
+    const size_t keys = min_size(call->keys.first.rows, call->window + call->tokens); /* the most that a block sees */
+    const size_t shares_wanted = call->tokens <= 16 ? max_size(1, TASKS_WANTED / tasks) : 1;
+    job.share_keys = max_size(LEAST_KEY_SHARE, round_up(ceil_div(keys, shares_wanted), KEY_BLOCK));
+    job.shares = ceil_div(keys, job.share_keys);
     job.query_stride = round_up(call->keys.first.cols, MZ_GROUP) + 16;
     job.sum_stride = round_up(call->values.first.cols, MZ_STRIP);
     job.space_bytes = sizeof(attention_space) + QUERY_BLOCK * (job.query_stride + job.sum_stride) * sizeof(float);
-    job.spaces = host->reserve(host, host->threads * job.space_bytes);
+    const size_t partial_floats = job.shares > 1 ? queries * job.shares * (job.sum_stride + 2) : 0;
+    job.spaces = host->reserve(host, host->threads * job.space_bytes + partial_floats * sizeof(float));
     if (!job.spaces) return MZ_NO_MEMORY;
-    host->run(host, attention_task, &job, call->batch * call->kv_heads * job.blocks);
+    job.partials = (float *)(job.spaces + host->threads * job.space_bytes);
+    host->run(host, attention_task, &job, tasks * job.shares);
+    if (job.shares > 1) run_light(host, merge_task, &job, queries, partial_floats);
     return MZ_OK;
 }

@@ -8,6 +8,7 @@
 
 enum {
     PASS_TOKENS = 2048, /* bounds the scratch of a long prompt */
+    FEW_CHOICES = 64,   /* up to here each choice's result is stored, for finer down tasks */
     MOST_SPAN = 8,      /* strips in a down task: they share one read of the hidden rows */
 };
 
@@ -21,6 +22,7 @@ typedef struct {
     size_t *cursors;       /* [experts] */
     size_t *choice_tokens; /* [choices] */
     float *choice_weights; /* [choices] */
+    float *results;        /* [choices, padded hidden] if there are few, else NULL */
     batch *batches;
     size_t batch_count, span_rows;
     workspace *spaces;
@@ -59,6 +61,10 @@ INLINE const uint8_t *batch_strip(const experts_job *job, const mz_matrix *stack
     return strip_address(stack, row) + job->batches[index < job->batch_count ? index : 0].expert * stack->data_step;
 }
 
+INLINE const uint8_t *next_strip(const experts_job *job, const mz_matrix *stack, size_t index, size_t row) {
+    return row + MZ_STRIP < stack->rows ? batch_strip(job, stack, index, row + MZ_STRIP) : batch_strip(job, stack, index + 1, 0);
+}
+
 /* One batch by one strip. A strip of results is exactly one group of the down projection's input. */
 static void gate_up_task(const void *context, size_t task, int thread) {
     const experts_job *job = context;
@@ -68,16 +74,27 @@ static void gate_up_task(const void *context, size_t task, int thread) {
     const batch work = job->batches[index];
     const mz_matrix gate = stack_item(&call->gate, work.expert), up = stack_item(&call->up, work.expert);
     for (size_t t = 0; t < work.count; t++) space->tokens[t] = token_row(&job->inputs, job->choice_tokens[work.first + t]);
-    const uint8_t *next = row + MZ_STRIP < gate.rows ? strip_address(&gate, row + MZ_STRIP)
-                                                     : batch_strip(job, &call->gate, index + 1, 0);
     float *gates = space->products[0], *ups = space->products[1];
     multiply(&gate, row, job->inputs.rounded, space, work.count, gates, strip_address(&up, row));
-    multiply(&up, row, job->inputs.rounded, space, work.count, ups, next);
+    multiply(&up, row, job->inputs.rounded, space, work.count, ups, next_strip(job, &call->gate, index, row));
     const mz_activation activation = call->activation;
     for (size_t i = 0; i < work.count * MZ_STRIP; i += LANES)
         vf_store(gates + i, activate(activation, vf_load(gates + i), vf_load(ups + i)));
     const token_rows hidden = job->hidden;
     for (size_t t = 0; t < work.count; t++) put_group(&hidden, work.first + t, row, gates + t * MZ_STRIP);
+}
+
+INLINE void clear_span(const experts_job *job, size_t start, size_t end) {
+    for (size_t token = 0; token < job->call.tokens; token++)
+        for (size_t i = start; i < end; i += LANES) vf_store_upto(job->call.out + token * job->call.down.rows + i, vf_set(0), end - i);
+}
+
+/* Adds columns [start, end) of a choice's result, weighted, to its token's output. */
+INLINE void add_result(const experts_job *job, size_t choice, const float *result, size_t start, size_t end) {
+    float *out = job->call.out + job->choice_tokens[choice] * job->call.down.rows;
+    const vf weight = vf_set(job->choice_weights[choice]);
+    for (size_t i = start; i < end; i += LANES)
+        vf_store_upto(out + i, vf_fma(vf_load(result + i - start), weight, vf_load_upto(out + i, end - i)), end - i);
 }
 
 /* One span of output columns, through every batch. */
@@ -86,8 +103,7 @@ static void down_task(const void *context, size_t task, int thread) {
     const mz_experts *call = &job->call;
     workspace *space = job->spaces + thread;
     const size_t width = call->down.rows, start = task * job->span_rows, end = min_size(start + job->span_rows, width);
-    for (size_t token = 0; token < call->tokens; token++)
-        for (size_t row = start; row < end; row += LANES) vf_store_upto(call->out + token * width + row, vf_set(0), end - row);
+    clear_span(job, start, end);
     for (size_t index = 0; index < job->batch_count; index++) {
         const batch work = job->batches[index];
         const mz_matrix down = stack_item(&call->down, work.expert);
@@ -97,16 +113,33 @@ static void down_task(const void *context, size_t task, int thread) {
             const uint8_t *next = row + MZ_STRIP < end ? strip_address(&down, row + MZ_STRIP)
                                                        : batch_strip(job, &call->down, index + 1, next_start);
             multiply(&down, row, job->hidden.rounded, space, work.count, space->products[0], next);
-            for (size_t t = 0; t < work.count; t++) {
-                float *out = call->out + job->choice_tokens[work.first + t] * width + row;
-                const vf weight = vf_set(job->choice_weights[work.first + t]);
-                for (size_t r = 0; r < MZ_STRIP && row + r < end; r += LANES) {
-                    const vf product = vf_load(space->products[0] + t * MZ_STRIP + r);
-                    vf_store_upto(out + r, vf_fma(product, weight, vf_load_upto(out + r, end - row - r)), end - row - r);
-                }
-            }
+            for (size_t t = 0; t < work.count; t++)
+                add_result(job, work.first + t, space->products[0] + t * MZ_STRIP, row, min_size(row + MZ_STRIP, end));
         }
     }
+}
+
+/* One batch by one strip. With few tokens, spans of the output alone would be too few to keep many threads busy. */
+static void down_strip_task(const void *context, size_t task, int thread) {
+    const experts_job *job = context;
+    workspace *space = job->spaces + thread;
+    const size_t strips = ceil_div(job->call.down.rows, MZ_STRIP), index = task / strips, row = task % strips * MZ_STRIP;
+    const batch work = job->batches[index];
+    const mz_matrix down = stack_item(&job->call.down, work.expert);
+    for (size_t t = 0; t < work.count; t++) space->tokens[t] = token_row(&job->hidden, work.first + t);
+    multiply(&down, row, job->hidden.rounded, space, work.count, space->products[0], next_strip(job, &job->call.down, index, row));
+    for (size_t t = 0; t < work.count; t++)
+        UNROLLED (int r = 0; r < MZ_STRIP; r += LANES)
+            vf_store(job->results + (work.first + t) * strips * MZ_STRIP + row + r, vf_load(space->products[0] + t * MZ_STRIP + r));
+}
+
+static void sum_task(const void *context, size_t task, int thread) {
+    const experts_job *job = context;
+    const size_t width = job->call.down.rows, start = task * job->span_rows, end = min_size(start + job->span_rows, width);
+    (void)thread;
+    clear_span(job, start, end);
+    for (size_t choice = 0; choice < job->call.tokens * job->call.top_k; choice++)
+        add_result(job, choice, job->results + choice * round_up(width, MZ_STRIP) + start, start, end);
 }
 
 static void carve_experts(experts_job *job, arena *memory, int threads) {
@@ -118,6 +151,7 @@ static void carve_experts(experts_job *job, arena *memory, int threads) {
     job->choice_tokens = carve(memory, choices * sizeof(size_t));
     job->choice_weights = carve(memory, choices * sizeof(float));
     job->batches = carve(memory, (call->experts + choices / BLOCK) * sizeof(batch));
+    job->results = choices <= FEW_CHOICES ? carve(memory, choices * round_up(call->down.rows, MZ_STRIP) * sizeof(float)) : NULL;
     job->spaces = carve(memory, threads * sizeof(workspace));
 }
 
@@ -137,7 +171,12 @@ static mz_status experts(mz_host *host, const mz_experts *call) {
         sort_choices(&job);
         fill_tokens(host, &job.inputs, call->x + first * width, job.call.tokens);
         host->run(host, gate_up_task, &job, job.batch_count * ceil_div(call->gate.rows, MZ_STRIP));
-        host->run(host, down_task, &job, ceil_div(width, job.span_rows));
+        if (job.results) {
+            host->run(host, down_strip_task, &job, job.batch_count * ceil_div(width, MZ_STRIP));
+            run_light(host, sum_task, &job, ceil_div(width, job.span_rows), call->tokens * call->top_k * width);
+        } else {
+            host->run(host, down_task, &job, ceil_div(width, job.span_rows));
+        }
     }
     return MZ_OK;
 }

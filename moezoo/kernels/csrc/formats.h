@@ -24,6 +24,12 @@ INLINE mz_matrix stack_item(const mz_matrix *stack, size_t index) {
     return item;
 }
 
+INLINE mz_matrix head_matrix(const mz_heads *heads, size_t sequence, size_t head) {
+    mz_matrix matrix = stack_item(&heads->first, head);
+    matrix.data += sequence * heads->batch_step;
+    return matrix;
+}
+
 /* ---- Plain formats: rows of floats ---- */
 
 INLINE size_t float_bytes(mz_format format) { return format == MZ_FLOAT32 ? 4 : format == MZ_FP8 ? 1 : 2; }

@@ -32,13 +32,14 @@ typedef struct mz_host {
 } mz_host;
 
 /* Head h uses head_rows rows from first_row + h * head_step. An ordinary projection is one head with every row. */
-typedef struct {
+typedef struct mz_linear {
     mz_matrix weight;
     size_t tokens, heads, first_row, head_rows, head_step;
     int transposed; /* swaps the widths of x and out, and adds no bias */
     int exact;      /* 0 lets packed formats round the input to 8 bits */
     const float *x; /* [tokens, heads, cols] */
     float *out;     /* [tokens, heads, head_rows] */
+    const struct mz_linear *joined; /* another projection of the same x, or NULL */
 } mz_linear;
 
 /* g = min(gate * gate_scale, limit); u = clamp(up, -limit, limit); result g * sigmoid(alpha * g) * (u + up_offset) */
@@ -64,12 +65,19 @@ typedef struct {
     float *out;
 } mz_rms_norm;
 
+/* float32 or float16 [batch, heads, rows, cols], with any strides but the last. */
 typedef struct {
-    size_t tokens, heads, width, pairs; /* the first 2 * pairs channels of a head turn */
-    int interleaved;                    /* channel 2i pairs with 2i + 1, not i with i + pairs */
-    const float *x;                     /* [tokens, heads, width] */
-    const float *cos, *sin;             /* [tokens, pairs] */
-    float *out;
+    mz_matrix first;   /* of one head; data_step leads to the next head */
+    size_t batch_step; /* bytes */
+} mz_heads;
+
+/* Turns the first 2 * pairs channels of each head, which may be none, and stores the head: in a cache, for one. */
+typedef struct {
+    size_t batch, tokens, heads, pairs;
+    int interleaved;        /* channel 2i pairs with 2i + 1, not i with i + pairs */
+    const float *x;         /* [batch, tokens, heads, cols] */
+    const float *cos, *sin; /* [batch, tokens, pairs] */
+    mz_heads out;           /* the tokens are its last rows */
 } mz_rope;
 
 typedef struct {
@@ -81,11 +89,6 @@ typedef struct {
     int64_t *ids;                /* [tokens, top_k] */
     float *weights;              /* [tokens, top_k] */
 } mz_route;
-
-typedef struct {
-    mz_matrix first;   /* [keys, width] of one head; data_step leads to the next head */
-    size_t batch_step; /* bytes */
-} mz_heads;
 
 typedef struct {
     size_t batch, tokens, heads, kv_heads; /* the queries are the last `tokens` of the keys */
@@ -124,6 +127,15 @@ typedef struct {
     float *out, *new_state;     /* like v and like state */
 } mz_delta;
 
+typedef enum { MZ_LIMIT_READ, MZ_LIMIT_FLOAT, MZ_LIMIT_INT8 } mz_limit_kind;
+typedef struct {
+    mz_limit_kind kind;
+    size_t count; /* bytes of memory to read, or multiply-adds to do, over all threads */
+    const uint8_t *memory;
+    size_t outputs;
+    float *out; /* keeps the work from being optimised away */
+} mz_limit;
+
 /* The ops, compiled for one instruction set. */
 typedef enum { MZ_OK, MZ_NO_MEMORY } mz_status;
 typedef struct {
@@ -137,6 +149,7 @@ typedef struct {
     mz_status (*convolution)(mz_host *, const mz_convolution *);
     mz_status (*mamba)(mz_host *, const mz_mamba *);
     mz_status (*delta)(mz_host *, const mz_delta *);
+    mz_status (*limit)(mz_host *, const mz_limit *);
 } mz_isa;
 
 /* The index-th instruction set that this CPU and OS can run, slowest first; NULL past the last. */

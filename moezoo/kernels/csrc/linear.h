@@ -4,7 +4,7 @@
 
 typedef struct {
     const mz_linear *call;
-    size_t blocks, strips; /* a task is one block of tokens by one strip of one head's outputs */
+    size_t blocks; /* a task is one block of tokens by one strip of one head's outputs */
     token_rows inputs;
     workspace *spaces;
 } linear_job;
@@ -12,12 +12,20 @@ typedef struct {
 INLINE size_t input_width(const mz_linear *call) { return call->transposed ? call->head_rows : call->weight.cols; }
 INLINE size_t output_width(const mz_linear *call) { return call->transposed ? call->weight.cols : call->head_rows; }
 
+INLINE size_t strip_count(const mz_linear *call) {
+    const int unaligned = !call->transposed && (call->first_row | (call->heads > 1 ? call->head_step : 0)) % MZ_STRIP;
+    return ceil_div(output_width(call), MZ_STRIP) + unaligned;
+}
+
+INLINE size_t task_count(const linear_job *job, const mz_linear *call) { return call->heads * job->blocks * strip_count(call); }
+
 static void linear_task(const void *context, size_t task, int thread) {
     const linear_job *job = context;
     const mz_linear *call = job->call;
+    for (; call->joined && task >= task_count(job, call); call = call->joined) task -= task_count(job, call);
     const mz_matrix *w = &call->weight;
     workspace *space = job->spaces + thread;
-    const size_t strip = task % job->strips, block = task / job->strips % job->blocks, head = task / job->strips / job->blocks;
+    const size_t strips = strip_count(call), strip = task % strips, block = task / strips % job->blocks, head = task / strips / job->blocks;
     const size_t first = share_start(call->tokens, job->blocks, block);
     const size_t count = share_start(call->tokens, job->blocks, block + 1) - first;
     const size_t head_row = call->first_row + head * call->head_step, width = output_width(call);
@@ -35,7 +43,11 @@ static void linear_task(const void *context, size_t task, int thread) {
         }
     } else {
         const size_t row = head_row - skipped + strip * MZ_STRIP;
-        multiply(w, row, job->inputs.rounded, space, count, products, strip_address(w, row + MZ_STRIP < w->rows ? row + MZ_STRIP : 0));
+        const uint8_t *next = strip + 1 < strips       ? strip_address(w, row + MZ_STRIP)
+                              : block + 1 < job->blocks ? strip_address(w, head_row - skipped)
+                              : call->joined            ? call->joined->weight.data
+                                                        : strip_address(w, head + 1 < call->heads ? head_row + call->head_step : row);
+        multiply(w, row, job->inputs.rounded, space, count, products, next);
     }
     for (size_t t = 0; t < count; t++)
         for (size_t i = start; i < end; i += LANES)
@@ -45,20 +57,21 @@ static void linear_task(const void *context, size_t task, int thread) {
 
 static void carve_linear(linear_job *job, arena *memory, int threads) {
     const mz_linear *call = job->call;
-    const int rounded = !call->exact && !call->transposed && is_packed(call->weight.format);
+    int rounded = !call->exact && !call->transposed;
+    for (const mz_linear *part = call; part; part = part->joined) rounded &= is_packed(part->weight.format);
     job->inputs = carve_tokens(memory, input_width(call), rounded, call->tokens * call->heads);
     job->spaces = carve(memory, threads * sizeof(workspace));
 }
 
 static mz_status linear(mz_host *host, const mz_linear *call) {
-    const int unaligned = !call->transposed && (call->first_row | (call->heads > 1 ? call->head_step : 0)) % MZ_STRIP;
     linear_job job = {.call = call, .blocks = ceil_div(call->tokens, BLOCK)};
-    job.strips = ceil_div(output_width(call), MZ_STRIP) + unaligned;
+    size_t tasks = 0;
+    for (const mz_linear *part = call; part; part = part->joined) tasks += task_count(&job, part);
     arena memory = {0};
     carve_linear(&job, &memory, host->threads);
     if (!reserve_counted(host, &memory)) return MZ_NO_MEMORY;
     carve_linear(&job, &memory, host->threads);
     fill_tokens(host, &job.inputs, call->x, call->tokens * call->heads);
-    host->run(host, linear_task, &job, call->heads * job.blocks * job.strips);
+    host->run(host, linear_task, &job, tasks);
     return MZ_OK;
 }

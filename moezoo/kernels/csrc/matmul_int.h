@@ -37,8 +37,10 @@ INLINE vi broadcast_quad(const rounded_group *group, int quad) {
 
 /* Integer addition is associative, so GCC would put off the additions and spill every product. */
 #ifdef __x86_64__
-#define KEEP_IN_REGISTER(v) __asm__("" : "+v"(v))
+#define IN_REGISTER(v) "+v"(v)
+#define KEEP_IN_REGISTER(v) __asm__("" : IN_REGISTER(v))
 #else
+#define IN_REGISTER(v) "+m"(v)
 #define KEEP_IN_REGISTER(v) (void)0
 #endif
 

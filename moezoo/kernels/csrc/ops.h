@@ -3,8 +3,9 @@
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
+#include "peaks.h"
 #include "recurrent.h"
 #include "route.h"
 #include "rowwise.h"
 
-const mz_isa ISA_SYMBOL = {ISA_NAME, linear, experts, rms_norm, rope, route, attention, convolution, mamba, delta};
+const mz_isa ISA_SYMBOL = {ISA_NAME, linear, experts, rms_norm, rope, route, attention, convolution, mamba, delta, limit};

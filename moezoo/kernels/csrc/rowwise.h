@@ -1,6 +1,6 @@
 /* Ops that treat each token alone: RMS norm and RoPE. */
 #pragma once
-#include "common.h"
+#include "formats.h"
 
 static void rms_norm_task(const void *context, size_t row, int thread) {
     const mz_rms_norm call = *(const mz_rms_norm *)context;
@@ -24,30 +24,49 @@ static mz_status rms_norm(mz_host *host, const mz_rms_norm *call) {
     return MZ_OK;
 }
 
+INLINE void store_floats_upto(mz_format format, uint8_t *row, size_t col, vf values, size_t left) {
+    if (format == MZ_FLOAT32) {
+        vf_store_upto((float *)row + col, values, left);
+    } else if (left >= LANES) {
+        vf_store_f16(row + 2 * col, values);
+    } else {
+        uint8_t halves[2 * LANES];
+        vf_store_f16(halves, values);
+        for (size_t i = 0; i < 2 * left; i++) row[2 * col + i] = halves[i];
+    }
+}
+
 static void rope_task(const void *context, size_t token, int thread) {
     const mz_rope call = *(const mz_rope *)context;
-    const float *cos = call.cos + token * call.pairs, *sin = call.sin + token * call.pairs;
+    const mz_format format = call.out.first.format;
+    const size_t width = call.out.first.cols, row = call.out.first.rows - call.tokens + token % call.tokens;
     (void)thread;
-    for (size_t head = token * call.heads; head < (token + 1) * call.heads; head++) {
-        const float *x = call.x + head * call.width;
-        float *out = call.out + head * call.width;
-        for (size_t i = 0; call.interleaved && i < call.pairs; i++) {
-            out[2 * i] = x[2 * i] * cos[i] - x[2 * i + 1] * sin[i];
-            out[2 * i + 1] = x[2 * i + 1] * cos[i] + x[2 * i] * sin[i];
+    for (size_t head = 0; head < call.heads; head++) {
+        const float *x = call.x + (token * call.heads + head) * width;
+        uint8_t *out = (uint8_t *)head_matrix(&call.out, token / call.tokens, head).data + row * call.out.first.row_bytes;
+        for (size_t i = 0; i < call.pairs; i += LANES) {
+            const size_t left = min_size(LANES, call.pairs - i), angle = token * call.pairs + i;
+            const vf c = vf_load_upto(call.cos + angle, left), s = vf_load_upto(call.sin + angle, left);
+            if (call.interleaved) {
+                float turned[2 * LANES] = {0};
+                for (size_t p = 0; p < left; p++) {
+                    const float a = x[2 * (i + p)], b = x[2 * (i + p) + 1];
+                    turned[2 * p] = a * c[p] - b * s[p];
+                    turned[2 * p + 1] = b * c[p] + a * s[p];
+                }
+                for (size_t p = 0; p < 2 * left; p += LANES) store_floats_upto(format, out, 2 * i + p, vf_load(turned + p), 2 * left - p);
+            } else {
+                const vf a = vf_load_upto(x + i, left), b = vf_load_upto(x + call.pairs + i, left);
+                store_floats_upto(format, out, i, a * c - b * s, left);
+                store_floats_upto(format, out, call.pairs + i, b * c + a * s, left);
+            }
         }
-        for (size_t i = 0; !call.interleaved && i < call.pairs; i += LANES) {
-            const size_t left = call.pairs - i;
-            const vf first = vf_load_upto(x + i, left), second = vf_load_upto(x + call.pairs + i, left);
-            const vf c = vf_load_upto(cos + i, left), s = vf_load_upto(sin + i, left);
-            vf_store_upto(out + i, first * c - second * s, left);
-            vf_store_upto(out + call.pairs + i, second * c + first * s, left);
-        }
-        for (size_t i = 2 * call.pairs; i < call.width; i += LANES)
-            vf_store_upto(out + i, vf_load_upto(x + i, call.width - i), call.width - i);
+        for (size_t i = 2 * call.pairs; i < width; i += LANES) store_floats_upto(format, out, i, vf_load_upto(x + i, width - i), width - i);
     }
 }
 
 static mz_status rope(mz_host *host, const mz_rope *call) {
-    run_light(host, rope_task, call, call->tokens, call->tokens * call->heads * call->width);
+    const size_t tokens = call->batch * call->tokens;
+    run_light(host, rope_task, call, tokens, tokens * call->heads * call->out.first.cols);
     return MZ_OK;
 }

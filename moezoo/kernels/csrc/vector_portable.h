@@ -28,6 +28,19 @@ INLINE vf vf_load_f16(const uint8_t *p) {
     return (vf)((vu)vf_select((half & 0x7c00) == 0x7c00, infinite_or_nan, finite) | (vu)(half & 0x8000) << 16);
 }
 
+INLINE void vf_store_f16(void *p, vf v) {
+    const vu magnitude = (vu)v & 0x7fffffff;
+    const vu normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13; /* ties to even */
+    const vu subnormal = (vu)((vf)magnitude + 0.5f) - 0x3f000000;                       /* the sum does the rounding */
+    uint16_t halves[4];
+    for (int i = 0; i < 4; i++) {
+        const uint32_t m = magnitude[i];
+        const uint32_t bits = m > 0x7f800000 ? 0x7e00 : m >= 0x47800000 ? 0x7c00 : m < 0x38800000 ? subnormal[i] : normal[i];
+        halves[i] = (uint16_t)(bits | (((vu)v)[i] >> 16 & 0x8000));
+    }
+    __builtin_memcpy(p, halves, sizeof halves);
+}
+
 INLINE vf vf_load_fp8(const uint8_t *p) {
     uint16_t halves[4];
     for (int i = 0; i < 4; i++) halves[i] = (uint16_t)((p[i] & 0x80) << 8 | (p[i] & 0x7f) << 7);
