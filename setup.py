@@ -13,7 +13,8 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 SOURCES = Path("moezoo/kernels/csrc")
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl"]
-X86_ISAS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": [*AVX512, "-mavx512vnni"]}
+VNNI = [*AVX512, "-mavx512vnni"]
+X86_ISAS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": [*VNNI, "-mavx512bf16"]}
 ISAS = {"portable": []} | (X86_ISAS if platform.machine().lower() in ("x86_64", "amd64") else {})
 # No libc in the ops, so that an emulator can run this very object code with no operating system.
 OP_FLAGS = ["-O2", "-g0", "-ffreestanding", "-fno-math-errno", "-fno-stack-protector", "-fvisibility=hidden"]

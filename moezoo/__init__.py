@@ -1,4 +1,4 @@
-"""Readable PyTorch mixture-of-experts models with fast CPU kernels."""
+"""Readable PyTorch mixture-of-experts models with fast CPU kernels. docs/api.md lists the public interface."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,12 +7,33 @@ from moezoo.errors import CheckpointError
 
 if TYPE_CHECKING:
     from moezoo.generation.pretrained import AutoModelForCausalLM, from_pretrained
+    from moezoo.generation.replies import ReplyParser, parse_reply
+    from moezoo.harness.plugin import register_experts
+    from moezoo.harness.routing import record_routing
+    from moezoo.harness.verification import verify
 
 __version__ = "0.1.0"
-__all__ = ["AutoModelForCausalLM", "CheckpointError", "from_pretrained"]
+__all__ = [
+    "AutoModelForCausalLM",
+    "CheckpointError",
+    "ReplyParser",
+    "from_pretrained",
+    "parse_reply",
+    "record_routing",
+    "register_experts",
+    "verify",
+]
 
 # Imported on first use: torch and transformers take seconds.
-_HOMES = {"AutoModelForCausalLM": "generation.pretrained", "from_pretrained": "generation.pretrained"}
+_HOMES = {
+    "AutoModelForCausalLM": "generation.pretrained",
+    "from_pretrained": "generation.pretrained",
+    "ReplyParser": "generation.replies",
+    "parse_reply": "generation.replies",
+    "register_experts": "harness.plugin",
+    "record_routing": "harness.routing",
+    "verify": "harness.verification",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -37,7 +37,9 @@ class Decoding(GenerationMixin):
 
     def generate(self: Any, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         """Takes the arguments of transformers' `generate`. See docs/generation.md."""
-        refuse_other_arguments({name: kwargs[name] for name in kwargs if name.startswith(("pixel_", "image_", "video_"))})
+        refuse_other_arguments(
+            {name: kwargs[name] for name in kwargs if name.startswith(("pixel_", "image_", "video_"))}
+        )
         if (cache := kwargs.pop("past_key_values", None)) is not None:
             kwargs["cache"] = cache
         self._checked_cache(kwargs.get("cache"))
@@ -53,9 +55,13 @@ class Decoding(GenerationMixin):
 
     def _prepare_cache_for_generation(self: Any, generation_config: Any, model_kwargs: dict, *_: Any, **__: Any) -> Any:
         if generation_config.cache_implementation not in (None, "dynamic"):
-            raise ValueError(f"cache_implementation={generation_config.cache_implementation!r} is not supported; leave it out")
+            raise ValueError(
+                f"cache_implementation={generation_config.cache_implementation!r} is not supported; leave it out"
+            )
         if self.ranks and generation_config.max_time is not None:
-            raise ValueError("max_time cannot be used with expert_parallel: the ranks' clocks would stop them at different tokens")
+            raise ValueError(
+                "max_time cannot be used with expert_parallel: the ranks' clocks would stop them at different tokens"
+            )
         if model_kwargs.get("cache") is not None:
             generation_config.use_cache = True
         elif generation_config.use_cache is not False:
@@ -72,9 +78,13 @@ class Decoding(GenerationMixin):
         # The prompt may leave out the cached tokens, if the mask still covers them.
         total = mask.shape[1] if mask is not None else getattr(generation_config, "_mask_length", prompt.shape[1])
         omitted = total - prompt.shape[1]
-        start = 0 if cache is None else _resume(cache, input_ids if embeds is None else None, len(prompt), total, omitted)
+        start = (
+            0 if cache is None else _resume(cache, input_ids if embeds is None else None, len(prompt), total, omitted)
+        )
         if not 0 <= omitted <= start:
-            raise ValueError(f"attention_mask covers {total} tokens, but the input has {prompt.shape[1]} and the cache {start}")
+            raise ValueError(
+                f"attention_mask covers {total} tokens, but the input has {prompt.shape[1]} and the cache {start}"
+            )
         positions = model_kwargs["position_ids"][:, -prompt.shape[1] :]
         chunk = (cache is not None and generation_config.prefill_chunk_size) or total
         passes = [
@@ -109,7 +119,9 @@ class Decoding(GenerationMixin):
         config: Any = generation_config
         cache, options = model_kwargs.get("cache"), _forward_options(config, model_kwargs)
         drafter = make_drafter(self, config, len(input_ids), cache, assistant_model, tokenizer, assistant_tokenizer)
-        wanted = [name for name in STEP_OUTPUTS if getattr(config, f"output_{name}", None) or options.get(f"output_{name}")]
+        wanted = [
+            name for name in STEP_OUTPUTS if getattr(config, f"output_{name}", None) or options.get(f"output_{name}")
+        ]
         records: dict[str, tuple] = dict.fromkeys(wanted if config.return_dict_in_generate else (), ())
         sampler = Sampler(logits_processor, config.do_sample, keep_scores="scores" in records)
         pads_finished = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
@@ -143,16 +155,22 @@ class Decoding(GenerationMixin):
                     break
                 mask, positions = _extended(mask, positions, kept + 1)
                 if drafter:
-                    drafts = drafter(ids, mask, positions, out, drafts.shape[1] - kept)[:, : config.max_length - ids.shape[1] - 1]
+                    drafts = drafter(ids, mask, positions, out, drafts.shape[1] - kept)[
+                        :, : config.max_length - ids.shape[1] - 1
+                    ]
                 new = ids if cache is None else torch.cat([ids[:, -1:], drafts], 1)
                 step_mask, step_positions = _extended(mask, positions, drafts.shape[1])
-                out = self(new, step_mask, step_positions[:, -new.shape[1] :], logits_to_keep=drafts.shape[1] + 1, **options)
+                out = self(
+                    new, step_mask, step_positions[:, -new.shape[1] :], logits_to_keep=drafts.shape[1] + 1, **options
+                )
 
         if streamer is not None:
             streamer.end()
         if not config.return_dict_in_generate:
             return ids
-        return Generated(sequences=ids, cache=cache, draft_acceptance=accepted / proposed if proposed else None, **records)
+        return Generated(
+            sequences=ids, cache=cache, draft_acceptance=accepted / proposed if proposed else None, **records
+        )
 
     _assisted_decoding = _sample  # type: ignore[assignment]
 
@@ -192,7 +210,9 @@ def _joined(passes: list[Any], batch: int) -> Any:
         out.hidden_states = tuple(torch.cat(layer, 1) for layer in zip(*(p.hidden_states for p in passes), strict=True))
     if len(passes) > 1 and out.router_logits:
         layers = zip(*(p.router_logits for p in passes), strict=True)
-        out.router_logits = tuple(torch.cat([x.unflatten(0, (batch, -1)) for x in layer], 1).flatten(0, 1) for layer in layers)
+        out.router_logits = tuple(
+            torch.cat([x.unflatten(0, (batch, -1)) for x in layer], 1).flatten(0, 1) for layer in layers
+        )
     return out
 
 

@@ -38,6 +38,8 @@ def html_table(rows: list[Any], header: tuple[str, ...] = ()) -> str:
     """Every cell is escaped: names and tokens come from checkpoints and prompts."""
 
     def line(tag: str, cells: Any) -> str:
-        return "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(str(cell))}</{tag}>' for cell in cells) + "</tr>"
+        return (
+            "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(str(cell))}</{tag}>' for cell in cells) + "</tr>"
+        )
 
     return f"<table>{line('th', header) if header else ''}{''.join(line('td', row) for row in rows)}</table>"

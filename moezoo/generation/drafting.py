@@ -86,7 +86,10 @@ class DraftLayerDrafter:
             hidden = self.advance(hidden, tokens.to(hidden.device), positions.to(hidden.device))[:, -1:]
             self.cache.activate_past_recording()  # the later slots rest on guesses, and are removed below
             logits = self.model.lm_head(hidden)
-            tokens, positions = (self.model.ranks.from_first(logits) if self.model.ranks else logits).argmax(-1), positions[:, -1:] + 1
+            tokens, positions = (
+                (self.model.ranks.from_first(logits) if self.model.ranks else logits).argmax(-1),
+                positions[:, -1:] + 1,
+            )
             drafts.append(tokens)
         self.cache.crop(1 - self.count)
         return torch.cat(drafts, 1).to(ids.device)

@@ -13,7 +13,9 @@ def refuse_other_arguments(arguments: dict[str, Any]) -> None:
         if value is None or value is False or name in IGNORED_ARGUMENTS:
             continue
         if name.startswith(("pixel_values", "image", "video")):
-            raise ValueError(f"{name} was given, but moezoo runs only the text model: images and video are not supported")
+            raise ValueError(
+                f"{name} was given, but moezoo runs only the text model: images and video are not supported"
+            )
         if name == "output_attentions":
             raise ValueError("output_attentions is not supported: attention weights are never held in memory")
         raise ValueError(f"the model has no argument {name!r}")
@@ -25,7 +27,9 @@ def checked_ids(ids: Any, vocabulary: int) -> Tensor:
         raise ValueError(f"input_ids must be an integer tensor [batch, token] with at least one token, not {found}")
     values = set(ids.flatten().tolist())
     if min(values) < 0 or max(values) >= vocabulary:
-        raise ValueError(f"input_ids run from {min(values)} to {max(values)}, but the vocabulary is 0 to {vocabulary - 1}")
+        raise ValueError(
+            f"input_ids run from {min(values)} to {max(values)}, but the vocabulary is 0 to {vocabulary - 1}"
+        )
     return ids.long()
 
 
@@ -42,7 +46,9 @@ def checked_mask(mask: Tensor | None, ids: Tensor, past: int) -> Tensor | None:
     expected = len(ids), past + ids.shape[1]
     if not isinstance(mask, Tensor) or mask.shape != expected:
         found = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-        raise ValueError(f"attention_mask must be {list(expected)}, for {past} cached and {ids.shape[1]} new tokens, not {found}")
+        raise ValueError(
+            f"attention_mask must be {list(expected)}, for {past} cached and {ids.shape[1]} new tokens, not {found}"
+        )
     return None if mask.all() else mask.to(ids.device, torch.bool)
 
 

@@ -81,7 +81,9 @@ class CausalLM(Decoding, PreTrainedModel):  # type: ignore[misc]
         step = self.model.new_step(checked_positions(position_ids, ids, past, mask), past, mask)
         step.router_logits = [] if output_router_logits else None
         trace: list[Tensor] = []
-        hidden = self.model(x, step, cache, trace if output_hidden_states and output_hidden_states != -1 else None, lowered)
+        hidden = self.model(
+            x, step, cache, trace if output_hidden_states and output_hidden_states != -1 else None, lowered
+        )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits = self.lm_head(hidden[:, kept])
         if self.ranks:
@@ -109,7 +111,9 @@ class CausalLM(Decoding, PreTrainedModel):  # type: ignore[misc]
         if cache is None:
             return None
         if not isinstance(cache, Cache) or cache.owner != self.model.cache_key:
-            raise ValueError(f"this {type(cache).__name__} is not from this model; use model.new_cache() or an output's cache")
+            raise ValueError(
+                f"this {type(cache).__name__} is not from this model; use model.new_cache() or an output's cache"
+            )
         if cache.length and batch is not None and cache.batch != batch:
             raise ValueError(f"the cache has {cache.batch} rows, but the input has {batch}")
         return cache

@@ -45,7 +45,9 @@ def hub_options(revision: Any, cache_dir: Any, token: Any, local_files_only: Any
     ):
         if value is not None and not isinstance(value, kinds):
             raise ValueError(f"{name} must be a string, not {type(value).__name__}")
-    return HubOptions(revision, cache_dir, token, flag("local_files_only", local_files_only), os.fspath(subfolder or ""))
+    return HubOptions(
+        revision, cache_dir, token, flag("local_files_only", local_files_only), os.fspath(subfolder or "")
+    )
 
 
 def usable_device(device: Any) -> torch.device:
@@ -58,7 +60,10 @@ def usable_device(device: Any) -> torch.device:
 def expert_choice(value: Any) -> GpuExperts | None:
     try:
         if isinstance(value, Mapping):  # JSON turns the layers' numbers into strings
-            return {int(layer) if isinstance(layer, str) else index(layer): list(map(index, ids)) for layer, ids in value.items()}
+            return {
+                int(layer) if isinstance(layer, str) else index(layer): list(map(index, ids))
+                for layer, ids in value.items()
+            }
         if value is None or (not isinstance(value, bool) and index(value) >= 0):
             return None if value is None else index(value)
     except (TypeError, ValueError):
@@ -67,7 +72,9 @@ def expert_choice(value: Any) -> GpuExperts | None:
 
 
 def epsilon(name: str, value: Any) -> float | None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf):
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf
+    ):
         raise ValueError(f"{name} must be a positive number or None, not {value!r}")
     return value
 

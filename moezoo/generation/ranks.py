@@ -68,7 +68,9 @@ class Ranks:
     def sum(self, part: Tensor) -> Tensor:
         """Every rank gets the same bits."""
         if part.requires_grad:
-            raise ValueError("gradients cannot flow between ranks; run under torch.no_grad(), or without expert_parallel")
+            raise ValueError(
+                "gradients cannot flow between ranks; run under torch.no_grad(), or without expert_parallel"
+            )
         if self.shared:
             return torch.from_numpy(self.shared.sum(part.numpy(force=True))).to(part.device)
         total = part.to("cpu", copy=True).contiguous()
@@ -128,7 +130,9 @@ class SharedSum:
                 continue
             time.sleep(0.0002)
             if self.has_ended(rank) and self.counters[rank, 0] < self.round:
-                raise RankError(f"rank {rank} has stopped, so the model is incomplete; see its own output for the cause")
+                raise RankError(
+                    f"rank {rank} has stopped, so the model is incomplete; see its own output for the cause"
+                )
             if waited > self.timeout:
                 raise RankError(f"rank {rank} did not answer within {self.timeout:g} s (MOEZOO_RANK_TIMEOUT)")
 

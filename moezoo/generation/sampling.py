@@ -17,7 +17,11 @@ class Sampler:
         self.processors, self.sample, self.keep_scores = list(processors), sample, keep_scores
         self.warpers: dict[type, Any] = {}  # those that end the list
         for kind in reversed(WARPERS if sample else ()):
-            if self.processors and type(last := self.processors[-1]) is kind and getattr(last, "min_tokens_to_keep", 1) == 1:
+            if (
+                self.processors
+                and type(last := self.processors[-1]) is kind
+                and getattr(last, "min_tokens_to_keep", 1) == 1
+            ):
                 if getattr(last, "filter_value", -torch.inf) == -torch.inf:
                     self.warpers = {kind: self.processors.pop()} | self.warpers
 
@@ -79,7 +83,9 @@ def _argmax(scores: Tensor) -> Tensor:
 
 
 def _in_blocks(scores: Tensor) -> Tensor:
-    return (pad(scores, (0, missing), value=-torch.inf) if (missing := -len(scores) % BLOCK) else scores).view(-1, BLOCK)
+    return (pad(scores, (0, missing), value=-torch.inf) if (missing := -len(scores) % BLOCK) else scores).view(
+        -1, BLOCK
+    )
 
 
 def _draw(weights: Tensor) -> int:
@@ -88,5 +94,7 @@ def _draw(weights: Tensor) -> int:
 
 def _refuse_nan(largest: Tensor) -> Tensor:
     if not largest.isfinite():
-        raise ValueError(f"cannot sample: the best score is {float(largest)}, so no token is allowed or the model overflowed")
+        raise ValueError(
+            f"cannot sample: the best score is {float(largest)}, so no token is allowed or the model overflowed"
+        )
     return largest

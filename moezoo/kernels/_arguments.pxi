@@ -37,6 +37,13 @@ cdef class Array:
             raise ValueError(f"{self.name} has shape {self.shape()}, expected {shape}")
         return self
 
+    cdef Array with_plain_rows(self):
+        for axis in range(self.view.ndim):
+            stride, is_last = self.view.strides[axis], axis == self.view.ndim - 1
+            if self.view.shape[axis] > 1 and (stride != self.view.itemsize if is_last else stride < 0):
+                raise ValueError(f"{self.name} must be contiguous along its last axis, and not reversed")
+        return self
+
     cdef Py_ssize_t rows_of(self, Py_ssize_t width) except -1:
         """How many vectors of this width the array holds along its last axis."""
         if width < 1 or self.size(-1) != width:
@@ -102,7 +109,7 @@ cdef class Matrix:
         self.c.scale_rows, self.c.scale_cols, self.c.row_scales = scale_rows, scale_cols, ceil_div(cols, scale_cols)
         self.scales = self.zeros = Array.__new__(Array)
         if format in FLOAT_TYPES:
-            self.data = array(data, "weight", FLOAT_TYPES[format]).expect((count, rows, cols))
+            self.data = array(data, "weight", FLOAT_TYPES[format], strided=True).expect((count, rows, cols)).with_plain_rows()
         elif format == "fp8":
             self.data = array(data, "weight", "B").expect((count, rows, cols))
             self.scales = array(scales, "scales", FLOAT32).expect((count, ceil_div(rows, scale_rows), self.c.row_scales))
@@ -114,6 +121,8 @@ cdef class Matrix:
         self.c.zeros, self.c.zero_step = <uint8_t *>self.zeros.view.buf, self.zeros.view.len // count
         self.c.bias = self.bias.floats()
         self.c.row_bytes = self.c.data_step // (self.data.size(1) * (MZ_PANEL if self.c.format >= MZ_INT8 else 1))
+        if format in FLOAT_TYPES:  # perhaps a view, such as the gate half of a stack of gate and up
+            self.c.data_step, self.c.row_bytes = self.data.view.strides[0], self.data.view.strides[1]
 
     cdef hold_packed(self, str format, data, scales, str scale_format, zeros):
         panels = ceil_div(self.c.rows, MZ_STRIP) * MZ_STRIP // MZ_PANEL
@@ -152,8 +161,7 @@ cdef mz_heads heads_of(Array cached, Py_ssize_t end) except *:
     cdef mz_heads heads
     if view.ndim != 4 or not view.shape[1] or not view.shape[3] or not 1 <= end <= view.shape[2]:
         raise ValueError(f"{cached.name} must be [batch, heads, keys, width] with {end} keys or more, not {cached.shape()}")
-    if (view.shape[3] > 1 and view.strides[3] != view.itemsize) or min(view.strides[0], view.strides[1], view.strides[2]) < 0:
-        raise ValueError(f"{cached.name} must be contiguous along their last axis, and not reversed")
+    cached.with_plain_rows()
     memset(&heads, 0, sizeof(heads))
     heads.first.format = MZ_FLOAT32 if view.itemsize == 4 else MZ_FLOAT16
     heads.first.data, heads.first.rows, heads.first.cols = <uint8_t *>view.buf, end, view.shape[3]

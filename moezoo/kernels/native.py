@@ -13,7 +13,7 @@ from torch import Tensor, from_numpy
 from moezoo.kernels.threads import thread_counter
 from moezoo.kernels.weights import Weight, dtype_name
 
-ISAS = ("portable", "avx2", "avx512", "avx512_vnni")
+ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
 ONE = np.ones((1, 1), np.float32)
 Handle = Any  # a `_native.Matrix`: a weight that has been checked once
 
@@ -41,7 +41,7 @@ def choose_isa() -> str:
 
 
 class Kernels:
-    """The ops of one instruction set. Without `exact`, packed formats round their inputs to 8 bits."""
+    """The ops of one instruction set. Without `exact`, a product may round its input to 8 or 16 bits."""
 
     def __init__(self, exact: bool = False, isa: str | None = None) -> None:
         self.exact, self.isa, self.threads = exact, isa or choose_isa(), thread_counter()
@@ -77,7 +77,14 @@ class Kernels:
         return from_numpy(ids), from_numpy(weights)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, sinks: Tensor | None, window: int | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        mask: Tensor | None,
+        sinks: Tensor | None,
+        window: int | None,
     ) -> Tensor:
         keys, values = k.numpy(force=True), v.numpy(force=True)  # views of the cache, never copied
         return from_numpy(self.ops.attention(_array(q), keys, values, scale, _optional(mask), _optional(sinks), window))
@@ -89,7 +96,9 @@ class Kernels:
         out, state = self.ops.mamba(*map(_array, state_and_inputs))
         return from_numpy(out), from_numpy(state)
 
-    def delta(self, state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    def delta(
+        self, state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+    ) -> tuple[Tensor, Tensor]:
         out, new_state = self.ops.delta(*map(_array, (state, q, k, v, log_decay.exp(), beta)))
         return from_numpy(out), from_numpy(new_state)
 

@@ -20,6 +20,11 @@ def thread_counter() -> Callable[[], int]:
     return lambda: min(torch.get_num_threads(), most)
 
 
+def limit_torch_threads() -> None:
+    """Gives torch the kernels' count. Only the command line does this: a library should leave the setting alone."""
+    torch.set_num_threads(thread_counter()())
+
+
 def cpu_quota(root: Path = Path("/")) -> int | None:
     """The tightest limit, in CPUs, of this process's control groups. A container still sees all of its host's."""
     limits = []

@@ -23,7 +23,14 @@ CHUNK = 16  # a chunk holds a decay for every pair of tokens and every channel
 
 
 def delta_scan(
-    state: Tensor | None, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, chunk: int = CHUNK, kernels: Kernels | None = None
+    state: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    chunk: int = CHUNK,
+    kernels: Kernels | None = None,
 ) -> tuple[Tensor, Tensor]:
     """state [b h k v]; q, k and log_decay [b t h k]; v [b t h v]; beta [b t h] -> outputs like v, and the new state"""
     if state is None:

@@ -1,6 +1,6 @@
 """Hyper-connections: the residual is several streams, and each token decides how a sublayer reads and writes them."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 from einops import einsum
 from torch import Tensor
@@ -10,6 +10,16 @@ from moezoo.layers.linear import Linear
 from moezoo.layers.norm import unit_rms
 
 
+class Connection(NamedTuple):
+    write: Tensor  # [batch, token, stream]
+    mix: Tensor  # [batch, token, old stream, new stream]
+    input: Tensor  # [batch, token, width], for the sublayer
+
+    def update(self, streams: Tensor, output: Tensor) -> Tensor:
+        kept = einsum(self.mix, streams, "b t old new, b t old w -> b t new w")
+        return kept + einsum(self.write, output, "b t stream, b t w -> b t stream w")
+
+
 class HyperConnection(Layer):
     def __init__(self, width: int, streams: int, *, norm_eps: float, eps: float, rounds: int) -> None:
         super().__init__()
@@ -17,14 +27,12 @@ class HyperConnection(Layer):
         self.fn = Linear(streams * width, sum(self.sizes), quantizable=False)
         self.base, self.scale = parameter(sum(self.sizes)), parameter(3, fill=1.0)
 
-    def forward(self, streams: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
-        """streams [batch, token, stream, width] -> the same"""
+    def forward(self, streams: Tensor) -> Connection:
+        """streams [batch, token, stream, width]"""
         logits = self.fn(unit_rms(streams.flatten(2), self.norm_eps)).split(self.sizes, -1)
         read, write, mix = (x * a + b for x, a, b in zip(logits, self.scale, self.base.split(self.sizes), strict=True))
-        out = sublayer(einsum(read.sigmoid() + self.eps, streams, "b t stream, b t stream w -> b t w"))
-        mix = self.doubly_stochastic(mix.unflatten(-1, (streams.shape[2], -1)))
-        kept = einsum(mix, streams, "b t old new, b t old w -> b t new w")
-        return kept + 2 * write.sigmoid()[..., None] * out[:, :, None]
+        x = einsum(read.sigmoid() + self.eps, streams, "b t stream, b t stream w -> b t w")
+        return Connection(2 * write.sigmoid(), self.doubly_stochastic(mix.unflatten(-1, (streams.shape[2], -1))), x)
 
     def doubly_stochastic(self, logits: Tensor) -> Tensor:
         """Sinkhorn's iteration. Rows and columns that sum to one neither amplify a stream nor lose it."""

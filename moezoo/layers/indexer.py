@@ -83,7 +83,9 @@ class PooledIndexer(Indexer):
         first = 0 if step.padding is None else int(step.padding[row])
         slots = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
         run_ends, members = slice(first + self.pool - 1, None, self.pool), slots.new_tensor(range(self.pool))
-        runs = best_keys(queries, weights, keys[run_ends], slots[run_ends], step.past, self.top_k // self.pool)[..., None]
+        runs = best_keys(queries, weights, keys[run_ends], slots[run_ends], step.past, self.top_k // self.pool)[
+            ..., None
+        ]
         selection = (first + runs * self.pool + members).masked_fill(runs < 0, -1).flatten(1)
         if not self.with_tail:
             return selection

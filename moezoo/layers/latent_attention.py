@@ -92,5 +92,7 @@ class LatentAttention(Layer):
                 # An unused place repeats one of the token's own keys, and is masked.
                 filled = torch.where(slots >= 0, slots, slots.amax(-1, keepdim=True).clamp(min=0))
                 keys = latents[row].index_select(0, filled.flatten()).view(len(q), 1, slots.shape[-1], -1)
-                outputs.append(attend(q[:, None], keys, keys[..., : self.rank], self.scale, slots >= 0, kernels=kernels))
+                outputs.append(
+                    attend(q[:, None], keys, keys[..., : self.rank], self.scale, slots >= 0, kernels=kernels)
+                )
         return rearrange(torch.cat(outputs), "(batch token) 1 head width -> batch token head width", batch=len(queries))

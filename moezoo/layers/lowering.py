@@ -17,7 +17,7 @@ from moezoo.layers.attention import Attention
 from moezoo.layers.base import is_plain
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.convolution import ShortConvolution
-from moezoo.layers.linear import Linear
+from moezoo.layers.linear import Linear, scaled
 from moezoo.layers.mamba import Mamba2
 from moezoo.layers.mlp import Experts, GatedMLP
 from moezoo.layers.moe import Router
@@ -86,7 +86,7 @@ def _experts(experts: Experts, ops: Any) -> Lowered | None:
 
 def _mlp(mlp: GatedMLP, ops: Any) -> Lowered | None:
     handles, activation = mlp.handles(), mlp.activation
-    return (lambda x: ops.mlp(x, *handles, activation)) if handles else None
+    return (lambda x: scaled(ops.mlp(x, *handles, activation), mlp.scale)) if handles else None
 
 
 def _attention(attention: Attention, ops: Any) -> Lowered | None:
@@ -103,7 +103,9 @@ def _attention(attention: Attention, ops: Any) -> Lowered | None:
             q, k = q_norm(q), k_norm(k)
         keys, end = cache["keys"].reserve(step.past, k.shape, step.cache_dtype)
         values, _ = cache["values"].reserve(step.past, v.shape, step.cache_dtype)
-        mask = None if step.mask is None else (step.mask if window is None else step.last_mask(end)).contiguous().numpy()  # type: ignore[union-attr]
+        mask = (
+            None if step.mask is None else (step.mask if window is None else step.last_mask(end)).contiguous().numpy()
+        )  # type: ignore[union-attr]
         out = ops.cached_attention(q, k, v, step.rotation_arrays, keys, values, end, scale, mask, sinks, window)
         return o_proj(out.reshape(batch, tokens, -1))  # type: ignore[misc]
 
@@ -125,13 +127,17 @@ def _mamba(mamba: Mamba2, ops: Any) -> Lowered | None:
         projected = in_proj(u) * scales  # type: ignore[misc]
         history, end = cache["convolution"].reserve(step.past, (batch, tokens, 1, inner + 2 * shared), torch.float32)
         history[:, 0, end - tokens : end] = projected[..., inner:-heads]
-        xBC = ops.convolution(np.ascontiguousarray(history[:, 0, end - tokens - taps + 1 : end]), conv_weight, conv_bias)
+        xBC = ops.convolution(
+            np.ascontiguousarray(history[:, 0, end - tokens - taps + 1 : end]), conv_weight, conv_bias
+        )
         dt = np.logaddexp(projected[..., -heads:] + dt_bias, 0).clip(mamba.least_step, mamba.most_step)
         by_head = batch, tokens, *mamba.heads_shape
         x = xBC[..., :inner].reshape(*by_head, -1)
         B, C = (xBC[..., start : start + shared].reshape(*by_head[:3], -1) for start in (inner, inner + shared))
         inputs = x * dt.reshape(*by_head, 1), (dt * rate).reshape(by_head), B, C
-        y = (cache["recurrent"].advance(step.past, *map(from_numpy, inputs)).numpy() + x * skip).reshape(batch, tokens, -1)
+        y = (cache["recurrent"].advance(step.past, *map(from_numpy, inputs)).numpy() + x * skip).reshape(
+            batch, tokens, -1
+        )
         z = projected[..., :inner]
         gate = z * (0.5 + 0.5 * np.tanh(0.5 * z))  # SiLU, in a form that cannot overflow
         return out_proj(y * gate if norm is None else norm(y) * gate if mamba.norm_before_gate else norm(y * gate))  # type: ignore[misc]

@@ -24,7 +24,13 @@ CHUNK = 64  # it changes only the rounding, so the config's size for GPUs is not
 
 
 def mamba_scan(
-    state: Tensor | None, x: Tensor, log_decay: Tensor, B: Tensor, C: Tensor, chunk: int = CHUNK, kernels: Kernels | None = None
+    state: Tensor | None,
+    x: Tensor,
+    log_decay: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk: int = CHUNK,
+    kernels: Kernels | None = None,
 ) -> tuple[Tensor, Tensor]:
     """state [b g h p n], x [b t g h p], log_decay [b t g h], B and C [b t g n] -> y like x, and the new state"""
     if state is None:
@@ -93,7 +99,10 @@ class Mamba2(Layer):
         return torch.tensor(self.multipliers, dtype=torch.float32).repeat_interleave(torch.tensor(self.sizes))
 
     def new_cache(self) -> LayerCache:
-        return {"convolution": self.conv1d.new_cache(), "recurrent": RecurrentState(partial(mamba_scan, kernels=self.kernels))}
+        return {
+            "convolution": self.conv1d.new_cache(),
+            "recurrent": RecurrentState(partial(mamba_scan, kernels=self.kernels)),
+        }
 
     def forward(self, u: Tensor, step: Step, cache: LayerCache) -> Tensor:
         """u [batch, token, width] -> the same"""

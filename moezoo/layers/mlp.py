@@ -45,14 +45,15 @@ class Gated(Layer):
 
 
 class GatedMLP(Gated):
-    def __init__(self, width: int, inner: int, *, bias: bool = False, activation: SwiGLU = PLAIN_SWIGLU) -> None:
+    def __init__(self, width: int, inner: int, *, bias: bool = False, activation: SwiGLU = PLAIN_SWIGLU, scale: float = 1.0) -> None:
         super().__init__(width, inner, None, bias, activation)
+        self.scale = scale
 
     def forward(self, x: Tensor) -> Tensor:
         """x [..., width] -> the same"""
         if (kernels := self.native(x)) and (handles := self.handles()):
-            return kernels.mlp(x, handles, self.activation)
-        return self.down_proj(self.activation(self.gate_proj(x), self.up_proj(x)))
+            return scaled(kernels.mlp(x, handles, self.activation), self.scale)
+        return scaled(self.down_proj(self.activation(self.gate_proj(x), self.up_proj(x))), self.scale)
 
 
 class Experts(Gated):

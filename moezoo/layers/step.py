@@ -25,7 +25,9 @@ class Step:
             return None
         runs = self.mask[:, 0].int() + (self.mask[:, 1:] & ~self.mask[:, :-1]).sum(1)
         if (runs > 1).any():
-            raise ValueError("this model's windowed or recurrent layers cannot skip padding between tokens; pad on the left")
+            raise ValueError(
+                "this model's windowed or recurrent layers cannot skip padding between tokens; pad on the left"
+            )
         return self.mask.int().argmax(1)
 
     @cached_property

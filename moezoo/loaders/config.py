@@ -29,7 +29,9 @@ LIMITS = [
 ]
 REAL_FIELDS = re.compile(r".*(_multiplier|_eps|_scaling_factor)|logits_scaling|swiglu_(limit|alpha)|linear_lower_bound")
 # These steer only transformers' own modules, and some would make it fetch code or allocate without bound.
-IGNORED_FIELDS = re.compile(r"_.*|.*_implementation|num_labels|id2label|label2id|problem_type|per_layer_config|auto_map|self")
+IGNORED_FIELDS = re.compile(
+    r"_.*|.*_implementation|num_labels|id2label|label2id|problem_type|per_layer_config|auto_map|self"
+)
 
 
 @contextmanager

@@ -32,14 +32,18 @@ def convert(source: Path, out: Path, storage: Storage) -> None:
     for item in items:
         units[unit_of(item.name)].append(item)
     stamps = {entry.shard.path.name: entry.shard.stamp for entry in checkpoint.entries.values()}
-    job = dict(moezoo=__version__, source=str(source.resolve()), files=stamps, config=checkpoint.fields, **asdict(storage))
+    job = dict(
+        moezoo=__version__, source=str(source.resolve()), files=stamps, config=checkpoint.fields, **asdict(storage)
+    )
 
     with _workplace(out.with_name(f"{out.name}.partial"), json.dumps(job, sort_keys=True)) as folder:
         paths = {unit: folder / f"moezoo-{unit}.safetensors" for unit in (*units, *(["carried"] if carried else []))}
         remaining = [item for unit in units if not paths[unit].exists() for item in units[unit]]
         contents = Contents()
         for item in progress(remaining, "Converting"):
-            contents.add_packed(item.name, read_weight(item, storage) if item.is_matrix else Weight.of(item.read_floats()))
+            contents.add_packed(
+                item.name, read_weight(item, storage) if item.is_matrix else Weight.of(item.read_floats())
+            )
             if item is units[unit_of(item.name)][-1]:
                 contents.write(paths[unit_of(item.name)])
                 contents = Contents()
@@ -68,7 +72,9 @@ def _workplace(folder: Path, job: str) -> Iterator[Path]:
         record.seek(0)
         if record.read() != job:
             if any(folder.glob("*.safetensors")):
-                raise FileExistsError(f"{folder} was begun with another source or other options; remove it to start again")
+                raise FileExistsError(
+                    f"{folder} was begun with another source or other options; remove it to start again"
+                )
             record.truncate(0)
             record.write(job)
             record.flush()

@@ -38,7 +38,9 @@ class Encodings:
         method = self.settings.get("quant_method") if isinstance(self.settings, dict) else self.settings
         described = json.dumps(self.settings).lower()
         if "nvfp4" in described:
-            raise CheckpointError("config.json describes NVFP4, which moezoo does not read; use the BF16 or FP8 release")
+            raise CheckpointError(
+                "config.json describes NVFP4, which moezoo does not read; use the BF16 or FP8 release"
+            )
         if self.settings and (not isinstance(self.settings, dict) or method not in METHODS):
             raise CheckpointError(f"config.json has quant_method {method!r}; moezoo reads {', '.join(METHODS)}")
         self.method = method
@@ -71,7 +73,9 @@ class Encodings:
         for name in names:
             if name in self.entries:
                 return self.entries[name]
-        raise CheckpointError(f"{owner.name} is quantised, but {' or '.join(names)} is missing; download the model again")
+        raise CheckpointError(
+            f"{owner.name} is quantised, but {' or '.join(names)} is missing; download the model again"
+        )
 
     def declared(self, field: str) -> list[Any]:
         """The values that the config gives to a field of its weight schemes."""
@@ -109,13 +113,17 @@ class Encodings:
                 return min(size, cols)
         if groups and cols % groups == 0 and (not declared or self.settings.get("dynamic")):
             return cols // groups
-        raise CheckpointError(f"{scales.name} has {groups} groups for {cols} inputs, but config.json has group_size {declared}")
+        raise CheckpointError(
+            f"{scales.name} has {groups} groups for {cols} inputs, but config.json has group_size {declared}"
+        )
 
     def compressed(self, name: str, codes: Entry, shape: Shape) -> Encoded:
         """compressed-tensors: signed bytes, or offset codes packed into words."""
         stack, (rows, cols), packed = shape[:-2], shape[-2:], codes.dtype != torch.int8
         if self.method != "compressed-tensors" or "float" in self.declared("type") and codes.dtype == torch.uint8:
-            raise CheckpointError(f"{codes.name} is in a quantised format that config.json does not describe or moezoo lacks")
+            raise CheckpointError(
+                f"{codes.name} is in a quantised format that config.json does not describe or moezoo lacks"
+            )
         widths = [bits for bits in (4, 8) if bits in self.declared("num_bits")]
         if not widths:
             raise CheckpointError(f"config.json has num_bits {self.declared('num_bits')}; moezoo reads 4 and 8")
@@ -128,7 +136,11 @@ class Encodings:
         zeros, group_ids, true_shape = (self.entries.get(f"{name}_{part}") for part in ("zero_point", "g_idx", "shape"))
         if self.declared("symmetric") and not any(self.declared("symmetric")):
             zeros = self.partner(codes, f"{name}_zero_point")
-        if self.declared("actorder") and all(order in ("group", "dynamic") for order in self.declared("actorder")) and groups > 1:
+        if (
+            self.declared("actorder")
+            and all(order in ("group", "dynamic") for order in self.declared("actorder"))
+            and groups > 1
+        ):
             group_ids = self.partner(codes, f"{name}_g_idx")
         if zeros and zeros.dtype == torch.int32:
             zeros.expect((*stack, ceil(rows * bits / 32), groups), dtypes=WORDS)
@@ -218,7 +230,9 @@ def _offset(signed: Tensor, bits: int) -> Tensor:
     return signed.view(torch.uint8) + (1 << (bits - 1))
 
 
-def _integers(bits: int, values: Tensor, scales: Tensor, size: int, zeros: Tensor | None, group_ids: Entry | None) -> Codes:
+def _integers(
+    bits: int, values: Tensor, scales: Tensor, size: int, zeros: Tensor | None, group_ids: Entry | None
+) -> Codes:
     format = f"int{bits}"
     codes = Codes(format, values, scales, (1, size), None if zeros is None else zeros * ZERO_STEPS[format])
     if group_ids is None:

@@ -157,7 +157,9 @@ class Entry:
                 "check that the config belongs to these weights"
             )
         if self.dtype not in dtypes:
-            raise CheckpointError(f"{self.name} has type {self.dtype}; moezoo reads it as {', '.join(map(str, dtypes))}")
+            raise CheckpointError(
+                f"{self.name} has type {self.dtype}; moezoo reads it as {', '.join(map(str, dtypes))}"
+            )
         return self
 
 
@@ -171,10 +173,18 @@ def read_index(path: Path) -> dict[str, Any]:
     if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
         raise CheckpointError(f"{path} has no weight_map from tensor names to file names; download it again")
     for name in set(files.values()):
-        if name.startswith("/") or ".." in PurePosixPath(name).parts or "\\" in name or not name.isprintable() or len(name) > 200:
+        if (
+            name.startswith("/")
+            or ".." in PurePosixPath(name).parts
+            or "\\" in name
+            or not name.isprintable()
+            or len(name) > 200
+        ):
             raise CheckpointError(f"{path} points outside its folder, to {name!r}; shards must lie beside the index")
     if path.name == PACKED_INDEX and (version := index.get("format_version")) != FORMAT_VERSION:
-        raise CheckpointError(f"{path} has format version {version!r}, and this moezoo reads {FORMAT_VERSION}; upgrade it")
+        raise CheckpointError(
+            f"{path} has format version {version!r}, and this moezoo reads {FORMAT_VERSION}; upgrade it"
+        )
     return index
 
 
@@ -203,5 +213,7 @@ def read_entries(folder: Path) -> dict[str, Entry]:
                 raise CheckpointError(f"{name} is in both {entries[name].shard.path} and {path}; remove the stale file")
     for name, file in listed.items():
         if name not in entries:
-            raise CheckpointError(f"{name} is missing from {folder / file}, where the index puts it; download both again")
+            raise CheckpointError(
+                f"{name} is missing from {folder / file}, where the index puts it; download both again"
+            )
     return entries

@@ -29,7 +29,9 @@ class HubOptions:
 DEFAULT_HUB = HubOptions()
 
 
-def locate(name: str | os.PathLike, hub: HubOptions = DEFAULT_HUB, *, weights: bool = True, side_files: bool = False) -> Path:
+def locate(
+    name: str | os.PathLike, hub: HubOptions = DEFAULT_HUB, *, weights: bool = True, side_files: bool = False
+) -> Path:
     """From the Hub, only the configs, the index and the files that are asked for are downloaded."""
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
         raise ValueError(f"the model must be a folder or a Hub name, not {name!r}")
@@ -46,7 +48,9 @@ def locate(name: str | os.PathLike, hub: HubOptions = DEFAULT_HUB, *, weights: b
     folder = _download(name, hub, [*CONFIG_FILES, PACKED_INDEX, INDEX, *(SIDE_FILES if side_files else ())])
     if weights:
         if not (folder / "config.json").exists():
-            raise CheckpointError(f"{name} has no config.json; use the model's safetensors release (GGUF is not supported)")
+            raise CheckpointError(
+                f"{name} has no config.json; use the model's safetensors release (GGUF is not supported)"
+            )
         entry = entry_point(folder)
         folder = _download(name, hub, map(escape, shard_names(entry) if entry else [SINGLE_FILE]))
     return folder

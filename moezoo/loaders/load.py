@@ -51,7 +51,13 @@ def progress(items: list[Item], description: str, show: bool = True) -> Iterator
     from transformers.utils.logging import is_progress_bar_enabled
 
     sizes = [prod(item.shape) for item in items]
-    with tqdm(total=sum(sizes), desc=description, unit=" weights", unit_scale=True, disable=not (show and is_progress_bar_enabled())) as bar:
+    with tqdm(
+        total=sum(sizes),
+        desc=description,
+        unit=" weights",
+        unit_scale=True,
+        disable=not (show and is_progress_bar_enabled()),
+    ) as bar:
         for item, size in zip(items, sizes, strict=True):
             yield item
             bar.update(size)

@@ -25,7 +25,9 @@ def check_fits(needed: int, smaller: dict[str, int]) -> None:
         return
     ways = [f'quantize="{name}" ({gibibytes(size)})' for name, size in smaller.items() if size <= available]
     ways.append("`moezoo convert`, whose output is mapped from disk and may be larger than memory")
-    raise MemoryError(f"the weights need {gibibytes(needed)}, but {gibibytes(available)} is free. Use {', or '.join(ways)}")
+    raise MemoryError(
+        f"the weights need {gibibytes(needed)}, but {gibibytes(available)} is free. Use {', or '.join(ways)}"
+    )
 
 
 def gibibytes(size: float) -> str:

@@ -48,7 +48,11 @@ class Portion(Item):
         matrix = self.whole.read_matrix(expert)
         if not isinstance(matrix, Codes):
             return matrix[:, self.inner]
-        return matrix.take_columns(self.inner) if matrix.order is None or self.ordered_by else matrix.values()[:, self.inner]
+        return (
+            matrix.take_columns(self.inner)
+            if matrix.order is None or self.ordered_by
+            else matrix.values()[:, self.inner]
+        )
 
     def read_floats(self) -> Tensor:
         bias = self.whole.read_floats()
@@ -80,7 +84,9 @@ def device_experts(network: Network, wanted: GpuExperts) -> dict[nn.Module, list
             raise ValueError(f"gpu_experts names layer {layer!r}, but the layers with experts are {list(layers)}")
         count = layers[layer].count
         if len(ids) > count or len(set(ids)) < len(ids) or not all(0 <= i < count for i in ids):
-            raise ValueError(f"gpu_experts must name distinct experts from 0 to {count - 1}, not {ids} for layer {layer}")
+            raise ValueError(
+                f"gpu_experts must name distinct experts from 0 to {count - 1}, not {ids} for layer {layer}"
+            )
     return {experts: list(chosen.get(layer, ())) for layer, experts in layers.items()}
 
 
@@ -129,11 +135,14 @@ def _replacement(
     mapped = inner is None and all(storage.maps(item) for item in parts.values() if item.is_matrix)
     cpu_ids = everyone if mapped else [expert for expert in everyone if expert not in device_ids]
     cpu_part, cpu_items = _portion(module, parts, storage, inner, cpu_ids)
-    return SplitExperts(device_part, device_ids, cpu_part, cpu_ids), [*device_items, *(replace(i, on_cpu=True) for i in cpu_items)]
+    return SplitExperts(device_part, device_ids, cpu_part, cpu_ids), [
+        *device_items,
+        *(replace(i, on_cpu=True) for i in cpu_items),
+    ]
 
 
 def _portion(
-    module: Gated, parts: dict[str, Item], storage: Storage, inner: slice | None, experts: list[int] | None
+    module: Any, parts: dict[str, Item], storage: Storage, inner: slice | None, experts: list[int] | None
 ) -> tuple[Any, list[Item]]:
     *count, full_width, width = module.gate_proj.shape
     if inner is None and experts == list(range(count[0])):
@@ -141,7 +150,7 @@ def _portion(
     sizes = width, inner.stop - inner.start if inner else full_width
     options: Any = dict(bias=module.gate_proj.bias is not None, activation=module.activation)
     with torch.device("meta"):
-        smaller = GatedMLP(*sizes, **options) if experts is None else Experts(len(experts), *sizes, **options)
+        smaller = GatedMLP(*sizes, scale=module.scale, **options) if experts is None else Experts(len(experts), *sizes, **options)
     down = parts["down_proj.weight"]
     reordered = any(entry.name.endswith(("g_idx", ".order")) for entry in down.entries)
     ordered_by = down if reordered and storage.format_of(down) == down.format else None

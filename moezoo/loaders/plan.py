@@ -106,7 +106,9 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.family, self.config, self.fields = read_config(folder)
-        settings = self.fields.get("quantization_config") or getattr(self.config.get_text_config(), "quantization_config", None)
+        settings = self.fields.get("quantization_config") or getattr(
+            self.config.get_text_config(), "quantization_config", None
+        )
         self.encodings = Encodings({}, settings)  # an unknown format is reported ahead of its unknown tensors
         self.entries = self.encodings.entries = read_entries(folder)
         with config_errors(folder / "config.json"):
@@ -135,7 +137,9 @@ class Checkpoint:
                 stored = self.names.sources(name)[0].theirs.replace("{expert}", "0")
                 strays = sorted(self.entries.keys() - self.skippable.keys() - self.all_names(network))
                 also = f", and {strays[0]} belongs to no part of the model" if strays else ""
-                raise CheckpointError(f"{stored} is missing from {self.folder}{also}; check that the config fits the weights")
+                raise CheckpointError(
+                    f"{stored} is missing from {self.folder}{also}; check that the config fits the weights"
+                )
         used = {entry.name for item in items for entry in item.entries}
         if strays := sorted(self.entries.keys() - used - self.skippable.keys()):
             more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
@@ -151,7 +155,9 @@ class Checkpoint:
 
         def resembles(name: str) -> bool:
             name = EXPERT_NUMBER.sub("{expert}", name)
-            return any(candidate in stems for candidate in (name, *(SUFFIXES.sub(end, name) for end in ("", ".weight"))))
+            return any(
+                candidate in stems for candidate in (name, *(SUFFIXES.sub(end, name) for end in ("", ".weight")))
+            )
 
         return set(filter(resembles, self.entries))
 
@@ -168,7 +174,9 @@ class Checkpoint:
             found = [self.find_piece(item, name, tuple(shape), source.transposed) for name in names]
             if any(found):
                 if None in found:
-                    raise CheckpointError(f"{names[found.index(None)]} is missing from {self.folder}; download it again")
+                    raise CheckpointError(
+                        f"{names[found.index(None)]} is missing from {self.folder}; download it again"
+                    )
                 item.source, item.pieces = source, [piece for piece in found if piece]
                 return True
         return False
@@ -191,8 +199,12 @@ def packed_parts(item: Item, layout: Any, entries: dict[str, Entry]) -> tuple[st
     try:
         format, (height, width) = layout["format"], layout["block"]
         if tuple(layout["shape"]) != item.shape:
-            raise CheckpointError(f"{item.name} has shape {layout['shape']}, but config.json implies {list(item.shape)}")
-        expected = part_layouts(format, item.shape, (height, width)) if item.is_matrix else {"data": (item.shape, FLOATS)}
+            raise CheckpointError(
+                f"{item.name} has shape {layout['shape']}, but config.json implies {list(item.shape)}"
+            )
+        expected = (
+            part_layouts(format, item.shape, (height, width)) if item.is_matrix else {"data": (item.shape, FLOATS)}
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{item.name} has a layout that this moezoo cannot read: {layout}") from error
     parts, base = {}, item.name.removesuffix("weight")

@@ -47,7 +47,9 @@ def save(model: Any, config: Config, origin: Origin, folder: Path) -> None:
         if origin.carried:
             shards["moezoo-carried"].carry(origin.carried)
     else:
-        values = {name: _narrowed(getattr(module, attribute), origin.dtypes.get(name)) for name, module, attribute in tensors}
+        values = {
+            name: _narrowed(getattr(module, attribute), origin.dtypes.get(name)) for name, module, attribute in tensors
+        }
         # A draft layer that was left in a converted folder has our names, and needs the publisher's too.
         values |= {name: entry.map() for name, entry in origin.carried.items() if name.startswith("mtp.")}
         carried = {name: entry for name, entry in origin.carried.items() if name not in values}
@@ -69,14 +71,23 @@ def _checked_tensors(model: Any, config: Config, origin: Origin) -> list[tuple[s
 
     def shapes(network: nn.Module) -> set[tuple[str, tuple[int, ...]]]:
         return {
-            (name, module.shape if isinstance(module, Matrix) and attribute == "weight" else tuple(getattr(module, attribute).shape))
+            (
+                name,
+                module.shape
+                if isinstance(module, Matrix) and attribute == "weight"
+                else tuple(getattr(module, attribute).shape),
+            )
             for name, module, attribute in model_tensors(network)
         }
 
     expected = build(find_family(origin.fields["model_type"]), config, origin.folder, draft=model.mtp is not None)
     if differences := sorted(shapes(model) ^ shapes(expected)):
         raise ValueError(f"cannot save: {differences[0][0]} differs from the config, as a layer was replaced or split")
-    return [(name, module, attribute) for name, module, attribute in model_tensors(model) if not (model.tied and module is model.lm_head)]
+    return [
+        (name, module, attribute)
+        for name, module, attribute in model_tensors(model)
+        if not (model.tied and module is model.lm_head)
+    ]
 
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

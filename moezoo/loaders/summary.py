@@ -22,7 +22,9 @@ CACHE_BYTES = 2  # a cached value, on the native backend without `exact`
 def summarize(folder: Path) -> dict[str, Any]:
     """If no weights are in the folder, as for a Hub model that is not downloaded, the config alone speaks."""
     entry = entry_point(folder)
-    has_weights = any((folder / name).exists() for name in shard_names(entry)) if entry else any(folder.glob("*.safetensors"))
+    has_weights = (
+        any((folder / name).exists() for name in shard_names(entry)) if entry else any(folder.glob("*.safetensors"))
+    )
     if has_weights:
         checkpoint = Checkpoint(folder)
         family, config, (network, items, _) = checkpoint.family, checkpoint.config, checkpoint.plan()
@@ -42,7 +44,9 @@ def summarize(folder: Path) -> dict[str, Any]:
     if stored.keys() <= {"float32", "bfloat16", "float16"}:
         storages |= {dtype: Storage(dtype=dtype) for dtype in ("bfloat16", "float32")}
     memory = {
-        label: int(sum(count * BITS[storage.format_for(name, module, format)] for name, module, count, format in tensors) / 8)
+        label: int(
+            sum(count * BITS[storage.format_for(name, module, format)] for name, module, count, format in tensors) / 8
+        )
         for label, storage in storages.items()
     }
     total = sum(count for name, _, count, _ in tensors if not name.endswith("selection_bias"))
@@ -76,7 +80,13 @@ def _declared_format(name: str, config: Any, fields: dict[str, Any]) -> str:
 
 def describe_block(block: Any) -> str:
     mixers = [module for module in (block.self_attn, getattr(block, "mamba", None)) if module is not None]
-    kind = "sliding " if getattr(block.self_attn, "window", None) else "sparse " if getattr(block.self_attn, "sparse", 0) else ""
+    kind = (
+        "sliding "
+        if getattr(block.self_attn, "window", None)
+        else "sparse "
+        if getattr(block.self_attn, "sparse", 0)
+        else ""
+    )
     router = getattr(block.mlp, "router", None)
     mlp = f"{router.top_k} of {router.shape[0]} experts" if isinstance(router, Router) else "dense MLP"
     return f"{kind}{' + '.join(type(mixer).__name__ for mixer in mixers)}, {mlp}"

@@ -49,7 +49,9 @@ class Contents:
         optional = {part: True for part in ("zeros", "order") if part in weight.parts}
         self.layouts[name] = dict(format=weight.format, shape=weight.shape, block=weight.block, **optional)
         for part, tensor in weight.parts.items():
-            self.tensors[name if part == "data" else name.removesuffix("weight") + TENSOR_NAMES[part]] = Pending.of(tensor)
+            self.tensors[name if part == "data" else name.removesuffix("weight") + TENSOR_NAMES[part]] = Pending.of(
+                tensor
+            )
 
     def add_module_tensor(self, name: str, module: nn.Module, attribute: str) -> None:
         is_matrix = isinstance(module, Matrix) and attribute == "weight"
@@ -67,11 +69,16 @@ class Contents:
         order = sorted(self.tensors.items(), key=lambda pair: (-_alignment(pair[1].nbytes), pair[0]))
         metadata = {"format": "pt"}
         if self.layouts:
-            metadata |= {"moezoo.format_version": str(FORMAT_VERSION), LAYOUTS_KEY: json.dumps(self.layouts, sort_keys=True)}
+            metadata |= {
+                "moezoo.format_version": str(FORMAT_VERSION),
+                LAYOUTS_KEY: json.dumps(self.layouts, sort_keys=True),
+            }
         header: dict[str, Any] = {"__metadata__": metadata}
         end = 0
         for name, tensor in order:
-            header[name] = dict(dtype=DTYPE_CODES[tensor.dtype], shape=tensor.shape, data_offsets=[end, end + tensor.nbytes])
+            header[name] = dict(
+                dtype=DTYPE_CODES[tensor.dtype], shape=tensor.shape, data_offsets=[end, end + tensor.nbytes]
+            )
             end += tensor.nbytes
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-(8 + len(text)) % ALIGNMENT)

@@ -25,7 +25,9 @@ class Block(nn.Module):
 
     only_connects = True  # `forward` just calls children and adds, so it runs on NumPy arrays too. Not inherited.
 
-    def __init__(self, self_attn: Any, mlp: nn.Module, width: int, norm_eps: float, residual_scale: float = 1.0) -> None:
+    def __init__(
+        self, self_attn: Any, mlp: nn.Module, width: int, norm_eps: float, residual_scale: float = 1.0
+    ) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(width, norm_eps)
         self.self_attn = self_attn
@@ -54,7 +56,14 @@ class Block(nn.Module):
 class Decoder(Layer):
     """Embeddings, blocks and a final norm."""
 
-    def __init__(self, embed_tokens: Embedding, layers: Iterable[Block], norm: RMSNorm, rope: Rope | None, input_scale: float = 1.0) -> None:
+    def __init__(
+        self,
+        embed_tokens: Embedding,
+        layers: Iterable[Block],
+        norm: RMSNorm,
+        rope: Rope | None,
+        input_scale: float = 1.0,
+    ) -> None:
         super().__init__()
         self.input_scale = input_scale
         self.cache_key = uuid4().int  # marks this model's caches, and its copies'

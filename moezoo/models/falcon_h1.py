@@ -49,8 +49,8 @@ class HybridBlock(Block):
     only_connects = True
 
     def __init__(self, c: Config) -> None:
-        gate_scale, self.mlp_out = c.mlp_multipliers
-        mlp = GatedMLP(c.hidden_size, c.intermediate_size, bias=c.mlp_bias, activation=SwiGLU(gate_scale=gate_scale))
+        gate_scale, out_scale = c.mlp_multipliers
+        mlp = GatedMLP(c.hidden_size, c.intermediate_size, bias=c.mlp_bias, activation=SwiGLU(gate_scale), scale=out_scale)
         super().__init__(attention(c), mlp, c.hidden_size, c.rms_norm_eps)
         self.mamba = mamba(c)
         self.attention_in, self.attention_out = float(c.attention_in_multiplier), float(c.attention_out_multiplier)
@@ -63,7 +63,7 @@ class HybridBlock(Block):
         normed = self.input_layernorm(x)
         x = x + scaled(self.self_attn(scaled(normed, self.attention_in), step, cache), self.attention_out)
         x = x + scaled(self.mamba(scaled(normed, self.mamba_in), step, cache), self.mamba_out)
-        return x + scaled(self.feed_forward(x, step), self.mlp_out)
+        return x + self.feed_forward(x, step)
 
 
 def build(c: Config) -> Network:

@@ -61,7 +61,9 @@ def per_layer(config: Config, field: str, *choices: str) -> list[str]:
     """A config's list with one of `choices` for each layer."""
     kinds = getattr(config, field)
     if len(kinds) != config.num_hidden_layers or not set(kinds) <= set(choices):
-        raise ValueError(f"{field} must have one of {' or '.join(choices)} for each of {config.num_hidden_layers} layers")
+        raise ValueError(
+            f"{field} must have one of {' or '.join(choices)} for each of {config.num_hidden_layers} layers"
+        )
     return kinds
 
 

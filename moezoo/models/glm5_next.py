@@ -24,8 +24,10 @@ class StreamBlock(Block):
 
     def forward(self, streams: Tensor, step: Step, cache: LayerCache) -> Tensor:
         """streams [batch, token, stream, width] -> the same"""
-        streams = self.hc_attn(streams, lambda x: self.mix(x, step, cache))
-        return self.hc_ffn(streams, lambda x: self.feed_forward(x, step))
+        connection = self.hc_attn(streams)
+        streams = connection.update(streams, self.mix(connection.input, step, cache))
+        connection = self.hc_ffn(streams)
+        return connection.update(streams, self.feed_forward(connection.input, step))
 
 
 class StreamDecoder(Decoder):

@@ -18,8 +18,7 @@ INLINE size_t share_start(size_t total, size_t parts, size_t index) { return tot
     switch (count) {                                                                                            \
         COUNT_CASE(1, most, CALL) COUNT_CASE(2, most, CALL) COUNT_CASE(3, most, CALL) COUNT_CASE(4, most, CALL) \
         COUNT_CASE(5, most, CALL) COUNT_CASE(6, most, CALL) COUNT_CASE(7, most, CALL) COUNT_CASE(8, most, CALL) \
-        COUNT_CASE(9, most, CALL) COUNT_CASE(10, most, CALL) COUNT_CASE(11, most, CALL)                         \
-        COUNT_CASE(12, most, CALL)                                                                              \
+        COUNT_CASE(9, most, CALL) COUNT_CASE(10, most, CALL)                                                    \
     }
 
 /* Scratch is carved twice: with no base to count the bytes, then from the block that the host reserved. */
@@ -46,6 +45,12 @@ static void run_light(const mz_host *host, mz_task *function, const void *job, s
         return;
     }
     for (size_t task = 0; task < tasks; task++) function(job, task, 0);
+}
+
+INLINE vi vi_broadcast(const void *four_bytes) {
+    int32_t bits;
+    __builtin_memcpy(&bits, four_bytes, 4);
+    return vi_set(bits);
 }
 
 INLINE vi vi_lane_index(void) {

@@ -57,11 +57,11 @@ INLINE vf activate(mz_activation activation, vf gate, vf up) {
 }
 
 /* The strip at `row` of the index-th batch's expert, for prefetching; after the last batch, the first again. */
-INLINE const uint8_t *batch_strip(const experts_job *job, const mz_matrix *stack, size_t index, size_t row) {
-    return strip_address(stack, row) + job->batches[index < job->batch_count ? index : 0].expert * stack->data_step;
+INLINE strip_place batch_strip(const experts_job *job, const mz_matrix *stack, size_t index, size_t row) {
+    return find_strip(stack, job->batches[index < job->batch_count ? index : 0].expert, row);
 }
 
-INLINE const uint8_t *next_strip(const experts_job *job, const mz_matrix *stack, size_t index, size_t row) {
+INLINE strip_place next_strip(const experts_job *job, const mz_matrix *stack, size_t index, size_t row) {
     return row + MZ_STRIP < stack->rows ? batch_strip(job, stack, index, row + MZ_STRIP) : batch_strip(job, stack, index + 1, 0);
 }
 
@@ -75,8 +75,8 @@ static void gate_up_task(const void *context, size_t task, int thread) {
     const mz_matrix gate = stack_item(&call->gate, work.expert), up = stack_item(&call->up, work.expert);
     for (size_t t = 0; t < work.count; t++) space->tokens[t] = token_row(&job->inputs, job->choice_tokens[work.first + t]);
     float *gates = space->products[0], *ups = space->products[1];
-    multiply(&gate, row, job->inputs.rounded, space, work.count, gates, strip_address(&up, row));
-    multiply(&up, row, job->inputs.rounded, space, work.count, ups, next_strip(job, &call->gate, index, row));
+    multiply(&gate, row, job->inputs.form, space, work.count, gates, find_strip(&up, 0, row));
+    multiply(&up, row, job->inputs.form, space, work.count, ups, next_strip(job, &call->gate, index, row));
     const mz_activation activation = call->activation;
     for (size_t i = 0; i < work.count * MZ_STRIP; i += LANES)
         vf_store(gates + i, activate(activation, vf_load(gates + i), vf_load(ups + i)));
@@ -110,9 +110,9 @@ static void down_task(const void *context, size_t task, int thread) {
         for (size_t t = 0; t < work.count; t++) space->tokens[t] = token_row(&job->hidden, work.first + t);
         for (size_t row = start; row < end; row += MZ_STRIP) {
             const size_t next_start = index + 1 < job->batch_count || end == width ? start : end;
-            const uint8_t *next = row + MZ_STRIP < end ? strip_address(&down, row + MZ_STRIP)
+            const strip_place next = row + MZ_STRIP < end ? find_strip(&down, 0, row + MZ_STRIP)
                                                        : batch_strip(job, &call->down, index + 1, next_start);
-            multiply(&down, row, job->hidden.rounded, space, work.count, space->products[0], next);
+            multiply(&down, row, job->hidden.form, space, work.count, space->products[0], next);
             for (size_t t = 0; t < work.count; t++)
                 add_result(job, work.first + t, space->products[0] + t * MZ_STRIP, row, min_size(row + MZ_STRIP, end));
         }
@@ -127,7 +127,7 @@ static void down_strip_task(const void *context, size_t task, int thread) {
     const batch work = job->batches[index];
     const mz_matrix down = stack_item(&job->call.down, work.expert);
     for (size_t t = 0; t < work.count; t++) space->tokens[t] = token_row(&job->hidden, work.first + t);
-    multiply(&down, row, job->hidden.rounded, space, work.count, space->products[0], next_strip(job, &job->call.down, index, row));
+    multiply(&down, row, job->hidden.form, space, work.count, space->products[0], next_strip(job, &job->call.down, index, row));
     for (size_t t = 0; t < work.count; t++)
         UNROLLED (int r = 0; r < MZ_STRIP; r += LANES)
             vf_store(job->results + (work.first + t) * strips * MZ_STRIP + row + r, vf_load(space->products[0] + t * MZ_STRIP + r));
@@ -145,8 +145,9 @@ static void sum_task(const void *context, size_t task, int thread) {
 static void carve_experts(experts_job *job, arena *memory, int threads) {
     const mz_experts *call = &job->call;
     const size_t tokens = min_size(call->tokens, PASS_TOKENS), choices = tokens * call->top_k;
-    job->inputs = carve_tokens(memory, call->gate.cols, !call->exact && is_packed(call->gate.format) && is_packed(call->up.format), tokens);
-    job->hidden = carve_tokens(memory, call->down.cols, !call->exact && is_packed(call->down.format), choices);
+    const token_form form = common_form(form_for(&call->gate, call->exact, tokens), form_for(&call->up, call->exact, tokens));
+    job->inputs = carve_tokens(memory, call->gate.cols, form, tokens);
+    job->hidden = carve_tokens(memory, call->down.cols, form_for(&call->down, call->exact, tokens), choices);
     job->cursors = carve(memory, call->experts * sizeof(size_t));
     job->choice_tokens = carve(memory, choices * sizeof(size_t));
     job->choice_weights = carve(memory, choices * sizeof(float));

@@ -30,6 +30,11 @@ INLINE mz_matrix head_matrix(const mz_heads *heads, size_t sequence, size_t head
     return matrix;
 }
 
+/* Where a strip lies. It is only prefetched, so a wrong guess costs nothing but time. */
+typedef struct {
+    const uint8_t *data, *scales, *zeros;
+} strip_place;
+
 /* ---- Plain formats: rows of floats ---- */
 
 INLINE size_t float_bytes(mz_format format) { return format == MZ_FLOAT32 ? 4 : format == MZ_FP8 ? 1 : 2; }
@@ -96,4 +101,17 @@ INLINE vf load_zeros(mz_format format, const mz_matrix *w, size_t index) {
     if (!w->zeros) return vf_set(format == MZ_INT8 ? 128 : 8);
     const vf zeros = vi_to_float(vi_load_u8(w->zeros + index));
     return format == MZ_INT8 ? zeros : zeros * 0.125f; /* int4 zeros count in eighths */
+}
+
+INLINE size_t scale_bytes(const mz_matrix *w) { return w->format == MZ_MXFP4 ? 1 : float_bytes(w->scale_format); }
+
+INLINE strip_place find_strip(const mz_matrix *stack, size_t index, size_t row) {
+    const mz_matrix w = stack_item(stack, index);
+    const size_t first = row * w.row_scales;
+    return (strip_place){w.data + row * w.row_bytes, is_packed(w.format) ? w.scales + first * scale_bytes(&w) : NULL,
+                         w.zeros ? w.zeros + first : NULL};
+}
+
+INLINE void prefetch(const uint8_t *start, size_t bytes) {
+    for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i, 0, 2);
 }

@@ -36,7 +36,7 @@ typedef struct mz_linear {
     mz_matrix weight;
     size_t tokens, heads, first_row, head_rows, head_step;
     int transposed; /* swaps the widths of x and out, and adds no bias */
-    int exact;      /* 0 lets packed formats round the input to 8 bits */
+    int exact;      /* 0 lets a kernel round the input to 8 or 16 bits */
     const float *x; /* [tokens, heads, cols] */
     float *out;     /* [tokens, heads, head_rows] */
     const struct mz_linear *joined; /* another projection of the same x, or NULL */

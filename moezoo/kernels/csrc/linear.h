@@ -43,11 +43,11 @@ static void linear_task(const void *context, size_t task, int thread) {
         }
     } else {
         const size_t row = head_row - skipped + strip * MZ_STRIP;
-        const uint8_t *next = strip + 1 < strips       ? strip_address(w, row + MZ_STRIP)
-                              : block + 1 < job->blocks ? strip_address(w, head_row - skipped)
-                              : call->joined            ? call->joined->weight.data
-                                                        : strip_address(w, head + 1 < call->heads ? head_row + call->head_step : row);
-        multiply(w, row, job->inputs.rounded, space, count, products, next);
+        const strip_place next = strip + 1 < strips       ? find_strip(w, 0, row + MZ_STRIP)
+                              : block + 1 < job->blocks ? find_strip(w, 0, head_row - skipped)
+                              : call->joined            ? find_strip(&call->joined->weight, 0, 0)
+                                                        : find_strip(w, 0, head + 1 < call->heads ? head_row + call->head_step : row);
+        multiply(w, row, job->inputs.form, space, count, products, next);
     }
     for (size_t t = 0; t < count; t++)
         for (size_t i = start; i < end; i += LANES)
@@ -57,9 +57,10 @@ static void linear_task(const void *context, size_t task, int thread) {
 
 static void carve_linear(linear_job *job, arena *memory, int threads) {
     const mz_linear *call = job->call;
-    int rounded = !call->exact && !call->transposed;
-    for (const mz_linear *part = call; part; part = part->joined) rounded &= is_packed(part->weight.format);
-    job->inputs = carve_tokens(memory, input_width(call), rounded, call->tokens * call->heads);
+    token_form form = form_for(&call->weight, call->exact || call->transposed, call->tokens);
+    for (const mz_linear *part = call->joined; part; part = part->joined)
+        form = common_form(form, form_for(&part->weight, call->exact, call->tokens));
+    job->inputs = carve_tokens(memory, input_width(call), form, call->tokens * call->heads);
     job->spaces = carve(memory, threads * sizeof(workspace));
 }
 

@@ -1,22 +1,40 @@
 /* What dense layers and experts share: tokens in the form that a matrix reads, and one strip's product. */
 #pragma once
+#include "matmul_bf16.h"
 #include "matmul_float.h"
 #include "matmul_int.h"
 
 enum { BLOCK = 192 }; /* tokens that share one pass over a strip; their inputs should stay in L2 */
 
-/* Rows of float32 or of rounded groups, zero-padded to whole groups. */
+typedef enum { AS_FLOAT32, AS_INT8, AS_BFLOAT16 } token_form;
+
+/* The form in which a matrix reads a call's tokens. */
+INLINE token_form form_for(const mz_matrix *w, int exact, size_t tokens) {
+#ifdef HAS_PAIR_DOT /* a few tokens are bound by memory, and would gain nothing for the rounding */
+    if (!exact && tokens > MZ_STRIP && (w->format == MZ_BFLOAT16 || w->format == MZ_FP8)) return AS_BFLOAT16;
+#endif
+    (void)tokens;
+    return !exact && is_packed(w->format) ? AS_INT8 : AS_FLOAT32;
+}
+
+/* For matrices that share their input. Every format can read float32. */
+INLINE token_form common_form(token_form a, token_form b) { return a == b ? a : AS_FLOAT32; }
+
+/* Rows of tokens, zero-padded to whole groups. */
 typedef struct {
-    int rounded;
+    token_form form;
     size_t cols, stride;
     uint8_t *data;
 } token_rows;
 
-static token_rows carve_tokens(arena *memory, size_t cols, int rounded, size_t count) {
-    const size_t bytes = ceil_div(cols, MZ_GROUP) * (rounded ? sizeof(rounded_group) : MZ_GROUP * sizeof(float));
+INLINE size_t form_bytes(token_form form) { /* of a group */
+    return form == AS_INT8 ? sizeof(rounded_group) : MZ_GROUP * (form == AS_FLOAT32 ? 4 : 2);
+}
+
+static token_rows carve_tokens(arena *memory, size_t cols, token_form form, size_t count) {
     /* An odd number of cache lines, so that the tokens of a tile fall in different L1 sets. */
-    const size_t stride = (ceil_div(bytes, 64) | 1) * 64;
-    return (token_rows){rounded, cols, stride, carve(memory, count * stride)};
+    const size_t stride = (ceil_div(ceil_div(cols, MZ_GROUP) * form_bytes(form), 64) | 1) * 64;
+    return (token_rows){form, cols, stride, carve(memory, count * stride)};
 }
 
 INLINE void *token_row(const token_rows *rows, size_t token) { return rows->data + token * rows->stride; }
@@ -24,10 +42,14 @@ INLINE void *token_row(const token_rows *rows, size_t token) { return rows->data
 /* Writes the group that starts at `col`. Values past the end of the row are not read. */
 INLINE void put_group(const token_rows *rows, size_t token, size_t col, const float *values) {
     float padded[MZ_GROUP];
-    float *floats = rows->rounded ? padded : (float *)token_row(rows, token) + col;
+    void *group = (uint8_t *)token_row(rows, token) + col / MZ_GROUP * form_bytes(rows->form);
+    float *floats = rows->form == AS_FLOAT32 ? group : padded;
     UNROLLED (int i = 0; i < MZ_GROUP; i += LANES)
         vf_store(floats + i, load_floats_upto(MZ_FLOAT32, (const uint8_t *)values, i, rows->cols - col));
-    if (rows->rounded) round_group(padded, (rounded_group *)token_row(rows, token) + col / MZ_GROUP);
+    if (rows->form == AS_INT8) round_group(padded, group);
+#ifdef HAS_PAIR_DOT
+    if (rows->form == AS_BFLOAT16) round_group_to_bf16(padded, group);
+#endif
 }
 
 typedef struct {
@@ -53,14 +75,17 @@ typedef struct {
     const void *tokens[BLOCK];
 } workspace;
 
-INLINE const uint8_t *strip_address(const mz_matrix *w, size_t row) { return w->data + row * w->row_bytes; }
-
 /* out[t][r] = space->tokens[t] . w[row + r] + bias, for r < MZ_STRIP. Rows past the matrix hold junk.
-   `next` is the strip that this thread will probably read next; it is only prefetched, so any address will do. */
-static void multiply(const mz_matrix *w, size_t row, int rounded, workspace *space, size_t count, float *out,
-                     const uint8_t *next) {
-    if (rounded) multiply_int(w, row, space->tokens, count, out, next);
-    else multiply_float(w, row, space->tokens, count, out, MZ_STRIP, space->slice, next);
+   `next` is the strip that this thread will probably read next. */
+static void multiply(const mz_matrix *w, size_t row, token_form form, workspace *space, size_t count, float *out,
+                     strip_place next) {
+    if (next.scales) prefetch(next.scales, MZ_STRIP * w->row_scales * scale_bytes(w));
+    if (next.zeros) prefetch(next.zeros, MZ_STRIP * w->row_scales);
+    if (form == AS_INT8) multiply_int(w, row, space->tokens, count, out, next.data);
+#ifdef HAS_PAIR_DOT
+    else if (form == AS_BFLOAT16) multiply_bf16(w, row, space->tokens, count, out, space->slice, next.data);
+#endif
+    else multiply_float(w, row, space->tokens, count, out, MZ_STRIP, space->slice, next.data);
     if (!w->bias) return;
     for (size_t r = 0; r < MZ_STRIP && row + r < w->rows; r += LANES) {
         const vf bias = vf_load_upto(w->bias + row + r, w->rows - row - r);

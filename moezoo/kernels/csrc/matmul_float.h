@@ -5,24 +5,35 @@
 #pragma once
 #include "expand.h"
 
-enum { DOT_LIMIT = 12 }; /* tokens up to which dot products beat transposing the strip */
+enum {
+    DOT_LIMIT = 12,  /* tokens up to which dot products beat transposing the strip */
+    FLOAT_STEPS = 4, /* between prefetches */
+};
 
+INLINE void float_step(const int count, vf sums[][2], const float *slice, const float *const *x, size_t k) {
+    const vf low = vf_load(slice + k * MZ_STRIP), high = vf_load(slice + k * MZ_STRIP + LANES);
+    UNROLLED (int t = 0; t < count; t++) {
+        const vf input = vf_set(x[t][k]);
+        sums[t][0] = vf_fma(low, input, sums[t][0]);
+        sums[t][1] = vf_fma(high, input, sums[t][1]);
+    }
+}
+
+/* 2 * LANES rows by `count` tokens. Every few steps `ahead_bytes` more from `ahead` are prefetched. */
 INLINE void float_tile(const int count, const float *slice, size_t depth, const void *const *tokens, size_t col,
-                       int resume, float *out, size_t out_stride) {
+                       int resume, float *out, size_t out_stride, const uint8_t *ahead, size_t ahead_bytes) {
     vf sums[FLOAT_TOKENS][2];
     const float *x[FLOAT_TOKENS];
     UNROLLED (int t = 0; t < count; t++) {
         x[t] = (const float *)tokens[t] + col;
         sums[t][0] = sums[t][1] = vf_set(0);
     }
-    for (size_t k = 0; k < depth; k++) {
-        const vf low = vf_load(slice + k * MZ_STRIP), high = vf_load(slice + k * MZ_STRIP + LANES);
-        UNROLLED (int t = 0; t < count; t++) {
-            const vf input = vf_set(x[t][k]);
-            sums[t][0] = vf_fma(low, input, sums[t][0]);
-            sums[t][1] = vf_fma(high, input, sums[t][1]);
-        }
+    size_t k = 0;
+    for (; k + FLOAT_STEPS <= depth; k += FLOAT_STEPS, ahead += ahead_bytes) {
+        prefetch(ahead, ahead_bytes);
+        UNROLLED (int i = 0; i < FLOAT_STEPS; i++) float_step(count, sums, slice, x, k + i);
     }
+    for (; k < depth; k++) float_step(count, sums, slice, x, k);
     UNROLLED (int t = 0; t < count; t++) UNROLLED (int v = 0; v < 2; v++) {
         float *p = out + t * out_stride + v * LANES;
         vf_store(p, resume ? sums[t][v] + vf_load(p) : sums[t][v]);
@@ -30,15 +41,17 @@ INLINE void float_tile(const int count, const float *slice, size_t depth, const 
 }
 
 /* out[t][r] (+)= the sum over k < depth of slice[k][r] * tokens[t][col + k].
-   Meanwhile the `ahead_bytes` at `ahead` are prefetched, a share before each tile. */
+   Meanwhile the `ahead_bytes` at `ahead` are prefetched, evenly: a burst would stall the arithmetic. */
 NOINLINE void multiply_slice(const float *slice, size_t depth, const void *const *tokens, size_t count, size_t col,
                              int resume, float *out, size_t out_stride, const uint8_t *ahead, size_t ahead_bytes) {
-    const size_t tiles = ceil_div(count, FLOAT_TOKENS), lines = ceil_div(ahead_bytes, 64 * tiles);
-    for (size_t tile = 0, first = 0, end; tile < tiles; tile++, first = end) {
-        end = share_start(count, tiles, tile + 1);
-        for (size_t i = 0; i < lines; i++) __builtin_prefetch(ahead + (tile * lines + i) * 64, 0, 2);
-        for (size_t row = 0; row < MZ_STRIP; row += 2 * LANES) {
-#define TILE(n) float_tile(n, slice + row, depth, tokens + first, col, resume, out + first * out_stride + row, out_stride)
+    const uint32_t tiles = ceil_div(count, FLOAT_TOKENS), rounds = max_size(1, depth / FLOAT_STEPS);
+    const size_t share = round_up((uint32_t)ahead_bytes / (tiles * rounds * (MZ_STRIP / 2 / LANES)), 64);
+    for (uint32_t tile = 0, first = 0, end, done = 0; tile < tiles; tile++, first = end) {
+        end = (uint32_t)count * (tile + 1) / tiles;
+        for (size_t row = 0; row < MZ_STRIP; row += 2 * LANES, done += share * rounds) {
+#define TILE(n)                                                                                                \
+    float_tile(n, slice + row, depth, tokens + first, col, resume, out + first * out_stride + row, out_stride, \
+               ahead + done, done < ahead_bytes ? share : 0)
             WITH_CONSTANT_COUNT(end - first, FLOAT_TOKENS, TILE)
 #undef TILE
         }
@@ -68,6 +81,20 @@ INLINE void dot_tile(mz_format format, const int count, const mz_matrix *w, size
         const size_t end = format == MZ_FP8 ? min_size(cols, col + w->scale_cols) : cols;
         float scale[4];
         UNROLLED (int r = 0; r < 4; r++) scale[r] = format == MZ_FP8 ? block_scale(scales[r], block) : 1;
+        if (format == MZ_FP8 && count == 1) { /* decoding FP8 is the bottleneck here, so each block is scaled once */
+            vf partial[1][4] = {0};
+            for (; col + 2 * LANES <= end; col += 2 * LANES, ahead += 2 * step_bytes) {
+                UNROLLED (size_t i = 0; i < 2 * step_bytes; i += 64) __builtin_prefetch(ahead + i, 0, 2);
+                vi halves[4];
+                UNROLLED (int r = 0; r < 4; r++) halves[r] = vi_fp8_as_f16(rows[r] + col);
+                __asm__("" : "+m"(halves)); /* converting from memory needs no shuffle */
+                UNROLLED (int i = 0; i < 2; i++) {
+                    UNROLLED (int r = 0; r < 4; r++) weights[r] = vf_load_f16((const uint8_t *)&halves[r] + i * 2 * LANES);
+                    dot_step(1, partial, weights, tokens, col + i * LANES);
+                }
+            }
+            UNROLLED (int r = 0; r < 4; r++) sums[0][r] = vf_fma(partial[0][r], vf_set(scale[r]), sums[0][r]);
+        }
         for (; col + LANES <= end; col += LANES, ahead += step_bytes) {
             UNROLLED (size_t i = 0; i < step_bytes; i += 64) __builtin_prefetch(ahead + i, 0, 2);
             UNROLLED (int r = 0; r < 4; r++) weights[r] = load_floats(format, rows[r], col) * scale[r];

@@ -29,12 +29,6 @@ INLINE void round_group(const float *x, rounded_group *out) {
     out->minus_sum = -vf_sum(sum);
 }
 
-INLINE vi broadcast_quad(const rounded_group *group, int quad) {
-    int32_t codes;
-    __builtin_memcpy(&codes, group->codes + 4 * quad, 4);
-    return vi_set(codes);
-}
-
 /* Integer addition is associative, so GCC would put off the additions and spill every product. */
 #ifdef __x86_64__
 #define IN_REGISTER(v) "+v"(v)
@@ -63,6 +57,7 @@ INLINE void int_tile(mz_format format, const int count, const mz_matrix *w, size
                      float *out, const uint8_t *ahead, size_t ahead_bytes) {
     const uint8_t *codes[2] = {first_codes(w, row), first_codes(w, row + LANES)};
     size_t scales[2] = {first_scale(w, row), first_scale(w, row + LANES)}, scale_end = w->scale_cols / MZ_GROUP;
+    const uint8_t *const first_ahead = ahead;
     const rounded_group *x[INT_TOKENS];
     vf totals[INT_TOKENS][2];
     UNROLLED (int t = 0; t < count; t++) {
@@ -70,16 +65,20 @@ INLINE void int_tile(mz_format format, const int count, const mz_matrix *w, size
         totals[t][0] = totals[t][1] = vf_set(0);
     }
     for (size_t group = 0, groups = ceil_div(w->cols, MZ_GROUP); group < groups; group++, ahead += ahead_bytes) {
-        for (size_t i = 0; i < ahead_bytes; i += 64) __builtin_prefetch(ahead + i, 0, 2);
+        if (count > 1) prefetch(ahead, ahead_bytes);
         vi sums[INT_TOKENS][2] = {0};
         UNROLLED (int quad = 0; quad < QUADS; quad++) {
+            /* One token is bound by memory, which is 5% faster with a stream for each panel, evenly paced. */
+            if (count == 1 && (format == MZ_INT8 || quad % 2 == 0))
+                UNROLLED (int panel = 0; panel < 2 * LANES / MZ_PANEL; panel++)
+                    prefetch(first_ahead + panel * MZ_PANEL * w->row_bytes + (group * QUADS + quad) * group_bytes(format) / QUADS, 1);
             vi weights[2];
             UNROLLED (int v = 0; v < 2; v++) {
                 weights[v] = load_codes(format, codes[v] + group * group_bytes(format), quad);
                 KEEP_IN_REGISTER(weights[v]);
             }
             UNROLLED (int t = 0; t < count; t++) {
-                const vi inputs = broadcast_quad(x[t] + group, quad);
+                const vi inputs = vi_broadcast(x[t][group].codes + 4 * quad);
                 UNROLLED (int v = 0; v < 2; v++) {
                     vi sum = add_quad(format, quad, sums[t][v], weights[v], inputs);
                     KEEP_IN_REGISTER(sum);

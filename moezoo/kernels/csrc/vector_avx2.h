@@ -23,6 +23,10 @@ INLINE vf vf_load_fp8(const uint8_t *p) {
     return _mm256_cvtph_ps(shifted & _mm_set1_epi16((short)0xbfff));
 }
 
+INLINE vi vi_fp8_as_f16(const uint8_t *p) {
+    return (vi)((vi16)_mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)p)), 7) & (short)0xbfff);
+}
+
 INLINE void vi_store_i8(int8_t *p, vi v) {
     const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
     _mm_storel_epi64((void *)p, _mm_packs_epi16(words, words));

@@ -1,8 +1,8 @@
-/* AVX-512 F, BW and VL, with or without VNNI: 32 registers of 512 bits. */
+/* AVX-512 F, BW and VL, with or without VNNI and BF16: 32 registers of 512 bits. */
 #pragma once
 #include <immintrin.h>
 #define LANES 16
-#define FLOAT_TOKENS 12 /* 24 sums, 2 weights, 1 input */
+#define FLOAT_TOKENS 10 /* 20 sums, 2 weights, 1 input; with 12 the tokens' addresses spill */
 #define INT_TOKENS 6    /* 12 integer and 12 float sums, 2 weights, 1 input, and constants */
 #define DOT_TOKENS 6    /* 24 sums, 4 weights, 1 input */
 #include "vector_types.h"
@@ -24,9 +24,18 @@ INLINE vf vf_load_fp8(const uint8_t *p) {
     return _mm512_cvtph_ps(shifted & _mm256_set1_epi16((short)0xbfff));
 }
 
+INLINE vi vi_fp8_as_f16(const uint8_t *p) {
+    return (vi)((vi16)_mm512_slli_epi16(_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)p)), 7) & (short)0xbfff);
+}
+
 #ifdef __AVX512VNNI__
 #define HAS_BYTE_DOT
 INLINE vi vi_byte_dot(vi sum, vi u, vi s) { return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)u, (__m512i)s); }
+#endif
+
+#ifdef __AVX512BF16__
+#define HAS_PAIR_DOT
+INLINE vf vf_pair_dot(vf sum, vi a, vi b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 #endif
 
 INLINE void vf_sum4(float *out, const vf v[4]) {

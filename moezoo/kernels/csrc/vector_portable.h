@@ -47,6 +47,12 @@ INLINE vf vf_load_fp8(const uint8_t *p) {
     return vf_load_f16((const uint8_t *)halves);
 }
 
+INLINE vi vi_fp8_as_f16(const uint8_t *p) {
+    vu16 halves = {0};
+    for (int i = 0; i < 8; i++) halves[i] = (uint16_t)((p[i] & 0x80) << 8 | (p[i] & 0x7f) << 7);
+    return (vi)halves;
+}
+
 INLINE void vi_store_i8(int8_t *p, vi v) {
     for (int i = 0; i < 4; i++) p[i] = (int8_t)v[i];
 }

@@ -1,0 +1,48 @@
+"""The rows that `inspect` and `bench` print for people."""
+
+from typing import Any
+
+from moezoo.loaders.memory import gibibytes
+
+
+def inspect_rows(facts: dict[str, Any]) -> list[tuple[str, Any]]:
+    verdicts = {True: "fits", False: "does not fit (a converted copy still runs, from disk)", None: ""}
+    formats = ", ".join(f"{_count(count)} in {format}" for format, count in facts["stored_formats"].items())
+    return [
+        ("model type", facts["model_type"]),
+        ("size", f"{facts['layers']} layers, width {facts['hidden_size']:,}, vocabulary {facts['vocab_size']:,}"),
+        *(("layers", f"{count} x {kind}") for kind, count in facts["layer_kinds"].items()),
+        ("parameters", f"{facts['total_parameters']:,} in all, {facts['active_parameters']:,} active"),
+        ("stored", formats + ("" if facts["headers_checked"] else " (going by the config; the weights are not here)")),
+        ("cache", f"{facts['cache_bytes_per_token']:,} bytes a token"),
+        ("free memory", "unknown" if facts["available_bytes"] is None else gibibytes(facts["available_bytes"])),
+        *(
+            (label, f"{gibibytes(size):>11}  {verdicts[facts['fits'][label]]}")
+            for label, size in facts["memory_bytes"].items()
+        ),
+    ]
+
+
+def bench_rows(facts: dict[str, Any]) -> list[tuple[str, Any]]:
+    def speed(work: str, tokens: str) -> str:
+        low, high = facts[f"{work}_range"]
+        return (
+            f"{facts[f'{work}_tokens_per_second']:.1f} tokens/s ({low:.1f} to {high:.1f}) over {facts[tokens]} tokens"
+        )
+
+    rows = [
+        ("machine", f"{facts['cpu']}, {facts['isa'] or 'torch backend'}, {facts['threads']} threads"),
+        ("prefill", speed("prefill", "prompt_tokens")),
+        ("decode", speed("decode", "new_tokens")),
+        ("peak memory", gibibytes(facts["peak_memory_bytes"])),
+    ]
+    if bandwidth := facts["memory_bandwidth_bytes_per_second"]:
+        share, weights = facts["decode_share_of_bandwidth"], facts["weight_bytes_per_token"]
+        rows.append(
+            ("bandwidth", f"decode uses {share:.0%} of {bandwidth / 1e9:.1f} GB/s, at {weights / 1e6:,.0f} MB a token")
+        )
+    return rows
+
+
+def _count(count: int) -> str:
+    return f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.1f} M" if count >= 1e6 else f"{count:,}"

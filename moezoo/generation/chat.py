@@ -1,0 +1,129 @@
+"""Text in and out: the tokenizer, streaming, and a conversation that keeps its cache."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedConfig, TextStreamer
+
+from moezoo.errors import CheckpointError
+from moezoo.generation.replies import Piece, Reply, ReplyParser
+
+HARMONY_MARKS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"}
+GLM_MARKS = {f"<{slash}{tag}>" for slash in ("", "/") for tag in ("think", "tool_call", "arg_key", "arg_value")}
+
+
+def load_tokenizer(folder: Path) -> Any:
+    # GPT-OSS's original/ folder relies on its parent's tokenizer.
+    homes = [folder, folder.parent] if folder.name == "original" else [folder]
+    home = next(
+        (
+            home
+            for home in homes
+            if any((home / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+        ),
+        None,
+    )
+    if home is None:
+        raise CheckpointError(
+            f"{folder} has no tokenizer (tokenizer.json), which text needs; copy the model's own there"
+        )
+    try:
+        # A blank config: ours may be in a form that transformers rejects, and the tokenizer names its own class.
+        return AutoTokenizer.from_pretrained(
+            home, config=PreTrainedConfig(), trust_remote_code=False, local_files_only=True
+        )
+    except Exception as error:  # the Rust library raises a bare Exception
+        raise CheckpointError(
+            f"the tokenizer in {home} cannot be read: {' '.join(str(error).split())[:200]}"
+        ) from error
+
+
+def chat_prompt(tokenizer: Any, messages: list[dict[str, str]]) -> str:
+    if not tokenizer.chat_template:
+        raise ValueError("this model has no chat template; use `moezoo generate --raw`")
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # a template may raise anything
+        raise CheckpointError(f"the model's chat template failed: {error}") from error
+
+
+def encode(tokenizer: Any, text: str, add_special_tokens: bool) -> Tensor:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("the prompt is not valid UTF-8 text") from None
+    ids = tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"]
+    if not ids:
+        raise ValueError("the prompt is empty")
+    return torch.tensor([ids])
+
+
+class ReplyStreamer(TextStreamer):
+    """Sends the reply's pieces to `show` as they are generated. Without a parser, all text is content."""
+
+    def __init__(self, tokenizer: Any, parser: ReplyParser | None, show: Callable[[Piece], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
+        self.parser, self.show = parser, show
+        marks = HARMONY_MARKS | GLM_MARKS if parser else set()
+        self.hidden = {
+            i for i, token in tokenizer.added_tokens_decoder.items() if token.special and token.content not in marks
+        }
+
+    def put(self, value: Tensor) -> None:
+        if self.next_tokens_are_prompt or int(value) not in self.hidden:
+            super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        if self.parser is None:
+            self.show(Piece("content", text))
+            return
+        for piece in self.parser.feed(text) + (self.parser.finish() if stream_end else []):
+            self.show(piece)
+
+
+class Conversation:
+    """Each turn feeds only what the cache lacks.
+
+    Templates rewrite the last reply (they drop its reasoning), so the cache records each reply, to take it back.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any, system: str | None = None) -> None:
+        self.model, self.tokenizer, self.cache = model, tokenizer, model.new_cache()
+        self.messages = [] if system is None else [{"role": "system", "content": system}]
+        self.reused_tokens = 0  # in the last turn
+
+    def say(self, text: str, show: Callable[[Piece], None], **options: Any) -> Reply:
+        """`options` go to `generate`. If interrupted, the conversation keeps the reply so far."""
+        messages = [*self.messages, {"role": "user", "content": text}]
+        prompt = chat_prompt(self.tokenizer, messages)
+        ids = encode(self.tokenizer, prompt, add_special_tokens=False)
+        parser = ReplyParser(prompt=prompt)
+        streamer = ReplyStreamer(self.tokenizer, parser, show)
+        try:
+            self.cache.rewind(min(_common_length(self.cache.token_ids, ids), ids.shape[1] - 1))
+            self.cache.stop_recording()
+            self.reused_tokens = self.cache.length
+            # The next prompt will agree with this one up to where the template opens a reply.
+            later = chat_prompt(self.tokenizer, [*messages, {"role": "assistant", "content": "."}, messages[-1]])
+            lasting = min(
+                _common_length(encode(self.tokenizer, later, add_special_tokens=False), ids), ids.shape[1] - 1
+            )
+            if lasting > self.cache.length:
+                with torch.no_grad():
+                    self.model(ids[:, self.cache.length : lasting], cache=self.cache, logits_to_keep=1)
+            self.cache.activate_past_recording()
+            self.model.generate(
+                ids, attention_mask=torch.ones_like(ids), cache=self.cache, streamer=streamer, **options
+            )
+        finally:
+            if parser.reply.content or parser.reply.reasoning or parser.reply.tool_calls:
+                self.messages = [*messages, {"role": "assistant", "content": parser.reply.content}]
+        return parser.reply
+
+
+def _common_length(a: Tensor, b: Tensor) -> int:
+    shared = min(a.numel(), b.numel())
+    return int((a.flatten()[:shared].cpu() == b.flatten()[:shared]).cumprod(0).sum())

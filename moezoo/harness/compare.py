@@ -1,0 +1,190 @@
+"""Checks one block of the model against its trace through the reference.
+
+Each part's output is compared with the reference's and then replaced by it, so every part gets the reference's input
+and an error stays where it was made.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from moezoo.harness.reference import CHOOSERS, PARTS, Trace
+from moezoo.harness.report import Check
+from moezoo.kernels.native import Kernels
+from moezoo.layers.base import Layer
+from moezoo.layers.lowering import lower
+from moezoo.layers.step import Step
+
+EXACT_TOLERANCE = 3e-4  # float32 sums in another order differ by about 1e-6
+ROUNDING_TOLERANCE = 0.06  # inputs rounded to 8 bits leave about 0.01
+MIXERS, FEED_FORWARDS = ("self_attn", "mamba"), ("mlp.experts", "mlp.shared_experts", "mlp")
+READ_THE_RESIDUAL = ("hc_attn", "input_layernorm", "hc_ffn", "post_attention_layernorm")
+PADDING = 3
+DECODED = 4  # the last tokens are also fed one at a time
+
+
+def relative_error(ours: Tensor, theirs: Tensor, exact: bool = True) -> float:
+    """Over all values. An exact check takes the worst token, so a fault in a rarely used expert is not averaged away."""
+    if not isinstance(ours, Tensor) or ours.numel() != theirs.numel():
+        return torch.inf
+    theirs = theirs.reshape(-1, theirs.shape[-1]).double()
+    errors, sizes = (ours.cpu().reshape(theirs.shape) - theirs).norm(dim=1), theirs.norm(dim=1)
+    if not exact:
+        return float(errors.norm() / sizes.norm().clamp(min=1e-30))
+    return float((errors / sizes.clamp(min=0.1 * float(sizes.median()) + 1e-30)).max())
+
+
+@contextmanager
+def exactly(network: nn.Module) -> Iterator[None]:
+    """The same instruction set, without rounding."""
+    rounding = {m: m.kernels for m in network.modules() if isinstance(m, Layer) and m.kernels and not m.kernels.exact}
+    exact = {kernels: Kernels(True, kernels.isa) for kernels in set(rounding.values())}
+    try:
+        for module, kernels in rounding.items():
+            module.kernels = exact[kernels]
+        yield
+    finally:
+        for module, kernels in rounding.items():
+            module.kernels = kernels
+
+
+class BlockChecker:
+    """Checks the blocks in order. A sparse layer may use an earlier one's selection, which is kept between calls."""
+
+    def __init__(self, decoder: Any, tokens: int, device: torch.device) -> None:
+        self.decoder, self.tokens, self.device, self.selection = decoder, tokens, device, None
+        self.rounds = decoder.kernels is not None and not decoder.kernels.exact
+
+    def step(self, start: int, stop: int, exact: bool = True) -> Step:
+        step = self.decoder.new_step(torch.arange(start, stop, device=self.device)[None], start)
+        step.cache_dtype = torch.float32 if exact else step.cache_dtype
+        step.selection = None if self.selection is None else self.selection[:, start:stop]
+        return step
+
+    def check(self, block: Any, name: str, trace: Trace) -> list[Check]:
+        if (chosen := trace.outputs.get("self_attn.indexer")) is not None:
+            self.selection = _causal(chosen).to(self.device)
+        with exactly(block):
+            checks, inputs = self.forced_pass(block, name, trace, exact=True)
+            for part, module in _parts(block, MIXERS):
+                checks += [
+                    Check(f"{name}.{part}", kind, error, EXACT_TOLERANCE)
+                    for kind, error in self.other_ways(block, module, inputs[part][0])
+                ]
+            for part, module in _parts(block, FEED_FORWARDS):
+                if part in inputs and not hasattr(module, "router"):  # one token takes other kernels than many
+                    last = [x[..., -1:, :].contiguous() for x in inputs[part]]
+                    error = relative_error(self.call_lowered(module, *last), module(*inputs[part])[..., -1:, :].cpu())
+                    checks.append(Check(f"{name}.{part}", "cached", error, EXACT_TOLERANCE))
+        if self.rounds:
+            checks += self.forced_pass(block, name, trace, exact=False)[0]
+        order = {f"{name}.{part}": index for index, part in enumerate(PARTS)}
+        return sorted(checks, key=lambda check: order.get(check.part, len(PARTS)))
+
+    def forced_pass(self, block: Any, name: str, trace: Trace, exact: bool) -> tuple[list[Check], dict[str, tuple]]:
+        checks, inputs = [], {}
+        kind, tolerance = ("exact", EXACT_TOLERANCE) if exact else ("rounding", ROUNDING_TOLERANCE)
+
+        def hook(part: str) -> Any:
+            def compare_and_replace(module: nn.Module, arguments: tuple, output: Any) -> Any:
+                inputs[part], theirs = arguments, trace.outputs[part]
+                if part in READ_THE_RESIDUAL:  # a fault in the residual belongs to the block
+                    output = module.forward(trace.inputs[part][0].to(self.device))
+                if part not in CHOOSERS:
+                    pairs = zip(output, theirs, strict=True) if isinstance(theirs, tuple) else [(output, theirs)]
+                    if exact or part not in READ_THE_RESIDUAL:
+                        error = _worst([relative_error(*pair, exact) for pair in pairs])
+                        checks.append(Check(f"{name}.{part}", kind, error, tolerance))
+                    if isinstance(theirs, tuple):
+                        return type(output)(*(x.to(self.device) for x in theirs))
+                    return theirs.to(self.device).reshape(arguments[0].shape).clone()
+                if exact:
+                    checks.extend(_choice_checks(f"{name}.{part}", output, theirs, trace.fragile[part]))
+                return tuple(x.to(self.device) for x in theirs) if part == "mlp.router" else self.selection
+
+            return compare_and_replace
+
+        with ExitStack() as hooks:
+            for part, module in _parts(block, tuple(trace.outputs)):
+                hooks.enter_context(module.register_forward_hook(hook(part)))
+            out = block(trace.block_input.to(self.device).clone(), self.step(0, self.tokens, exact), block.new_cache())
+        if exact:  # what is left is the block's own: residuals, multipliers, hyper-connections
+            checks.append(Check(name, kind, relative_error(out, trace.block_output), tolerance))
+        return checks, inputs
+
+    def other_ways(self, block: Any, mixer: nn.Module, x: Tensor) -> Iterator[tuple[str, float]]:
+        """The mixer against itself in one pass: on a warm cache, token by token, and in a padded batch."""
+
+        def keeping_selection(step: Step, call: Any, x: Tensor, cache: Any) -> Tensor:
+            indexer, selection = getattr(mixer, "indexer", None), step.selection
+            with ExitStack() as hooks:
+                if indexer is not None and selection is not None:  # a near tie may fall the other way in another shape
+                    hooks.enter_context(indexer.register_forward_hook(lambda *_: selection))
+                return call(x, step, cache)
+
+        whole = keeping_selection(self.step(0, self.tokens), mixer, x, block.new_cache()).cpu()
+        cuts = sorted({0, self.tokens // 3, *range(max(0, self.tokens - DECODED), self.tokens + 1)})
+        cache, errors = block.new_cache(), {"split": [0.0], "cached": [0.0]}
+        for start, stop in zip(cuts, cuts[1:], strict=False):
+            single = stop - start == 1
+            call = (lambda *inputs: self.call_lowered(mixer, *inputs)) if single else mixer
+            out = keeping_selection(self.step(start, stop), call, x[:, start:stop].contiguous(), cache)
+            errors["cached" if single else "split"].append(relative_error(out, whole[:, start:stop]))
+            for state in cache.values():
+                state.settle(stop, recording=False)
+        yield from ((kind, _worst(values)) for kind, values in errors.items())
+
+        # Row 0 is padded on the left and row 1 on the right.
+        slots = torch.arange(self.tokens + PADDING, device=self.device)
+        mask = torch.stack([slots >= PADDING, slots < self.tokens])
+        step = self.decoder.new_step((mask.cumsum(1) - 1).clamp(min=0), 0, mask)
+        step.cache_dtype = torch.float32
+        if (kept := self.selection) is not None:
+            moved = pad(torch.where(kept >= 0, kept + PADDING, -1), (0, 0, PADDING, 0), value=-1)
+            step.selection = torch.cat([moved, pad(kept, (0, 0, 0, PADDING), value=-1)])
+        batch = torch.cat([pad(x, (0, 0, PADDING, 0), value=1.0), pad(x, (0, 0, 0, PADDING), value=1.0)])
+        out = keeping_selection(step, mixer, batch, block.new_cache())
+        yield "padded", relative_error(out[mask], whole.repeat(2, 1, 1))
+
+    def call_lowered(self, module: nn.Module, *inputs: Any) -> Tensor:
+        """As a decode step calls it."""
+        if self.decoder.kernels is None or self.device.type != "cpu":
+            return module(*inputs)
+        return torch.from_numpy(lower(module)(*(x.numpy() if isinstance(x, Tensor) else x for x in inputs)))
+
+
+def _parts(block: nn.Module, names: tuple[str, ...]) -> list[tuple[str, nn.Module]]:
+    return [(name, module) for name, module in block.named_modules() if name in names]
+
+
+def _worst(errors: list[float]) -> float:
+    return float(torch.tensor(errors, dtype=torch.float64).max())  # unlike Python's max, it keeps a NaN
+
+
+def _causal(selection: Tensor) -> Tensor:
+    slots = torch.arange(selection.shape[1])[:, None]
+    return selection.int().masked_fill((selection > slots) | (selection < 0), -1)
+
+
+def _choice_checks(name: str, ours: Any, theirs: Any, fragile: Tensor) -> list[Check]:
+    """The error of a choice is the share of tokens that chose otherwise without the excuse of a near tie."""
+    is_router, tokens = isinstance(theirs, tuple), len(fragile)
+    if is_router:
+        size = int(max(ours[0].max(), theirs[0].max())) + 1
+        chosen, weights = ([torch.zeros(tokens, size).scatter(1, ids.cpu().long(), values) for ids, values in pairs] for pairs in (
+            [(side[0], torch.ones(side[0].shape)) for side in (ours, theirs)],
+            [(side[0], side[1].cpu().float()) for side in (ours, theirs)],
+        ))  # fmt: skip
+    else:
+        everything = torch.arange(tokens).expand(1, tokens, tokens)
+        sides = (_causal(everything if side is None else side.cpu())[0].long() + 1 for side in (ours, theirs))
+        chosen = [torch.zeros(tokens, tokens + 1).scatter(1, side, 1.0)[:, 1:] for side in sides]
+    differs = (chosen[0] != chosen[1]).any(1)
+    checks = [Check(name, "choice", float((differs & ~fragile).float().mean()), 0.0, int((differs & fragile).sum()))]
+    if is_router and not differs.all():
+        checks.append(Check(name, "exact", relative_error(weights[0][~differs], weights[1][~differs]), EXACT_TOLERANCE))
+    return checks

@@ -1,0 +1,271 @@
+"""The reference model, run with one layer's weights in memory at a time, and one expert's."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from moezoo.harness.weights import Weights
+from moezoo.layers import Experts
+from moezoo.loaders.plan import build
+
+# The parts of a block that are compared, under our names.
+PARTS = (
+    "hc_attn", "input_layernorm", "self_attn.indexer", "self_attn", "mamba", "hc_ffn", "post_attention_layernorm",
+    "mlp.router", "mlp.experts", "mlp.shared_experts", "mlp",
+)  # fmt: skip
+CHOOSERS = ("self_attn.indexer", "mlp.router")
+NEAR_TIE = 1e-4  # a gap between two scores, relative to the largest
+BAND_ROWS = 4096  # of the head, held at a time
+# From the names in transformers' modules to ours.
+RENAMES = [
+    ("block_sparse_moe", "mlp"), ("feed_forward", "mlp"), ("pre_ff_layernorm", "post_attention_layernorm"),
+    ("gate.e_score_correction_bias", "router.selection_bias"), ("mlp.gate", "mlp.router"), ("forget_gate.", ""),
+    ("attn_hc", "hc_attn"), ("ffn_hc", "hc_ffn"), ("fn", "fn.weight"),
+    ("index_kpool_compress_gate", "pool_gate.weight"), ("index_kpool_compress_ape", "pool_bias"),
+]  # fmt: skip
+
+
+@dataclass
+class Trace:
+    """One block's pass through the reference."""
+
+    block_input: Tensor
+    block_output: Any = None
+    inputs: dict[str, tuple] = field(default_factory=dict)  # by part
+    outputs: dict[str, Any] = field(default_factory=dict)  # by part; a router's is (ids, weights)
+    fragile: dict[str, Tensor] = field(default_factory=dict)  # by chooser: the tokens whose choice is nearly tied
+
+
+class Reference:
+    """Our torch backend. `StockReference` adapts the same procedure to transformers' modules."""
+
+    description = "moezoo's torch backend in float32 (transformers lacks this family)"
+
+    def __init__(self, weights: Weights, config: Any) -> None:
+        self.weights, self.config = weights, config
+        self.model: Any = build(weights.checkpoint.family, config, weights.checkpoint.folder)
+        self.decoder = self.model.model
+
+    def our_name(self, name: str) -> str:
+        return name
+
+    def final_norm(self) -> nn.Module:
+        return self.decoder.norm
+
+    def logits(self, ids: Tensor) -> Tensor:
+        step = self.decoder.new_step(torch.arange(ids.shape[1])[None])
+        return self.head(self.decoder(self.embed(ids), step, None) * self.model.lm_head.scale)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        rows = self.weights.items["model.embed_tokens.weight"].shape[0]
+        table = partial(self.weights.get, "model.embed_tokens.weight")
+        embeddings = torch.empty(*ids.shape, self.weights.network.lm_head.shape[1])
+        for band in torch.arange(rows).split(BAND_ROWS):
+            inside = (ids >= band[0]) & (ids <= band[-1])
+            if inside.any():
+                embeddings[inside] = table(rows=band)[ids[inside] - band[0]]
+        return embeddings
+
+    def head(self, hidden: Tensor) -> Tensor:
+        bands = torch.arange(self.weights.network.lm_head.shape[0]).split(BAND_ROWS)
+        return torch.cat([hidden @ self.weights.get("lm_head.weight", rows=band).T for band in bands], -1)
+
+    def fill(self, module: nn.Module, prefix: str) -> None:
+        """Loads the module's weights, except its experts'."""
+        for path, child in module.named_modules():
+            if path.rpartition(".")[2] == "experts":
+                child.forward = partial(self.run_experts, child, f"{prefix}.{self.our_name(path)}")  # type: ignore[method-assign]
+            elif ".experts." not in f".{path}":
+                for attribute, tensor in (child._parameters | child._buffers).items():
+                    if tensor is not None and attribute not in child._non_persistent_buffers_set:
+                        value = self.tensor(f"{prefix}.{self.our_name(f'{path}.{attribute}'.lstrip('.'))}")
+                        setattr(child, attribute, nn.Parameter(value) if attribute in child._parameters else value)
+
+    def tensor(self, name: str) -> Tensor:
+        return self.weights.get(name)
+
+    def run_experts(self, module: Any, path: str, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        out = torch.zeros_like(x)
+        for expert in ids.unique().tolist():
+            names = (f"{matrix}_proj.{tensor}" for matrix in ("gate", "up", "down") for tensor in ("weight", "bias"))
+            tensors = {
+                name: self.weights.get(f"{path}.{name}", expert)[None]
+                for name in names
+                if f"{path}.{name}" in self.weights.items
+            }
+            tokens, slots = torch.where(ids == expert)
+            only = torch.zeros(len(tokens), 1, dtype=torch.long)
+            out.index_add_(0, tokens, self.lone_expert(module, tensors)(x[tokens], only, weights[tokens, slots, None]))
+        return out
+
+    def lone_expert(self, module: Any, tensors: dict[str, Tensor]) -> Callable[..., Tensor]:
+        _, inner, width = module.gate_proj.shape
+        with torch.device("meta"):
+            lone = Experts(1, width, inner, bias="down_proj.bias" in tensors, activation=module.activation)
+        lone.load_state_dict(tensors, assign=True)
+        return lone
+
+    def part_output(self, part: str, output: Any) -> Any:
+        return output
+
+    def run(
+        self, ids: Tensor, around: Callable[[str], Any], inspect: Callable[[int, Trace], None]
+    ) -> tuple[Tensor, Trace]:
+        """Returns the logits, and the trace of the final norm.
+
+        `around(name)` is a context that is open while the module of that name runs and `inspect` sees its trace.
+        """
+        with ExitStack() as hooks:
+            for index, block in enumerate(self.decoder.layers):
+                self._watch(block, f"model.layers.{index}", hooks, around, partial(inspect, index))
+            traces: list[Trace] = []
+            self._watch(self.final_norm(), "model.norm", hooks, around, traces.append)
+            self.embed = _inside(self.embed, partial(around, "model.embed_tokens"))  # type: ignore[method-assign]
+            self.head = _inside(self.head, partial(around, "lm_head"))  # type: ignore[method-assign]
+            return self.logits(ids), traces[0]
+
+    def _watch(
+        self, module: nn.Module, name: str, hooks: ExitStack, around: Any, inspect: Callable[[Trace], None]
+    ) -> None:
+        forward = module.forward
+
+        def traced(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+            trace = Trace(x)
+            with around(name), ExitStack() as part_hooks:
+                self.fill(module, name)
+                for path, child in module.named_modules():
+                    if (part := self.our_name(path)) in PARTS:
+                        part_hooks.enter_context(self._recording(child, part, trace))
+                out = forward(x, *args, **kwargs)
+                trace.block_output = out[0] if isinstance(out, tuple) else out
+                for parameter_owner in module.modules():
+                    _release(parameter_owner)
+                inspect(trace)
+            return out
+
+        module.forward = traced  # type: ignore[method-assign]
+        hooks.callback(delattr, module, "forward")
+
+    @contextmanager
+    def _recording(self, module: nn.Module, part: str, trace: Trace) -> Iterator[None]:
+        ties = NearTies(trace.block_input.shape[1])
+
+        def after(_: Any, inputs: tuple, output: Any) -> None:
+            if part in CHOOSERS:
+                ties.__exit__(None, None, None)
+                trace.fragile[part] = ties.tokens
+            trace.inputs[part], trace.outputs[part] = inputs, self.part_output(part, output)
+
+        def before(*_: Any) -> None:
+            if part in CHOOSERS:
+                ties.__enter__()
+
+        with module.register_forward_pre_hook(before), module.register_forward_hook(after, always_call=True):
+            yield
+
+
+class StockReference(Reference):
+    description = f"transformers {transformers.__version__} in float32"
+
+    def __init__(self, weights: Weights, config: Any) -> None:
+        self.weights, self.config = weights, copy.deepcopy(config)
+        vars(self.config).pop("quantization_config", None)
+        auto = (
+            transformers.AutoModelForImageTextToText
+            if hasattr(config, "vision_config")
+            else transformers.AutoModelForCausalLM
+        )
+        # Parameters go to the meta device as they are made. Buffers stay real, since they are computed, not loaded.
+        hook = nn.modules.module.register_module_parameter_registration_hook(
+            lambda module, name, p: p if p is None or p.is_meta else nn.Parameter(p.to("meta"))
+        )
+        with hook, torch.random.fork_rng(devices=[]):
+            self.model = auto.from_config(
+                self.config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+            )
+        self.decoder = getattr(self.model.model, "language_model", self.model.model)
+        self.model.eval()
+        self.model.lm_head.forward = lambda hidden: self.head(hidden)
+        self.decoder.embed_tokens.forward = lambda ids: self.embed(ids)
+        text = config.get_text_config()
+        for name, module in self.decoder.named_modules():
+            if name.endswith("_a_layernorm"):  # transformers fixes it at 1e-6 whatever the config says
+                module.variance_epsilon = getattr(text, "latent_norm_eps", text.rms_norm_eps)
+
+    def our_name(self, name: str) -> str:
+        name = f".{name}."
+        for theirs, ours in RENAMES:
+            name = name.replace(f".{theirs.rstrip('.')}.", f".{ours}." if ours else ".")
+        return name[1:-1]
+
+    def final_norm(self) -> nn.Module:
+        return getattr(self.decoder, "final_layernorm", None) or self.decoder.norm
+
+    def logits(self, ids: Tensor) -> Tensor:
+        return self.model(ids, attention_mask=torch.ones_like(ids), use_cache=False, output_router_logits=False).logits
+
+    def tensor(self, name: str) -> Tensor:
+        if name.endswith("self_attn.conv1d.weight"):  # KDA's three convolutions in one
+            return torch.cat([self.weights.get(name.replace("conv1d", f"{part}_conv1d")) for part in "qkv"])
+        return self.weights.get(name)
+
+    def lone_expert(self, module: Any, tensors: dict[str, Tensor]) -> Callable[..., Tensor]:
+        lone = copy.copy(module)
+        lone._parameters, lone.num_experts = {}, 1
+        for kind, suffix in (("weight", ""), ("bias", "_bias")):
+            if f"down_proj.{kind}" in tensors:
+                pair = [tensors[f"gate_proj.{kind}"], tensors[f"up_proj.{kind}"]]
+                joined = torch.cat(pair, 1) if module.is_concatenated else torch.stack(pair, 2).flatten(1, 2)
+                for name, value in (("gate_up_proj", joined), ("down_proj", tensors[f"down_proj.{kind}"])):
+                    lone._parameters[name + suffix] = value.mT if kind == "weight" and module.is_transposed else value
+        return partial(type(module).forward, lone)
+
+    def part_output(self, part: str, output: Any) -> Any:
+        if part == "mlp.router" and output is not None:
+            return output[2], output[1]  # after the logits come the weights, then the ids
+        return output[0] if isinstance(output, tuple) and not part.startswith("hc_") else output
+
+
+class NearTies(TorchFunctionMode):
+    """Watches a chooser rank its candidates, and marks the tokens for which the last one in barely beat the first out."""
+
+    def __init__(self, tokens: int) -> None:
+        super().__init__()
+        self.tokens = torch.zeros(tokens, dtype=torch.bool)
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if name in ("topk", "argsort") and args[0].numel() == len(self.tokens) * args[0].shape[-1]:
+            scores = args[0].reshape(len(self.tokens), -1).sort(descending=True).values
+            kept = result.values.shape[-1] if name == "topk" else None
+            gaps = (scores[:, :-1] - scores[:, 1:])[:, slice(None) if kept is None else slice(kept - 1, kept)]
+            largest = scores.masked_fill(scores < -1e30, 0).abs().amax(1, keepdim=True)
+            self.tokens |= (gaps <= NEAR_TIE * largest).any(1)
+        return result
+
+
+def make_reference(weights: Weights, config: Any) -> Reference:
+    known = config.model_type in transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES
+    return (StockReference if known else Reference)(weights, config)
+
+
+def _inside(function: Callable[[Tensor], Tensor], context: Callable[[], Any]) -> Callable[[Tensor], Tensor]:
+    def call(x: Tensor) -> Tensor:
+        with context():
+            return function(x)
+
+    return call
+
+
+def _release(module: nn.Module) -> None:
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            module._parameters[name] = nn.Parameter(parameter.to("meta"))

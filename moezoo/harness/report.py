@@ -1,0 +1,143 @@
+"""What `verify` found, as data, text, JSON and a notebook display."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from moezoo.generation.display import html_table
+from moezoo.harness.plots import figure_html, new_figure
+
+LAYER = re.compile(r"(?<=^model\.layers\.)\d+")
+
+
+@dataclass
+class Check:
+    part: str  # a module's name
+    kind: str  # "exact", "choice", "weights", "rounding", "cached", "split" or "padded": docs/verify.md
+    error: float
+    tolerance: float
+    near_ties: int = 0  # tokens whose choice differed where the reference's was nearly tied
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance  # false for NaN
+
+
+@dataclass
+class Quality:
+    """How one set of predictions departs from another, over a text."""
+
+    mean_kl: float
+    top_token_agreement: float
+    perplexity: float
+    reference_perplexity: float
+
+    @staticmethod
+    def of(logits: Tensor, reference: Tensor, ids: Tensor) -> "Quality":
+        """logits and reference [token, vocabulary], ids [token]"""
+        ours, theirs = logits.log_softmax(-1), reference.log_softmax(-1)
+        kl = (theirs.exp() * (theirs - ours)).sum(-1).mean()
+        agreement = (ours.argmax(-1) == theirs.argmax(-1)).float().mean()
+        perplexities = (float((-x[:-1].gather(1, ids[1:, None]).double().mean()).exp()) for x in (ours, theirs))
+        return Quality(max(float(kl), 0.0), float(agreement), *perplexities)
+
+    def __str__(self) -> str:
+        return (
+            f"KL {self.mean_kl:.2g}, same top token {self.top_token_agreement:.1%}, "
+            f"perplexity {self.perplexity:.4g} against {self.reference_perplexity:.4g}"
+        )
+
+
+@dataclass(repr=False)
+class Report:
+    model: str
+    reference: str  # what computed the right answers
+    tokens: int
+    checks: list[Check]  # in the order in which the parts run
+    quality: Quality  # the whole model as it runs, against the reference with its own weights
+    quantization_loss: Quality | None  # the reference with the model's weights, against the same
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return self.first_divergence is None
+
+    @property
+    def first_divergence(self) -> str | None:
+        return next((check.part for check in self.checks if not check.ok), None)
+
+    @property
+    def near_ties(self) -> int:
+        return sum(check.near_ties for check in self.checks)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Valid JSON once dumped: a number that is not finite becomes None."""
+        fields = asdict(self, dict_factory=lambda pairs: {k: None if _not_finite(v) else v for k, v in pairs})
+        fields["checks"] = [row | {"ok": check.ok} for row, check in zip(fields["checks"], self.checks, strict=True)]
+        return dict(ok=self.ok, first_divergence=self.first_divergence, near_ties=self.near_ties) | fields
+
+    def plot(self) -> Any:
+        """A matplotlib figure of each kind of part's error, layer by layer."""
+        figure, axes = new_figure(8.5, 4)
+        lines = defaultdict[tuple[str, str], list[tuple[int, float]]](list)
+        for check in self.checks:
+            if (layer := LAYER.search(check.part)) and check.kind in ("exact", "rounding"):
+                name = check.part[layer.end() + 1 :] or "block"
+                if check.error != 0 and "layernorm" not in name or not check.ok:
+                    lines[name, check.kind].append(
+                        (int(layer.group()), min(1e3, check.error) if check.error > 0 else 1e3)
+                    )
+        colours = {name: f"C{index}" for index, name in enumerate(dict.fromkeys(name for name, _ in lines))}
+        for (name, kind), points in lines.items():
+            style = "o-" if kind == "exact" else "s--"
+            axes.plot(*zip(*points, strict=True), style, color=colours[name], markersize=3, label=f"{name}, {kind}")
+        for kind, tolerance in {c.kind: c.tolerance for c in self.checks if c.kind in ("exact", "rounding")}.items():
+            axes.axhline(
+                tolerance,
+                color="black",
+                linestyle=":" if kind == "exact" else "-.",
+                linewidth=1,
+                label=f"{kind} tolerance",
+            )
+        axes.set(xlabel="layer", ylabel="relative error", yscale="log", title="Error by layer")
+        figure.legend(loc="outside right center", fontsize=8, frameon=False)
+        return figure
+
+    def _summary(self) -> list[tuple[str, str]]:
+        verdict = "passed" if self.ok else f"FAILED: the first divergence is {self.first_divergence}"
+        rows = [("model", self.model), ("reference", self.reference), ("tokens", str(self.tokens))]
+        rows.append(("near ties", f"{self.near_ties} (choices that flipped on a near tie; not faults)"))
+        rows.append(("end to end", str(self.quality)))
+        rows += [("quantising", str(self.quantization_loss))] if self.quantization_loss else []
+        return [*rows, *(("note", note) for note in self.notes), ("result", verdict)]
+
+    def _table(self) -> list[tuple[str, ...]]:
+        """One row for each kind of part and check: its first failure, or else its worst layer."""
+        groups = defaultdict[tuple[str, str], list[Check]](list)
+        for check in self.checks:
+            groups[LAYER.sub("*", check.part), check.kind].append(check)
+        rows: list[tuple[str, ...]] = [("part", "check", "error", "tolerance", "result")]
+        for (part, kind), checks in groups.items():
+            failed = [check for check in checks if not check.ok]
+            shown = failed[0] if failed else max(checks, key=lambda check: check.error)
+            result = f"FAILED in {len(failed)} of {len(checks)}" if failed else "ok"
+            rows.append((shown.part if failed else part, kind, f"{shown.error:.1e}", f"{shown.tolerance:.0e}", result))
+        return rows
+
+    def __repr__(self) -> str:
+        rows = self._table()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+        return "\n".join([*table, "", *(f"{name:11} {value}" for name, value in self._summary())])
+
+    def _repr_html_(self) -> str:
+        header, *rows = self._table()
+        return html_table(self._summary()) + html_table(rows, header) + figure_html(self.plot)
+
+
+def _not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)

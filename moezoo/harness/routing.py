@@ -1,0 +1,113 @@
+"""Records which experts a model's routers choose."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moezoo.generation.display import html_table
+from moezoo.harness.plots import figure_html, new_figure, plain_text
+
+
+class Routing:
+    """Tokens are in the order in which they were fed: call by call, and row by row within a call."""
+
+    def __init__(self, expert_counts: dict[int, int]) -> None:
+        self._counts, self._tokens = expert_counts, list[Tensor]()
+        self._choices = defaultdict[int, list[tuple[Tensor, Tensor]]](list)
+
+    @property
+    def tokens(self) -> Tensor:
+        return torch.cat(self._tokens) if self._tokens else torch.empty(0, dtype=torch.long)
+
+    @property
+    def ids(self) -> dict[int, Tensor]:
+        """{layer: [token, top_k]}"""
+        return {layer: torch.cat([ids for ids, _ in calls]) for layer, calls in self._choices.items()}
+
+    @property
+    def weights(self) -> dict[int, Tensor]:
+        return {layer: torch.cat([weights for _, weights in calls]) for layer, calls in self._choices.items()}
+
+    def load(self) -> dict[int, Tensor]:
+        """{layer: how many tokens chose each expert}"""
+        if not self._choices:
+            raise ValueError("nothing was recorded; run the model inside the `with` block")
+        return {layer: ids.flatten().bincount(minlength=self._counts[layer]) for layer, ids in self.ids.items()}
+
+    def most_used(self, count: int) -> dict[int, list[int]]:
+        """{layer: ids}, the busiest first: a value for `from_pretrained(gpu_experts=...)`."""
+        if not isinstance(count, int) or count < 0:
+            raise ValueError(f"count must be a whole number from 0 up, not {count!r}")
+        return {
+            layer: load.argsort(descending=True, stable=True)[:count].tolist() for layer, load in self.load().items()
+        }
+
+    def plot_load(self) -> Any:
+        """A matplotlib figure of each expert's share of its layer's tokens."""
+        load, ids = self.load(), self.ids
+        figure, axes = new_figure(8, 1.6 + min(6, 0.14 * len(load)))
+        shares = torch.stack([100 * counts / len(ids[layer]) for layer, counts in load.items()])
+        figure.colorbar(
+            axes.imshow(shares, aspect="auto", cmap="Blues", vmin=0, interpolation="nearest"), label="% of tokens"
+        )
+        ticks = range(0, len(load), 1 + len(load) // 13)
+        axes.set_yticks(ticks, [list(load)[row] for row in ticks])
+        axes.set(xlabel="expert", ylabel="layer", title="Expert load")
+        return figure
+
+    def plot_tokens(self, layer: int | None = None, tokenizer: Any = None, limit: int = 64) -> Any:
+        """A matplotlib figure of the experts that the first `limit` tokens chose; by default in the middle layer."""
+        layers = list(self.load())
+        layer = layers[len(layers) // 2] if layer is None else layer
+        if layer not in layers:
+            raise ValueError(f"layer {layer} has no router; these have: {layers}")
+        ids = self.ids[layer][:limit]
+        grid = torch.zeros(len(ids), self._counts[layer]).scatter(1, ids, self.weights[layer][:limit])
+        figure, axes = new_figure(2.5 + 0.16 * len(ids), 4.5)
+        figure.colorbar(
+            axes.imshow(grid.T, aspect="auto", cmap="Blues", vmin=0, interpolation="nearest"), label="weight"
+        )
+        if len(self.tokens) == len(self.ids[layer]):  # not so after inputs_embeds
+            texts = [
+                str(token) if tokenizer is None else tokenizer.decode([token]) for token in self.tokens[:limit].tolist()
+            ]
+            axes.set_xticks(range(len(ids)), map(plain_text, texts), rotation=90, fontsize=8, parse_math=False)
+        axes.set(xlabel="token", ylabel="expert", title=f"Experts chosen in layer {layer}")
+        return figure
+
+    def __repr__(self) -> str:
+        return f"Routing({len(self._choices)} layers, {max(map(len, self.ids.values()), default=0)} tokens)"
+
+    def _repr_html_(self) -> str:
+        return html_table([[repr(self)]]) + (figure_html(self.plot_load) if self._choices else "")
+
+
+@contextmanager
+def record_routing(model: Any) -> Iterator[Routing]:
+    """Inside the block, every choice of the model's routers goes into the record. A user's own routers count too."""
+    layers = {index: block.mlp for index, block in enumerate(model.model.layers) if hasattr(block.mlp, "router")}
+    if not layers:
+        raise ValueError("this model has no routers to record")
+    config = model.config.get_text_config()
+    record = Routing(
+        {index: getattr(mlp.experts, "count", None) or config.num_local_experts for index, mlp in layers.items()}
+    )
+
+    def keep_choice(layer: int) -> Any:
+        return lambda _, __, out: record._choices[layer].append(
+            (out[0].to("cpu", torch.long, copy=True), out[1].detach().to("cpu", copy=True))
+        )
+
+    def keep_tokens(_: Any, inputs: tuple, options: dict) -> None:
+        if isinstance(ids := inputs[0] if inputs else options.get("input_ids"), Tensor):
+            record._tokens.append(ids.flatten().to("cpu", copy=True))
+
+    with ExitStack() as hooks:
+        hooks.enter_context(model.register_forward_pre_hook(keep_tokens, with_kwargs=True))
+        for index, mlp in layers.items():
+            hooks.enter_context(mlp.router.register_forward_hook(keep_choice(index)))
+        yield record

@@ -1,0 +1,181 @@
+"""`verify`: is this model right, and if not, where does it first go wrong? docs/verify.md explains the method."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers.utils.logging import is_progress_bar_enabled
+
+from moezoo.errors import CheckpointError
+from moezoo.generation import options
+from moezoo.generation.chat import load_tokenizer
+from moezoo.generation.inputs import checked_ids
+from moezoo.generation.model import CausalLM
+from moezoo.harness.compare import EXACT_TOLERANCE, ROUNDING_TOLERANCE, BlockChecker, exactly, relative_error
+from moezoo.harness.reference import PARTS, Trace, make_reference
+from moezoo.harness.report import Check, Quality, Report
+from moezoo.harness.subject import FolderSubject, Subject
+from moezoo.harness.weights import SubjectWeights, Weights
+from moezoo.layers.linear import scaled
+from moezoo.loaders.hub import locate
+from moezoo.loaders.plan import Checkpoint
+
+DEFAULT_TOKENS = 160  # more than GPT-OSS's window
+DEFAULT_TEXT = (
+    "The harbour town had two clocks, one on the customs house and one on the church, and for as long as anyone could "
+    "remember they had disagreed by four minutes. Fishermen kept to the first, because the tide tables were posted "
+    "beneath it, while the baker and the school kept to the second. When a railway was finally built along the coast, "
+    "the company sent an engineer to settle the matter. She spent a week measuring the sun at noon from the end of the "
+    "pier, and then announced that both clocks were wrong. The council thanked her, paid her bill, and voted to change "
+    "nothing. Visitors still miss their trains, and the cafe opposite the station has done very well out of it. Its "
+    "owner says that a town needs something harmless to argue about, or else people will start on things that matter. "
+    "Last spring she bought a third clock, hung it above the counter, and refused to tell anybody how she had set it."
+)
+
+
+def verify(
+    model_or_folder: Any,
+    reference: str | os.PathLike | None = None,
+    *,
+    text: str | None = None,
+    input_ids: Tensor | None = None,
+    tokens: int | None = None,
+    quantize: str | None = None,
+    backend: str | None = None,
+) -> Report:
+    """Compares a model with its reference, part by part.
+
+    Args:
+        model_or_folder: a loaded model, or a folder or Hub name, of which one layer is loaded at a time.
+        reference: the checkpoint that holds the right weights. By default the model's own.
+        text, input_ids: what to run. By default a paragraph of English, or random ids if there is no tokenizer.
+        tokens: how many tokens to use. A short text is repeated.
+        quantize, backend: as in `from_pretrained`, for a folder.
+    """
+    subject, config, folder = _subject(model_or_folder, quantize, backend)
+    checkpoint = Checkpoint(folder if reference is None else locate(reference, side_files=True))
+    if checkpoint.family.model_type != config.model_type and config.model_type:
+        raise ValueError(f"the model is {config.model_type}, but the reference is {checkpoint.family.model_type}")
+    if hasattr(config.get_text_config(), "latent_norm_eps"):
+        checkpoint.config.get_text_config().latent_norm_eps = config.get_text_config().latent_norm_eps
+    weights = SubjectWeights(checkpoint, subject)
+    shapes = [(len(net.model.layers), net.lm_head.shape) for net in (subject.network, weights.network)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"the model has (layers, head shape) {shapes[0]}, but the reference has {shapes[1]}")
+    ids, notes = _input(checkpoint.folder, weights.network.lm_head.shape[0], text, input_ids, tokens)
+    top_k = getattr(config.get_text_config(), "index_topk", None)
+    if top_k and ids.shape[1] <= top_k:
+        notes.append(f"the indexer selects every key up to {top_k} tokens; to test its choices, pass more tokens")
+    if any(item.format not in ("float32", "bfloat16", "float16") for item in weights.items.values()):
+        notes.append("the reference's files are quantised; moezoo dequantised them for it")
+
+    with torch.no_grad():
+        oracle = make_reference(weights, checkpoint.config)
+        run = _Run(subject, weights, ids)
+        with tqdm(
+            total=shapes[0][0], desc="Verifying", unit=" layers", disable=not is_progress_bar_enabled()
+        ) as run.bar:
+            fair_logits, norm_trace = oracle.run(ids, run.holding, run.check_block)
+        logits = run.finish(norm_trace, fair_logits)
+        true_logits, loss = fair_logits, None
+        if weights.substituted:
+            plain = make_reference(Weights(checkpoint), checkpoint.config)
+            true_logits, _ = plain.run(ids, lambda name: nullcontext(), lambda index, trace: None)
+            loss = Quality.of(fair_logits[0], true_logits[0], ids[0])
+    name = getattr(model_or_folder, "name_or_path", None) or os.fspath(model_or_folder)
+    quality = Quality.of(logits[0].cpu(), true_logits[0], ids[0])
+    return Report(name, f"{oracle.description}, on {checkpoint.folder}", ids.shape[1], run.checks, quality, loss, notes)
+
+
+class _Run:
+    """Follows the reference through its layers: checks each of the model's, and also lets the model run freely."""
+
+    def __init__(self, subject: Subject, weights: SubjectWeights, ids: Tensor) -> None:
+        self.subject, self.weights, self.decoder = subject, weights, subject.network.model
+        self.device = torch.device("cpu") if isinstance(subject, FolderSubject) else subject.network.device
+        self.ids, self.checks, self.bar = ids.to(self.device), list[Check](), None
+        self.checker = BlockChecker(self.decoder, ids.shape[1], self.device)
+        self.step = self.decoder.new_step(torch.arange(ids.shape[1], device=self.device)[None])
+
+    @contextmanager
+    def holding(self, name: str) -> Iterator[None]:
+        with self.subject.holding(name):
+            yield
+            if name == "model.embed_tokens":
+                self.x = self.decoder.enter(scaled(self.decoder.embed_tokens(self.ids), self.decoder.input_scale))
+
+    def weight_checks(self, owners: list[str]) -> list[Check]:
+        """The verdicts on quantised matrices since the last call: the worst for each of these parts."""
+        worst: dict[str, Check] = {}
+        for check in self.weights.checks.values():
+            owner = next((name for name in owners if f"{check.part}.".startswith(f"{name}.")), check.part)
+            if owner not in worst or not check.error / check.tolerance <= worst[owner].error / worst[owner].tolerance:
+                worst[owner] = Check(owner, check.kind, check.error, check.tolerance)
+        self.weights.checks.clear()
+        return list(worst.values())
+
+    def check_block(self, index: int, trace: Trace) -> None:
+        block, name = self.decoder.layers[index], f"model.layers.{index}"
+        order = ["model.embed_tokens", *(f"{name}.{part}" for part in PARTS), name]
+        checks = self.weight_checks(order) + self.checker.check(block, name, trace)
+        if index == 0:
+            checks.append(Check(order[0], "exact", relative_error(self.x, trace.block_input), EXACT_TOLERANCE))
+        self.checks += sorted(checks, key=lambda check: order.index(check.part))
+        self.x, self.last_output = block(self.x, self.step, block.new_cache()), trace.block_output
+        self.bar.update()
+
+    def finish(self, norm_trace: Trace, reference_logits: Tensor) -> Tensor:
+        """Checks the final norm and the head, and returns the logits of the free run."""
+        head, hidden = self.subject.network.lm_head, norm_trace.block_output
+        with self.subject.holding("model.norm"), self.subject.holding("lm_head"):
+            normed = self.decoder.norm(self.decoder.leave(self.last_output.to(self.device)))
+            self.checks.append(Check("model.norm", "exact", relative_error(normed, hidden), EXACT_TOLERANCE))
+            self.checks += self.weight_checks(["lm_head"])
+            with exactly(head):
+                error = relative_error(head(hidden.to(self.device)), reference_logits)
+            self.checks.append(Check("lm_head", "exact", error, EXACT_TOLERANCE))
+            if self.checker.rounds:
+                error = relative_error(head(hidden.to(self.device)), reference_logits, exact=False)
+                self.checks.append(Check("lm_head", "rounding", error, ROUNDING_TOLERANCE))
+            return head(self.decoder.norm(self.decoder.leave(self.x)))
+
+
+def _subject(model: Any, quantize: str | None, backend: str | None) -> tuple[Subject, Any, Path]:
+    if isinstance(model, CausalLM):
+        if quantize or backend or model.ranks:
+            raise ValueError("verify takes a loaded model as it is: without quantize, backend or expert_parallel")
+        return Subject(model), model.config, model.origin.folder
+    if not isinstance(model, str | os.PathLike):
+        raise ValueError(f"verify needs a moezoo model, a folder or a Hub name, not a {type(model).__name__}")
+    storage, kernels = options.storage_options(quantize, None), options.choose_kernels(backend, False, True)
+    checkpoint = Checkpoint(locate(model, side_files=True))
+    return FolderSubject(checkpoint, storage, kernels), checkpoint.config, checkpoint.folder
+
+
+def _input(
+    folder: Path, vocabulary: int, text: str | None, ids: Tensor | None, tokens: int | None
+) -> tuple[Tensor, list[str]]:
+    if tokens is not None and (type(tokens) is not int or tokens < 2):
+        raise ValueError(f"tokens must be a whole number from 2 up, not {tokens!r}")
+    if text is not None and ids is not None:
+        raise ValueError("pass text or input_ids, not both")
+    notes, count = [], tokens or (DEFAULT_TOKENS if text is None and ids is None else None)
+    if ids is None:
+        try:
+            ids = torch.tensor(
+                [load_tokenizer(folder)(DEFAULT_TEXT if text is None else text)["input_ids"]], dtype=torch.long
+            )
+        except CheckpointError:
+            if text is not None:
+                raise
+            notes.append("there is no usable tokenizer, so the input is random ids and the perplexities mean nothing")
+            ids = torch.randint(vocabulary * 9 // 10, (1, count or 0), generator=torch.Generator().manual_seed(0))
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or len(ids) != 1 or ids.shape[1] < 2:
+        raise ValueError("verify needs one sequence of at least two tokens")
+    ids, count = checked_ids(ids, vocabulary).cpu(), count or ids.shape[1]
+    return ids.repeat(1, -(-count // ids.shape[1]))[:, :count], notes

@@ -1,0 +1,47 @@
+import functools
+import os
+import shutil
+
+import pytest
+import tiny
+import torch
+import transformers
+
+transformers.logging.disable_progress_bar()
+if os.environ.get("PYTEST_XDIST_WORKER"):
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--extended", action="store_true", help="also run the tests that take minutes each")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("extended") and not config.getoption("--extended"):
+            item.add_marker(pytest.mark.skip(reason="takes minutes: run `make test-extended`"))
+
+
+@pytest.fixture(autouse=True)
+def seeded_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(family, **overrides) -> a folder that tests share, and so must not change."""
+
+    @functools.cache
+    def make(family, **overrides):
+        return tiny.add_tokenizer(tiny.FAMILIES[family](tmp_path_factory.mktemp(family), **overrides))
+
+    return make
+
+
+@pytest.fixture
+def own_checkpoint(checkpoint, tmp_path_factory):
+    """The same, as a copy to change."""
+    return lambda family, **overrides: shutil.copytree(checkpoint(family, **overrides), tmp_path_factory.mktemp("own") / family)

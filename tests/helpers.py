@@ -1,0 +1,67 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import moezoo
+
+ROOT = Path(__file__).parents[1]
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+FAMILIES = ["granitemoe", "gpt_oss", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "falcon_h1", "glm5_next"]
+EXACT_BACKENDS = ["torch", "native"]
+
+
+def model_type(folder):
+    return json.loads((Path(folder) / "config.json").read_text()).get("model_type")
+
+
+def load(folder, backend="native", **options):
+    """Exact, and with the latent epsilon that transformers hard-codes."""
+    if model_type(folder) in ("glm4_moe_lite", "glm_moe_dsa"):
+        options.setdefault("latent_norm_eps", 1e-6)
+    return moezoo.from_pretrained(folder, backend=backend, **({"exact": True} | options))
+
+
+def load_stock(folder, **options):
+    vision = model_type(folder) == "glm5_next"
+    auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+    return auto.from_pretrained(folder, **({"dtype": torch.float32} | options))
+
+
+stock = functools.cache(load_stock)
+
+
+def prompt(batch=1, length=40, seed=0):
+    return torch.randint(8, 240, (batch, length), generator=torch.Generator().manual_seed(seed))
+
+
+def left_padded(lengths=(37, 40, 22)):
+    ids = prompt(len(lengths), max(lengths))
+    mask = torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]
+    return ids * mask, mask.long()
+
+
+def assert_close(ours, theirs, tolerance=1e-4):
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+
+
+def in_pieces(model, ids, sizes):
+    cache = model.new_cache()
+    return torch.cat([model(piece, cache=cache).logits for piece in ids.split(sizes, 1)], 1)
+
+
+def need(available, what):
+    """CI installs every tool, so there a missing one is a failure."""
+    if not available:
+        (pytest.fail if os.environ.get("MOEZOO_REQUIRE_TOOLS") else pytest.skip)(f"not run: needs {what}")
+
+
+def python(*arguments, env=None, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, env=os.environ | (env or {}), **options)

@@ -1,0 +1,254 @@
+"""Kernel calls with their right answers, worked out in float64 NumPy. Real and emulated CPUs run the same ones.
+
+A case is a function of (ops, handle) that makes its calls and yields (name, result, expected, allowed error).
+An emulator fills the results in later, so nothing here may read them.
+"""
+
+import itertools
+import math
+
+import numpy as np
+import torch
+
+from moezoo.kernels.weights import Codes, Weight
+
+FORMATS = ["float32", "bfloat16", "float16", "fp8", "int8", "int4", "mxfp4"]
+TILE_EDGES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 33]  # tokens
+ACTIVATIONS = [(1, 1, math.inf, 0), (1.3, 1, 0.8, 0), (1, 1.702, 0.9, 1)]  # SwiGLU, clamped, GPT-OSS's
+FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def floats(rng, *shape, scale=1.0):
+    return (scale * rng.standard_normal(shape)).astype(np.float32)
+
+
+def fp8_values(codes):
+    exponent, fraction = (codes >> 3 & 15).astype(int), codes & 7
+    return np.where(codes & 128, -1, 1) * np.where(exponent > 0, (8 + fraction) * 2.0 ** (exponent - 10), fraction * 2.0**-9)
+
+
+def random_matrix(rng, format, rows, cols, variant=0):
+    """A Weight and its values. The codes span their whole range; `variant` varies groups, zeros and scale types."""
+    if "float" in format:
+        values = torch.from_numpy(floats(rng, rows, cols, scale=cols**-0.5)).to(getattr(torch, format))
+        return Weight.of(values), values.double().numpy()
+    height, width = (1, 32) if format == "mxfp4" else ([8, 1, 128][variant % 3] if format == "fp8" else 1, [32, 64, 128][variant % 3])
+    grid = -(-rows // height), -(-cols // width)
+    codes = rng.integers(0, 16 if "4" in format else 256, (rows, cols), dtype=np.uint8)
+    zeros = None
+    if format == "mxfp4":
+        scales = torch.from_numpy(rng.integers(120, 125, grid, dtype=np.uint8))
+        factors = 2.0 ** (scales.double().numpy() - 127)
+    else:
+        size = {"fp8": 100, "int8": 74, "int4": 4.6}[format] * cols**0.5
+        dtype = torch.float32 if format == "fp8" else [torch.bfloat16, torch.float16, torch.float32][variant % 3]
+        scales = torch.from_numpy(rng.uniform(0.5, 1.5, grid) / size).to(dtype)
+        factors = scales.double().numpy()
+
+    def spread(blocks):
+        return blocks.repeat(height, 0).repeat(width, 1)[:rows, :cols]
+
+    if format == "fp8":
+        codes[codes & 127 == 127] = 1  # the two NaNs
+        levels = fp8_values(codes)
+    elif format == "mxfp4":
+        levels = FP4[codes]
+    elif variant % 2:
+        zeros = torch.from_numpy(rng.integers(100, 150, grid, dtype=np.uint8) // (2 if format == "int4" else 1))
+        levels = codes - spread(zeros.double().numpy()) / (8 if format == "int4" else 1)
+    else:
+        levels = codes - (8.0 if format == "int4" else 128.0)
+    return Codes(format, torch.from_numpy(codes), scales, (height, width), zeros).pack(), levels * spread(factors)
+
+
+def product_bound(x, values, format, exact):
+    """float32 sums, and in a rounding path half a step of each input: 1/254 of twice its group's largest."""
+    bound = 2e-6 * (np.abs(x) @ np.abs(values).T) + 1e-7
+    if exact or format in ("float32", "float16"):
+        return bound
+    if format in ("bfloat16", "fp8"):
+        return bound + 2.0**-8 * (np.abs(x) @ np.abs(values).T)
+    largest = np.maximum.reduceat(np.abs(x), range(0, x.shape[-1], 32), -1).repeat(32, -1)[..., : x.shape[-1]]
+    # Independent rounding errors add in squares; six standard deviations of their sum.
+    return 10 * bound + 6 * np.sqrt((2 * largest / 127) ** 2 / 12 @ (values**2).T)
+
+
+def linear_cases(ops, handle, format, exact, shapes):
+    rng = np.random.default_rng(1)
+    for variant, (tokens, rows, cols) in enumerate(shapes):
+        weight, values = random_matrix(rng, format, rows, cols, variant)
+        x, bias = floats(rng, tokens, cols), floats(rng, rows) if variant % 4 else None
+        out = ops.linear(x, handle(weight, None if bias is None else torch.from_numpy(bias)))
+        yield f"linear {tokens} x {rows} x {cols}", out, x @ values.T + (0 if bias is None else bias), product_bound(x, values, format, exact) + 3e-7
+
+
+def head_cases(ops, handle, format, exact):
+    rng = np.random.default_rng(2)
+    for variant, (tokens, heads, step, start, stop, cols) in enumerate([(1, 3, 44, 0, 24, 40), (13, 3, 44, 24, 44, 70), (2, 2, 192, 32, 192, 33)]):
+        weight, values = random_matrix(rng, format, heads * step, cols, variant)
+        parts = values.reshape(heads, step, cols)[:, start:stop]
+        x, back = floats(rng, tokens, heads, cols), floats(rng, tokens, heads, stop - start)
+        bound = np.stack([product_bound(x[:, h], parts[h], format, exact) for h in range(heads)], 1)
+        yield "per head", ops.head_linear(x, handle(weight), start, stop, False), np.einsum("thc,hrc->thr", x, parts), bound
+        yield "transposed", ops.head_linear(back, handle(weight), start, stop, True), np.einsum("thr,hrc->thc", back, parts), 1e-5
+
+
+def swiglu(gate, up, activation):
+    gate_scale, alpha, limit, offset = activation
+    gate = np.minimum(gate * gate_scale, limit)
+    return gate / (1 + np.exp(-alpha * gate)) * (np.clip(up, -limit, limit) + offset)
+
+
+def expert_cases(ops, handle, format, exact, shapes):
+    """Expert 1 gets no token and expert 0 most of them. A token may name an expert twice."""
+    rng = np.random.default_rng(3)
+    for variant, (tokens, width, inner) in enumerate(shapes):
+        count, activation, parts = 4, ACTIVATIONS[variant % 3], []
+        for rows, cols in ((inner, width), (inner, width), (width, inner)):
+            weights, values = zip(*(random_matrix(rng, format, rows, cols, variant) for _ in range(count)), strict=True)
+            bias = floats(rng, count, rows, scale=0.3) if variant % 2 == 0 else None
+            stack = handle(Weight.stack(weights, count), None if bias is None else torch.from_numpy(bias))
+            parts.append((stack, values, np.zeros((count, rows)) if bias is None else bias))
+        x, shares = floats(rng, tokens, width), floats(rng, tokens, 3)
+        ids = rng.choice([0, 0, 0, 2, 3], (tokens, 3))
+        expected, size = np.zeros((tokens, width)), np.zeros((tokens, 1))
+        for expert in range(count):
+            gate, up = (x @ values[expert].T + bias[expert] for _, values, bias in parts[:2])
+            result = swiglu(gate, up, activation) @ parts[2][1][expert].T + parts[2][2][expert]
+            expected += (shares * (ids == expert)).sum(1, keepdims=True) * result
+            size += (np.abs(shares) * (ids == expert)).sum(1, keepdims=True) * np.abs(result).max(1, keepdims=True)
+        out = ops.experts(x, ids, shares, *(stack for stack, _, _ in parts), activation)
+        rounds = not exact and format not in ("float32", "float16")
+        yield f"experts {tokens} x {width} x {inner}", out, expected, size * (0.05 if rounds else 5e-6)
+
+
+def saturation_cases(ops, handle):
+    """The largest codes against the largest inputs: a sum that saturated or wrapped in 16 bits would be far off."""
+    for (format, code, value), sign in itertools.product([("int8", 255, 127), ("int8", 0, -128), ("int4", 15, 7), ("mxfp4", 7, 6)], (1, -1)):
+        scales = torch.full((32, 2), 127, dtype=torch.uint8) if format == "mxfp4" else torch.ones(32, 2)
+        weight = Codes(format, torch.full((32, 64), code, dtype=torch.uint8), scales).pack()
+        yield f"{format} extremes", ops.linear(np.full((3, 64), sign, np.float32), handle(weight)), np.full((3, 32), sign * 64.0 * value), 0.6 * abs(value)
+
+
+def silu_cases(ops, handle):
+    gates = np.concatenate([np.linspace(-20, 20, 321), [-100, 100, -1e30, 1e30]]).astype(np.float32)
+    x = np.stack([gates, np.ones_like(gates)], 1)
+    matrices = [handle(Weight.of(torch.tensor([rows]))) for rows in ([[1.0, 0]], [[0, 1.0]], [[1.0], [0]])]
+    out = ops.experts(x, np.zeros((len(x), 1), np.int64), np.ones((len(x), 1), np.float32), *matrices, ACTIVATIONS[0])
+    silu = gates * np.exp(-np.logaddexp(0, -gates.astype(float)))
+    yield "silu", out[:, 0], silu, 1e-5 * np.abs(silu) + 1e-37
+
+
+def turned(x, angles, interleaved):
+    pairs, out = angles.shape[-1], x.astype(float)
+    first, second = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    z = (out[..., first] + 1j * out[..., second]) * np.exp(1j * angles.astype(float))[:, :, None]
+    out[..., first], out[..., second] = z.real, z.imag
+    return out
+
+
+def attended(q, k, v, scale, mask, sinks, window):
+    out = np.zeros((*q.shape[:3], v.shape[3]))
+    for b, t, h in np.ndindex(q.shape[:3]):
+        end, head = k.shape[2] - q.shape[1] + t + 1, h // (q.shape[2] // k.shape[1])
+        seen = [s for s in range(max(0, end - (window or end)), end) if mask is None or mask[b, s]]
+        weights = np.exp(k[b, head, seen].astype(float) @ q[b, t, h] * scale)
+        if seen:
+            out[b, t, h] = weights @ v[b, head, seen] / (weights.sum() + (0 if sinks is None else np.exp(sinks[h])))
+    return out
+
+
+def attention_cases(ops, handle):
+    rng = np.random.default_rng(4)
+    shapes = [(1, 1, 1, 4, 2, 24, 24, None), (2, 1, 600, 4, 2, 16, 20, None), (2, 50, 140, 4, 2, 33, 7, 8),
+              (1, 3, 700, 7, 1, 40, 32, 300), (2, 9, 129, 2, 2, 64, 65, None), (1, 5, 5, 13, 1, 8, 8, 1)]  # fmt: skip
+    for variant, (batch, tokens, keys, heads, kv_heads, width, value_width, window) in enumerate(shapes):
+        dtype = np.float16 if variant % 2 else np.float32
+        k, v = (floats(rng, batch, kv_heads, keys + 3, w + 2).astype(dtype)[:, :, :keys, :w] for w in (width, value_width))
+        q, sinks = floats(rng, batch, tokens, heads, width), floats(rng, heads) if variant % 3 != 1 else None
+        mask = np.arange(keys) >= np.array([[0], [keys - 4]]) if batch == 2 else None
+        yield f"attention {variant}", ops.attention(q, k, v, 0.3, mask, sinks, window), attended(q, k, v, 0.3, mask, sinks, window), 1e-5
+
+
+def routed(logits, bias, top_k, sigmoid, normalize, scale, groups, top_groups):
+    scores = 1 / (1 + np.exp(-logits.astype(float))) if sigmoid else np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    ids = []
+    for ranks in scores + (0 if bias is None else bias):
+        members = np.arange(len(ranks)).reshape(groups, -1)
+        kept = sorted(members, key=lambda group: -np.sort(ranks[group])[-2:].sum())[:top_groups]
+        ids.append(sorted(np.concatenate(kept), key=lambda expert: -ranks[expert])[:top_k])
+    weights = np.take_along_axis(scores, np.array(ids), 1)
+    return np.array(ids), scale * weights / (weights.sum(1, keepdims=True) if normalize else 1)
+
+
+def small_op_cases(ops, handle):
+    rng = np.random.default_rng(5)
+    for width in (1, 7, 16, 33, 130):
+        x, gain = floats(rng, 3, width), floats(rng, width)
+        yield "norm", ops.rms_norm(x, gain, 0.01), x / np.sqrt((x.astype(float) ** 2).mean(1, keepdims=True) + 0.01) * gain, 1e-5
+    for (width, pairs), interleaved in itertools.product([(2, 1), (24, 6), (64, 32), (75, 19)], (False, True)):
+        x, angles = floats(rng, 2, 3, 2, width), floats(rng, 2, 3, pairs, scale=3)
+        yield "rope", ops.rope(x, np.cos(angles), np.sin(angles), interleaved), turned(x, angles, interleaved), 1e-5
+    for experts, *rule in [(8, 3, True, True, 1.8, 4, 2), (33, 8, False, True, 1, 1, 1), (20, 4, True, False, 2.5, 5, 1), (1, 1, False, False, 1, 1, 1)]:
+        logits, bias = floats(rng, 9, experts), floats(rng, experts, scale=0.5) - 1 if rule[1] else None
+        for result, expected in zip(ops.route(logits, bias, *rule), routed(logits, bias, *rule), strict=True):
+            yield "route", result, expected, 1e-6
+    for channels, taps, biased in [(5, 1, True), (300, 4, False), (33, 3, True)]:
+        x, weight, bias = floats(rng, 2, 4 + taps, channels), floats(rng, channels, 1, taps), floats(rng, channels) * biased
+        sums = sum(x[:, tap : tap + 5].astype(float) * weight[:, 0, tap] for tap in range(taps)) + bias
+        yield "convolution", ops.convolution(x, weight, bias if biased else None), sums / (1 + np.exp(-sums)), 1e-5
+
+
+def mamba_by_token(state, x, log_decay, B, C):
+    state, out = state.astype(float), np.zeros(x.shape)
+    for b, t, g, h in np.ndindex(log_decay.shape):
+        state[b, g, h] = np.exp(log_decay[b, t, g, h]) * state[b, g, h] + np.outer(x[b, t, g, h], B[b, t, g])
+        out[b, t, g, h] = state[b, g, h] @ C[b, t, g]
+    return out, state
+
+
+def delta_by_token(state, q, k, v, decay, beta):
+    state, out = state.astype(float), np.zeros(v.shape)
+    for b, t, h in np.ndindex(beta.shape):
+        faded = decay[b, t, h, :, None] * state[b, h]
+        state[b, h] = faded + np.outer(k[b, t, h], beta[b, t, h] * (v[b, t, h] - k[b, t, h] @ faded))
+        out[b, t, h] = q[b, t, h] @ state[b, h]
+    return out, state
+
+
+def mamba_inputs(rng, tokens, width, size):
+    shapes = (2, 2, 3, width, size), (2, tokens, 2, 3, width), (2, tokens, 2, 3), (2, tokens, 2, size), (2, tokens, 2, size)
+    state, x, log_decay, B, C = (floats(rng, *shape, scale=0.5) for shape in shapes)
+    return state, x, -(log_decay**2), B, C
+
+
+def delta_inputs(rng, tokens, keys, values):
+    q, k, decay = (floats(rng, 2, tokens, 3, keys, scale=keys**-0.5) for _ in range(3))
+    beta = rng.uniform(0, 1, (2, tokens, 3)).astype(np.float32)
+    return floats(rng, 2, 3, keys, values), q, k, floats(rng, 2, tokens, 3, values), np.exp(-np.abs(4 * decay)), beta
+
+
+def recurrent_cases(ops, handle):
+    rng = np.random.default_rng(6)
+    for sizes in [(1, 8, 16), (5, 7, 19), (2, 16, 83)]:
+        for name, make, oracle in (("mamba", mamba_inputs, mamba_by_token), ("delta", delta_inputs, delta_by_token)):
+            inputs = make(rng, *sizes)
+            for result, expected in zip(getattr(ops, name)(*inputs), oracle(*inputs), strict=True):
+                yield name, result, expected, 1e-5
+
+
+def format_cases(ops, handle, format, exact):
+    sizes = itertools.cycle([(33, 70), (1, 1), (32, 128), (17, 31), (70, 161), (31, 32), (16, 290)])
+    yield from linear_cases(ops, handle, format, exact, [(tokens, *next(sizes)) for tokens in [*TILE_EDGES, 35, 40, 41, 193]])
+    yield from head_cases(ops, handle, format, exact)
+    yield from expert_cases(ops, handle, format, exact, [(1, 64, 48), (7, 33, 31), (22, 40, 65), (110, 32, 32), (0, 32, 32)])
+
+
+OTHER_CASES = [saturation_cases, silu_cases, attention_cases, small_op_cases, recurrent_cases]
+
+
+def check(cases):
+    assert cases
+    for name, result, expected, allowed in cases:
+        assert result.shape == expected.shape, name
+        assert np.all(np.abs(result - expected) <= allowed), f"{name}: off by {np.abs(result - expected).max()}"

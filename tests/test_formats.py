@@ -1,0 +1,128 @@
+"""Every published way to store weights gives the model that it stands for."""
+
+import json
+import re
+
+import pytest
+import tiny
+import torch
+from helpers import EXACT_BACKENDS, assert_close, in_pieces, load, load_stock, prompt, stock
+from quantized import SOURCES, quantized_pair
+
+import moezoo
+from moezoo.loaders.convert import convert
+from moezoo.loaders.load import Storage
+
+
+def assert_equals_twin(folder, twin, tmp_path):
+    ids = prompt(2, 20)
+    expected = load_stock(twin)(ids).logits
+    convert(folder, tmp_path / "converted", Storage())
+    for backend in EXACT_BACKENDS:
+        model = load(folder, backend)
+        logits = in_pieces(model, ids, [18, 1, 1])
+        assert_close(logits, expected)
+        model.save_pretrained(tmp_path / "saved")
+        for copy in ("converted", "saved"):
+            assert torch.equal(in_pieces(load(tmp_path / copy, backend), ids, [18, 1, 1]), logits)
+    rounding = in_pieces(load(folder, exact=False), ids, [18, 1, 1])
+    assert ((rounding - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.08
+    return model
+
+
+@pytest.mark.parametrize("family", ["glm4_moe_lite", "falcon_h1"])
+@pytest.mark.parametrize("source", SOURCES)
+def test_quantised_sources_equal_their_twins(checkpoint, tmp_path, family, source):
+    folder, twin = quantized_pair(source, checkpoint(family), tmp_path)
+    model = assert_equals_twin(folder, twin, tmp_path)
+    kept = "float32" if source == "fp8-fine" else "fp8" if "fp8" in source else "int8" if "int8" in source else "int4"
+    assert model.model.layers[0].mlp.down_proj.format == kept
+    for quantize in ("int8", "int4"):
+        mlp = load(folder, quantize=quantize).model.layers[0].mlp
+        assert mlp.up_proj.format == ("int4" if kept == "int4" else quantize)
+        values = load(twin).model.layers[0].mlp.up_proj.weight
+        assert (mlp.up_proj.stored.dequantize() - values).norm() / values.norm() < (0.1 if quantize == "int4" else 0.01)
+
+
+@pytest.mark.parametrize("inner", [64, 96])
+def test_gpt_oss_in_every_layout(checkpoint, tmp_path, inner):
+    """With 64 the down matrix is square, so a missed transpose would pass every check of shapes."""
+    twin, packed = (checkpoint("gpt_oss", intermediate_size=inner, mxfp4=mxfp4, rms_norm_eps=1e-5) for mxfp4 in (False, True))
+    model = assert_equals_twin(packed, twin, tmp_path)
+    experts = model.model.layers[0].mlp.experts
+    assert experts.down_proj.format == "mxfp4" and sum(t.nbytes for t in experts.buffers()) == 3 * 8 * 64 * inner * 17 / 32
+    expected = stock(twin)(prompt()).logits
+    assert_close(load(twin, dtype="bfloat16")(prompt()).logits, expected)
+
+    original, tensors = tmp_path / "release/original", tiny.read(packed)
+    original.mkdir(parents=True)
+    for name in [name for name in tensors if "q_proj" in name]:
+        tensors[name.replace("q_proj", "qkv")] = torch.cat([tensors.pop(name.replace("q_proj", f"{p}_proj")) for p in "qkv"])
+    renames = {
+        "model.layers": "block", "model.embed_tokens": "embedding", "lm_head": "unembedding", "model.norm.weight": "norm.scale",
+        "input_layernorm.weight": "attn.norm.scale", "post_attention_layernorm.weight": "mlp.norm.scale", "self_attn": "attn",
+        "o_proj": "out", "router": "gate", "experts.gate_up_proj_": "mlp1_weight.", "experts.down_proj_": "mlp2_weight.", "_weight.bias": "_bias",
+    }  # fmt: skip
+    for old, new in renames.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    tiny.store(original, tensors)
+    sizes = dict(num_hidden_layers=4, num_experts=8, experts_per_token=3, vocab_size=256, hidden_size=64, intermediate_size=inner)
+    attention = dict(head_dim=24, num_attention_heads=4, num_key_value_heads=2, sliding_window=8, swiglu_limit=1.5)
+    rope = dict(initial_context_length=128, rope_theta=500, rope_scaling_factor=4, rope_ntk_alpha=1, rope_ntk_beta=8)
+    (original / "config.json").write_text(json.dumps(sizes | attention | rope))
+    model = moezoo.from_pretrained(original.parent, subfolder="original", exact=True)
+    assert_close(model(prompt()).logits, expected)
+    model.save_pretrained(tmp_path / "from-original")
+    assert_close(load(tmp_path / "from-original")(prompt()).logits, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["glm4_moe", "granitemoe"])
+def test_sharded_floats_and_fused_experts(tmp_path, family, dtype):
+    reference = load_stock(tiny.FAMILIES[family](tmp_path / "single", dtype=dtype), dtype=dtype)
+    reference.save_pretrained(tmp_path / "sharded", max_shard_size="50KB")
+    reference.save_pretrained(tmp_path / "fused", save_original_format=False)
+    assert any(name.endswith("experts.gate_up_proj") for name in tiny.read(tmp_path / "fused"))
+    assert len(list((tmp_path / "sharded").glob("*.safetensors"))) > 3
+    expected = reference.float()(prompt()).logits
+    for layout in ("single", "sharded", "fused"):
+        model = load(tmp_path / layout)
+        assert model.lm_head.weight.dtype == dtype
+        assert_close(model(prompt()).logits, expected)
+
+
+def test_experts_of_mixed_formats(checkpoint, tmp_path):
+    folder, twin = quantized_pair("gptq", checkpoint("glm4_moe"), tmp_path, only=re.compile(r"experts\.[25]\.up_proj"))
+    assert_close(load(folder)(prompt()).logits, load_stock(twin)(prompt()).logits)
+
+
+def test_the_last_partial_fp8_block_keeps_its_scale(own_checkpoint):
+    folder, name = own_checkpoint("glm4_moe_lite", hidden_size=128, kv_lora_rank=568), "model.layers.0.self_attn.kv_a_proj_with_mqa.weight"
+    tensors = tiny.read(folder) | {name: torch.ones(576, 128).to(torch.float8_e4m3fn)}
+    settings = dict(quant_method="fp8", weight_block_size=[128, 128])
+    with pytest.raises(moezoo.CheckpointError, match="kv_a_proj_with_mqa.weight_scale_inv or .* is missing"):
+        load(tiny.store(folder, tensors, settings))
+    tiny.store(folder, tensors | {f"{name}_scale_inv": torch.arange(1.0, 6)[:, None]})
+    for backend in EXACT_BACKENDS:
+        column = load(folder, backend).get_submodule(name.removesuffix(".weight"))(torch.eye(128)[:1])[0]
+        assert column.tolist() == [1 + row // 128 for row in range(576)]
+
+
+@pytest.mark.parametrize(("version", "value"), [("gptq", 0), ("gptq_v2", 1)])
+def test_gptq_zero_points_are_one_less_in_version_1(own_checkpoint, version, value):
+    folder, base = own_checkpoint("falcon_h1"), "model.layers.0.feed_forward.up_proj"
+    tensors = tiny.read(folder)
+    del tensors[f"{base}.weight"]
+    parts = dict(qweight=torch.full((8, 96), 0x88888888).int(), qzeros=torch.full((2, 12), 0x77777777).int(), scales=torch.ones(2, 96))
+    tiny.store(folder, tensors | {f"{base}.{part}": t for part, t in parts.items()}, SOURCES["gptq"][1] | dict(checkpoint_format=version))
+    assert (load(folder).model.layers[0].mlp.up_proj(torch.eye(64)) == value).all()
+
+
+def test_int4_is_for_the_mlps_and_routers_and_norms_stay_float32(checkpoint):
+    model = load(checkpoint("glm_moe_dsa"), quantize="int4")
+    block = model.model.layers[1]
+    formats = {"mlp.experts.up_proj": "int4", "mlp.shared_experts.up_proj": "int4", "self_attn.o_proj": "int8",
+               "mlp.router": "float32", "self_attn.indexer.weights_proj": "float32"}  # fmt: skip
+    assert {name: block.get_submodule(name).format for name in formats} == formats
+    assert (model.lm_head.format, block.input_layernorm.weight.dtype) == ("int8", torch.float32)
+    assert model.get_memory_footprint() == sum(tensor.nbytes for tensor in model.state_dict().values())

@@ -1,0 +1,189 @@
+"""The kernels on every instruction set that this CPU has. test_emulated_cpus.py runs the others."""
+
+import itertools
+import random
+import threading
+import time
+
+import kernel_cases as cases
+import numpy as np
+import pytest
+import torch
+
+from moezoo.kernels import _native
+from moezoo.kernels.native import ISAS, handle
+from moezoo.kernels.quantize import quantize
+from moezoo.kernels.weights import Weight
+
+
+@pytest.fixture(params=ISAS)
+def make_ops(request):
+    if request.param not in _native.usable_isas():
+        pytest.skip(f"this CPU lacks {request.param}; see test_emulated_cpus.py")
+    return lambda exact=True, threads=2: _native.Ops(request.param, exact, lambda: threads)
+
+
+@pytest.mark.parametrize("format", cases.FORMATS)
+def test_products_at_tile_edges(make_ops, format):
+    for exact in (True, False):
+        cases.check(list(cases.format_cases(make_ops(exact), handle, format, exact)))
+
+
+@pytest.mark.parametrize("case", cases.OTHER_CASES)
+def test_other_ops(make_ops, case):
+    cases.check(list(case(make_ops(exact=False), handle)))
+
+
+@pytest.mark.parametrize("format", cases.FORMATS)
+def test_odd_widths_give_the_same_bits_on_any_number_of_threads(make_ops, format):
+    shapes = [(0, 96, 360), (1, 2880, 96), (33, 96, 1408), (33, 360, 96), (1, 96, 2880), (2050, 64, 48)]
+    runs = [list(cases.expert_cases(make_ops(False, threads), handle, format, False, shapes)) for threads in (1, 3, 8)]
+    cases.check(runs[0])
+    for one, *others in zip(*runs, strict=True):
+        assert all(np.array_equal(one[1], other[1]) for other in others)
+
+
+def test_attention_gives_the_same_bits_on_any_number_of_threads(make_ops):
+    runs = [cases.attention_cases(make_ops(threads=threads), handle) for threads in (1, 64)]
+    assert all(np.array_equal(a[1], b[1]) for a, b in zip(*runs, strict=True))
+
+
+def test_random_shapes(make_ops):
+    rng = random.Random(0)
+    for format, exact in itertools.product(cases.FORMATS, (True, False)):
+        shapes = [(rng.randint(0, 45), rng.randint(1, 140), rng.randint(1, 300)) for _ in range(6)]
+        cases.check(list(cases.linear_cases(make_ops(exact), handle, format, exact, shapes)))
+
+
+def test_joined_projections_equal_separate_ones(make_ops):
+    ops, rng = make_ops(exact=False), np.random.default_rng(0)
+    x = cases.floats(rng, 2, 3, 70)
+    for formats in (["int8", "int4", "mxfp4"], ["bfloat16", "fp8", "float32"]):
+        handles = tuple(handle(cases.random_matrix(rng, f, rows, 70)[0]) for f, rows in zip(formats, (96, 24, 48), strict=True))
+        for joined, matrix in zip(ops.project_heads(x, handles, 24), handles, strict=True):
+            assert np.array_equal(joined.reshape(2, 3, -1), ops.linear(x, matrix))
+
+
+def test_the_cache_write_rounds_to_float16_as_numpy_does(make_ops):
+    rng = np.random.default_rng(0)
+    values = np.float32([0, -0.0, 1e-8, 3e-8, 6e-5, 1 + 2**-11, 1 + 3 * 2**-11, 65519, 65520, -1e9, np.inf, np.nan])
+    values = np.concatenate([values, cases.floats(rng, 999) * 10 ** rng.uniform(-9, 5, 999).astype(np.float32)])
+    new, keys, cache = values.reshape(1, 1, 1, -1), *np.zeros((2, 1, 1, 3, len(values)), np.float16)
+    make_ops().cached_attention(new, new, new, None, keys, cache, 2, 1.0, None, None, None)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(cache[0, 0], np.stack([np.zeros_like(values), values, np.zeros_like(values)]).astype(np.float16))
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", "bfloat16"])
+def test_a_nan_input_reaches_its_own_token_only(make_ops, format):
+    rng = np.random.default_rng(0)
+    x = cases.floats(rng, 40, 64)
+    x[1, 40], x[2] = np.nan, 0
+    out = make_ops(exact=False).linear(x, handle(cases.random_matrix(rng, format, 8, 64)[0]))
+    assert np.isnan(out[1]).all() and not out[2].any() and np.isfinite(np.delete(out, 1, 0)).all()
+
+
+@pytest.mark.parametrize("format", cases.FORMATS[3:])
+def test_packing_keeps_every_value(format):
+    rng = np.random.default_rng(0)
+    for variant in range(12):
+        rows, cols = rng.integers(1, 200, 2).tolist()
+        weight, values = cases.random_matrix(rng, format, rows, cols, variant)
+        ids, span = torch.from_numpy(rng.integers(0, rows, (2, 3))), slice(cols // 64 * 32, cols)
+        for ours, expected in [
+            (weight.dequantize(), values),
+            (weight.rows(ids), values[ids]),
+            (weight.unpack().take_rows(torch.arange(rows)[::2]).pack().dequantize(), values[::2]),
+            (weight.unpack().take_columns(span).pack().dequantize(), values[:, span]),
+        ]:
+            np.testing.assert_allclose(ours, expected, rtol=2e-7)
+
+
+@pytest.mark.parametrize(("format", "steps", "bits"), [("int8", 254, 8.5), ("int4", 14, 4.75)])
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
+def test_quantisers_stay_within_half_a_step(format, steps, bits, size):
+    values = torch.randn(64, 96) * size
+    values[0], values[1], values[2] = 0, values[1].abs(), -size
+    weight = quantize(values, format).pack()
+    largest = values.view(64, 3, 32).abs().amax(-1).repeat_interleave(32, 1)
+    assert ((weight.dequantize() - values).abs() <= 1.01 * largest / steps + 1e-29).all()
+    assert sum(part.nbytes for part in weight.parts.values()) * 8 == bits * values.numel()
+
+
+def good_calls():
+    rng = np.random.default_rng(0)
+    stack, square = (handle(Weight.of(torch.randn(shape))) for shape in [(3, 8, 8), (8, 8)])
+    x, heads, cache = cases.floats(rng, 2, 8), cases.floats(rng, 1, 2, 2, 8), cases.floats(rng, 1, 2, 5, 8)
+    angles, mask = cases.floats(rng, 1, 2, 3), np.ones((1, 5), bool)
+    return {
+        "linear": [x, stack, 1],
+        "head_linear": [heads, square, 0, 4, False],
+        "project_heads": [x, (square,) * 3, 4],
+        "experts": [x, np.array([[0, 2], [1, 2]]), x[:, :2].copy(), stack, stack, stack, (1, 1, 7, 0)],
+        "mlp": [x, square, square, square, (1, 1, 7, 0)],
+        "rms_norm": [x, x[0], 0.1],
+        "rope": [heads, angles, angles, False],
+        "route": [x, x[0], 2, True, True, 1.0, 2, 1],
+        "attention": [heads, cache, cache, 1.0, mask, x[0, :2], 3],
+        "cached_attention": [heads, heads, heads, (angles, angles, True), cache, cache.copy(), 5, 1.0, mask, x[0, :2], 3],
+        "convolution": [cache[0], cases.floats(rng, 8, 1, 4), x[0]],
+        "mamba": list(cases.mamba_inputs(rng, 2, 4, 4)),
+        "delta": list(cases.delta_inputs(rng, 2, 4, 4)),
+    }
+
+
+def spoiled(value):
+    yield from (None, "text", -1, 0, 9, 1 << 40, (), (None,) * 3, handle(Weight.of(torch.randn(2, 5, 3))))
+    if isinstance(value, np.ndarray):
+        yield from (value.astype(np.float64), value.astype(np.uint8), value[None], value[0], value[::-1], value.T)
+        yield from (np.array(value.flat[0]), value + 100, -value - 1 if value.dtype != bool else value)
+        yield np.frombuffer(bytes(value.nbytes + 1), value.dtype, offset=1).reshape(value.shape)
+        for axis in range(value.ndim):
+            yield from (value.take(range(size), axis, mode="wrap") for size in (0, 1, value.shape[axis] + 1))
+
+
+@pytest.mark.parametrize("op", good_calls())
+def test_no_argument_can_crash_the_process(op):
+    call, good, refused = getattr(_native.Ops(_native.usable_isas()[-1], False, lambda: 2), op), good_calls()[op], set()
+    call(*good)
+    for place, argument in enumerate(good):
+        for bad in spoiled(argument):
+            try:
+                call(*good[:place], bad, *good[place + 1 :])
+            except (ValueError, TypeError, OverflowError):
+                refused.add(place)
+    assert refused >= {place for place, argument in enumerate(good) if not isinstance(argument, bool)}
+
+
+def test_errors_name_the_argument():
+    ops, (x, ids, *rest) = _native.Ops("portable", True, lambda: 1), good_calls()["experts"]
+    for arguments, message in [
+        ((x, ids + 1), "expert id 3 is outside 0 to 2"),
+        ((x, -ids), "expert id -2"),
+        ((x.astype(np.float64), ids), "x must be aligned float32, not float64"),
+        ((np.asfortranarray(x), ids), "x must be contiguous"),
+        ((x[:1], ids), r"ids has shape \(2, 2\), expected \(1, 2\)"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ops.experts(*arguments, *rest)
+
+
+def test_a_matrix_checks_its_parts():
+    weight = cases.random_matrix(np.random.default_rng(0), "int4", 40, 70, variant=1)[0]
+    parts = [None if part is None else part[None].view(torch.uint16 if part.itemsize == 2 else torch.uint8).numpy() for part in (weight.data, None, weight.scales, weight.zeros)]
+    good = ["int4", 1, 40, 70, *parts[:3], "float16", parts[3], 1, 64]
+    _native.Matrix(*good)
+    for place, bad in [(0, "int8"), (0, "int3"), (1, 2), (2, 65), (2, 0), (3, 97), (4, parts[0][:, 1:]), (5, np.ones(3, np.float32)),
+                       (6, None), (7, "float32"), (8, parts[3][..., 1:]), (10, 32), (10, 48), (10, 0)]:  # fmt: skip
+        with pytest.raises(ValueError):
+            _native.Matrix(*good[:place], bad, *good[place + 1 :])
+
+
+def test_the_gil_is_released():
+    ops, matrix = _native.Ops("portable", True, lambda: 1), handle(Weight.of(torch.randn(1024, 1024)))
+    worker, turns = threading.Thread(target=ops.linear, args=(np.ones((2000, 1024), np.float32), matrix)), 0
+    worker.start()
+    while worker.is_alive():
+        turns += 1
+        time.sleep(0.001)
+    assert turns > 10
