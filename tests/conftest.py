@@ -44,4 +44,6 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture
 def own_checkpoint(checkpoint, tmp_path_factory):
     """The same, as a copy to change."""
-    return lambda family, **overrides: shutil.copytree(checkpoint(family, **overrides), tmp_path_factory.mktemp("own") / family)
+    return lambda family, **overrides: shutil.copytree(
+        checkpoint(family, **overrides), tmp_path_factory.mktemp("own") / family
+    )

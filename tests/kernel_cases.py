@@ -24,7 +24,9 @@ def floats(rng, *shape, scale=1.0):
 
 def fp8_values(codes):
     exponent, fraction = (codes >> 3 & 15).astype(int), codes & 7
-    return np.where(codes & 128, -1, 1) * np.where(exponent > 0, (8 + fraction) * 2.0 ** (exponent - 10), fraction * 2.0**-9)
+    return np.where(codes & 128, -1, 1) * np.where(
+        exponent > 0, (8 + fraction) * 2.0 ** (exponent - 10), fraction * 2.0**-9
+    )
 
 
 def random_matrix(rng, format, rows, cols, variant=0):
@@ -32,7 +34,11 @@ def random_matrix(rng, format, rows, cols, variant=0):
     if "float" in format:
         values = torch.from_numpy(floats(rng, rows, cols, scale=cols**-0.5)).to(getattr(torch, format))
         return Weight.of(values), values.double().numpy()
-    height, width = (1, 32) if format == "mxfp4" else ([8, 1, 128][variant % 3] if format == "fp8" else 1, [32, 64, 128][variant % 3])
+    height, width = (
+        (1, 32)
+        if format == "mxfp4"
+        else ([8, 1, 128][variant % 3] if format == "fp8" else 1, [32, 64, 128][variant % 3])
+    )
     grid = -(-rows // height), -(-cols // width)
     codes = rng.integers(0, 16 if "4" in format else 256, (rows, cols), dtype=np.uint8)
     zeros = None
@@ -79,18 +85,35 @@ def linear_cases(ops, handle, format, exact, shapes):
         weight, values = random_matrix(rng, format, rows, cols, variant)
         x, bias = floats(rng, tokens, cols), floats(rng, rows) if variant % 4 else None
         out = ops.linear(x, handle(weight, None if bias is None else torch.from_numpy(bias)))
-        yield f"linear {tokens} x {rows} x {cols}", out, x @ values.T + (0 if bias is None else bias), product_bound(x, values, format, exact) + 3e-7
+        yield (
+            f"linear {tokens} x {rows} x {cols}",
+            out,
+            x @ values.T + (0 if bias is None else bias),
+            product_bound(x, values, format, exact) + 3e-7,
+        )
 
 
 def head_cases(ops, handle, format, exact):
     rng = np.random.default_rng(2)
-    for variant, (tokens, heads, step, start, stop, cols) in enumerate([(1, 3, 44, 0, 24, 40), (13, 3, 44, 24, 44, 70), (2, 2, 192, 32, 192, 33)]):
+    for variant, (tokens, heads, step, start, stop, cols) in enumerate(
+        [(1, 3, 44, 0, 24, 40), (13, 3, 44, 24, 44, 70), (2, 2, 192, 32, 192, 33)]
+    ):
         weight, values = random_matrix(rng, format, heads * step, cols, variant)
         parts = values.reshape(heads, step, cols)[:, start:stop]
         x, back = floats(rng, tokens, heads, cols), floats(rng, tokens, heads, stop - start)
         bound = np.stack([product_bound(x[:, h], parts[h], format, exact) for h in range(heads)], 1)
-        yield "per head", ops.head_linear(x, handle(weight), start, stop, False), np.einsum("thc,hrc->thr", x, parts), bound
-        yield "transposed", ops.head_linear(back, handle(weight), start, stop, True), np.einsum("thr,hrc->thc", back, parts), 1e-5
+        yield (
+            "per head",
+            ops.head_linear(x, handle(weight), start, stop, False),
+            np.einsum("thc,hrc->thr", x, parts),
+            bound,
+        )
+        yield (
+            "transposed",
+            ops.head_linear(back, handle(weight), start, stop, True),
+            np.einsum("thr,hrc->thc", back, parts),
+            1e-5,
+        )
 
 
 def swiglu(gate, up, activation):
@@ -124,10 +147,17 @@ def expert_cases(ops, handle, format, exact, shapes):
 
 def saturation_cases(ops, handle):
     """The largest codes against the largest inputs: a sum that saturated or wrapped in 16 bits would be far off."""
-    for (format, code, value), sign in itertools.product([("int8", 255, 127), ("int8", 0, -128), ("int4", 15, 7), ("mxfp4", 7, 6)], (1, -1)):
+    for (format, code, value), sign in itertools.product(
+        [("int8", 255, 127), ("int8", 0, -128), ("int4", 15, 7), ("mxfp4", 7, 6)], (1, -1)
+    ):
         scales = torch.full((32, 2), 127, dtype=torch.uint8) if format == "mxfp4" else torch.ones(32, 2)
         weight = Codes(format, torch.full((32, 64), code, dtype=torch.uint8), scales).pack()
-        yield f"{format} extremes", ops.linear(np.full((3, 64), sign, np.float32), handle(weight)), np.full((3, 32), sign * 64.0 * value), 0.6 * abs(value)
+        yield (
+            f"{format} extremes",
+            ops.linear(np.full((3, 64), sign, np.float32), handle(weight)),
+            np.full((3, 32), sign * 64.0 * value),
+            0.6 * abs(value),
+        )
 
 
 def silu_cases(ops, handle):
@@ -141,7 +171,9 @@ def silu_cases(ops, handle):
 
 def turned(x, angles, interleaved):
     pairs, out = angles.shape[-1], x.astype(float)
-    first, second = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
     z = (out[..., first] + 1j * out[..., second]) * np.exp(1j * angles.astype(float))[:, :, None]
     out[..., first], out[..., second] = z.real, z.imag
     return out
@@ -164,14 +196,23 @@ def attention_cases(ops, handle):
               (1, 3, 700, 7, 1, 40, 32, 300), (2, 9, 129, 2, 2, 64, 65, None), (1, 5, 5, 13, 1, 8, 8, 1)]  # fmt: skip
     for variant, (batch, tokens, keys, heads, kv_heads, width, value_width, window) in enumerate(shapes):
         dtype = np.float16 if variant % 2 else np.float32
-        k, v = (floats(rng, batch, kv_heads, keys + 3, w + 2).astype(dtype)[:, :, :keys, :w] for w in (width, value_width))
+        k, v = (
+            floats(rng, batch, kv_heads, keys + 3, w + 2).astype(dtype)[:, :, :keys, :w] for w in (width, value_width)
+        )
         q, sinks = floats(rng, batch, tokens, heads, width), floats(rng, heads) if variant % 3 != 1 else None
         mask = np.arange(keys) >= np.array([[0], [keys - 4]]) if batch == 2 else None
-        yield f"attention {variant}", ops.attention(q, k, v, 0.3, mask, sinks, window), attended(q, k, v, 0.3, mask, sinks, window), 1e-5
+        yield (
+            f"attention {variant}",
+            ops.attention(q, k, v, 0.3, mask, sinks, window),
+            attended(q, k, v, 0.3, mask, sinks, window),
+            1e-5,
+        )
 
 
 def routed(logits, bias, top_k, sigmoid, normalize, scale, groups, top_groups):
-    scores = 1 / (1 + np.exp(-logits.astype(float))) if sigmoid else np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    scores = (
+        1 / (1 + np.exp(-logits.astype(float))) if sigmoid else np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    )
     ids = []
     for ranks in scores + (0 if bias is None else bias):
         members = np.arange(len(ranks)).reshape(groups, -1)
@@ -185,16 +226,30 @@ def small_op_cases(ops, handle):
     rng = np.random.default_rng(5)
     for width in (1, 7, 16, 33, 130):
         x, gain = floats(rng, 3, width), floats(rng, width)
-        yield "norm", ops.rms_norm(x, gain, 0.01), x / np.sqrt((x.astype(float) ** 2).mean(1, keepdims=True) + 0.01) * gain, 1e-5
+        yield (
+            "norm",
+            ops.rms_norm(x, gain, 0.01),
+            x / np.sqrt((x.astype(float) ** 2).mean(1, keepdims=True) + 0.01) * gain,
+            1e-5,
+        )
     for (width, pairs), interleaved in itertools.product([(2, 1), (24, 6), (64, 32), (75, 19)], (False, True)):
         x, angles = floats(rng, 2, 3, 2, width), floats(rng, 2, 3, pairs, scale=3)
         yield "rope", ops.rope(x, np.cos(angles), np.sin(angles), interleaved), turned(x, angles, interleaved), 1e-5
-    for experts, *rule in [(8, 3, True, True, 1.8, 4, 2), (33, 8, False, True, 1, 1, 1), (20, 4, True, False, 2.5, 5, 1), (1, 1, False, False, 1, 1, 1)]:
+    for experts, *rule in [
+        (8, 3, True, True, 1.8, 4, 2),
+        (33, 8, False, True, 1, 1, 1),
+        (20, 4, True, False, 2.5, 5, 1),
+        (1, 1, False, False, 1, 1, 1),
+    ]:
         logits, bias = floats(rng, 9, experts), floats(rng, experts, scale=0.5) - 1 if rule[1] else None
         for result, expected in zip(ops.route(logits, bias, *rule), routed(logits, bias, *rule), strict=True):
             yield "route", result, expected, 1e-6
     for channels, taps, biased in [(5, 1, True), (300, 4, False), (33, 3, True)]:
-        x, weight, bias = floats(rng, 2, 4 + taps, channels), floats(rng, channels, 1, taps), floats(rng, channels) * biased
+        x, weight, bias = (
+            floats(rng, 2, 4 + taps, channels),
+            floats(rng, channels, 1, taps),
+            floats(rng, channels) * biased,
+        )
         sums = sum(x[:, tap : tap + 5].astype(float) * weight[:, 0, tap] for tap in range(taps)) + bias
         yield "convolution", ops.convolution(x, weight, bias if biased else None), sums / (1 + np.exp(-sums)), 1e-5
 
@@ -217,7 +272,13 @@ def delta_by_token(state, q, k, v, decay, beta):
 
 
 def mamba_inputs(rng, tokens, width, size):
-    shapes = (2, 2, 3, width, size), (2, tokens, 2, 3, width), (2, tokens, 2, 3), (2, tokens, 2, size), (2, tokens, 2, size)
+    shapes = (
+        (2, 2, 3, width, size),
+        (2, tokens, 2, 3, width),
+        (2, tokens, 2, 3),
+        (2, tokens, 2, size),
+        (2, tokens, 2, size),
+    )
     state, x, log_decay, B, C = (floats(rng, *shape, scale=0.5) for shape in shapes)
     return state, x, -(log_decay**2), B, C
 
@@ -239,9 +300,13 @@ def recurrent_cases(ops, handle):
 
 def format_cases(ops, handle, format, exact):
     sizes = itertools.cycle([(33, 70), (1, 1), (32, 128), (17, 31), (70, 161), (31, 32), (16, 290)])
-    yield from linear_cases(ops, handle, format, exact, [(tokens, *next(sizes)) for tokens in [*TILE_EDGES, 35, 40, 41, 193]])
+    yield from linear_cases(
+        ops, handle, format, exact, [(tokens, *next(sizes)) for tokens in [*TILE_EDGES, 35, 40, 41, 193]]
+    )
     yield from head_cases(ops, handle, format, exact)
-    yield from expert_cases(ops, handle, format, exact, [(1, 64, 48), (7, 33, 31), (22, 40, 65), (110, 32, 32), (0, 32, 32)])
+    yield from expert_cases(
+        ops, handle, format, exact, [(1, 64, 48), (7, 33, 31), (22, 40, 65), (110, 32, 32), (0, 32, 32)]
+    )
 
 
 OTHER_CASES = [saturation_cases, silu_cases, attention_cases, small_op_cases, recurrent_cases]

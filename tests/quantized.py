@@ -19,14 +19,21 @@ def fp8(weight, block, scale_name, scale_shape=None):
     scale *= 1 + 2 * torch.rand(scale.shape)  # equal scales would hide a misplaced one
     full = scale.repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :cols]
     codes = (weight / full).to(torch.float8_e4m3fn)
-    return {"weight": codes, scale_name: scale if scale_shape is None else scale.reshape(scale_shape)}, codes.float() * full
+    return {
+        "weight": codes,
+        scale_name: scale if scale_shape is None else scale.reshape(scale_shape),
+    }, codes.float() * full
 
 
 def integers(weight, bits, size, symmetric, reorder, scale_dtype=torch.float16):
     """Unsigned codes, scales and zeros [out, group], each input's group, and the values."""
     rows, cols = weight.shape
     groups = torch.arange(cols) // (size if size > 0 else cols)
-    groups, grid, middle = groups[torch.randperm(cols)] if reorder else groups, (rows, int(groups.max()) + 1), 2 ** (bits - 1)
+    groups, grid, middle = (
+        groups[torch.randperm(cols)] if reorder else groups,
+        (rows, int(groups.max()) + 1),
+        2 ** (bits - 1),
+    )
     scales = (weight.abs().max() / (middle - 3) * (1 + torch.rand(grid) / 2)).to(scale_dtype)
     zeros = torch.full(grid, middle) if symmetric else middle + torch.randint(-2, 2, grid)
     codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 2 * middle - 1).long()
@@ -42,7 +49,12 @@ def words(codes, bits, order=None):
 
 def gptq(weight, bits=4, size=32, symmetric=False, reorder=False, version=1):
     codes, scales, zeros, groups, values = integers(weight, bits, size, symmetric, reorder)
-    stored = dict(qweight=words(codes, bits).T, qzeros=words(zeros.T - (version == 1), bits), scales=scales.T, g_idx=groups.int())
+    stored = dict(
+        qweight=words(codes, bits).T,
+        qzeros=words(zeros.T - int(version == 1), bits),
+        scales=scales.T,
+        g_idx=groups.int(),
+    )
     return stored, values
 
 
@@ -56,19 +68,30 @@ def compressed(weight, bits, size, symmetric, reorder=False, packed=True):
     """Packed and dequantised by the format's own package."""
     pytest.importorskip("compressed_tensors")
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+    from compressed_tensors.quantization import QuantizationArgs
     from compressed_tensors.quantization.lifecycle.forward import dequantize
 
     codes, scales, zeros, groups, values = integers(weight, bits, size, symmetric, reorder, torch.bfloat16)
     codes, zeros = ((x - 2 ** (bits - 1)).to(torch.int8) for x in (codes, zeros))
     if not reorder and (size < 0 or weight.shape[1] % size == 0):
-        assert torch.equal(dequantize(codes, scales.float(), zeros), values)
-    stored = dict(weight_packed=pack_to_int32(codes, bits), weight_shape=torch.tensor(weight.shape)) if packed else dict(weight=codes)
+        grouping = dict(strategy="group", group_size=size) if size > 0 else dict(strategy="channel")
+        arguments = QuantizationArgs(num_bits=bits, symmetric=symmetric, **grouping)
+        assert torch.equal(dequantize(codes, scales.float(), zeros, arguments), values)
+    stored = (
+        dict(weight_packed=pack_to_int32(codes, bits), weight_shape=torch.tensor(weight.shape))
+        if packed
+        else dict(weight=codes)
+    )
     stored |= dict(weight_scale=scales) | (dict(weight_g_idx=groups.int()) if reorder else {})
-    return stored | ({} if symmetric else dict(weight_zero_point=pack_to_int32(zeros, bits, 0) if packed else zeros)), values
+    return stored | (
+        {} if symmetric else dict(weight_zero_point=pack_to_int32(zeros, bits, 0) if packed else zeros)
+    ), values
 
 
 def scheme(**weights):
-    return dict(quant_method="compressed-tensors", config_groups=dict(group_0=dict(targets=["Linear"], weights=weights)))
+    return dict(
+        quant_method="compressed-tensors", config_groups=dict(group_0=dict(targets=["Linear"], weights=weights))
+    )
 
 
 def integer_scheme(bits, size, symmetric, **options):

@@ -74,11 +74,15 @@ except ValueError as error:
 """
 
 
-@pytest.mark.parametrize(("cpu", "isas"), [("Nehalem", ["portable"]), ("SandyBridge", ["portable"]), ("Haswell", ["portable", "avx2"])])
+@pytest.mark.parametrize(
+    ("cpu", "isas"), [("Nehalem", ["portable"]), ("SandyBridge", ["portable"]), ("Haswell", ["portable", "avx2"])]
+)
 def test_older_cpus_pick_a_legal_path(cpu, isas):
     need(shutil.which("qemu-x86_64"), "qemu-user, to run on older CPUs")
     command = ["qemu-x86_64", "-cpu", f"{cpu},check=off", sys.executable, "-c", OLD_CPU_PROGRAM]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS")}
-    usable, value, refusal = json.loads(subprocess.run(command, capture_output=True, check=True, env=environment).stdout)
+    usable, value, refusal = json.loads(
+        subprocess.run(command, capture_output=True, check=True, env=environment).stdout
+    )
     assert usable == isas and "cannot run 'avx512'" in refusal
     assert value == pytest.approx(32 * 2 * 7 * 7, rel=0.02)  # gate and up are clamped at 7, and every weight is 2

@@ -47,17 +47,23 @@ def test_quantised_sources_equal_their_twins(checkpoint, tmp_path, family, sourc
 @pytest.mark.parametrize("inner", [64, 96])
 def test_gpt_oss_in_every_layout(checkpoint, tmp_path, inner):
     """With 64 the down matrix is square, so a missed transpose would pass every check of shapes."""
-    twin, packed = (checkpoint("gpt_oss", intermediate_size=inner, mxfp4=mxfp4, rms_norm_eps=1e-5) for mxfp4 in (False, True))
+    twin, packed = (
+        checkpoint("gpt_oss", intermediate_size=inner, mxfp4=mxfp4, rms_norm_eps=1e-5) for mxfp4 in (False, True)
+    )
     model = assert_equals_twin(packed, twin, tmp_path)
     experts = model.model.layers[0].mlp.experts
-    assert experts.down_proj.format == "mxfp4" and sum(t.nbytes for t in experts.buffers()) == 3 * 8 * 64 * inner * 17 / 32
+    assert (
+        experts.down_proj.format == "mxfp4" and sum(t.nbytes for t in experts.buffers()) == 3 * 8 * 64 * inner * 17 / 32
+    )
     expected = stock(twin)(prompt()).logits
     assert_close(load(twin, dtype="bfloat16")(prompt()).logits, expected)
 
     original, tensors = tmp_path / "release/original", tiny.read(packed)
     original.mkdir(parents=True)
     for name in [name for name in tensors if "q_proj" in name]:
-        tensors[name.replace("q_proj", "qkv")] = torch.cat([tensors.pop(name.replace("q_proj", f"{p}_proj")) for p in "qkv"])
+        tensors[name.replace("q_proj", "qkv")] = torch.cat(
+            [tensors.pop(name.replace("q_proj", f"{p}_proj")) for p in "qkv"]
+        )
     renames = {
         "model.layers": "block", "model.embed_tokens": "embedding", "lm_head": "unembedding", "model.norm.weight": "norm.scale",
         "input_layernorm.weight": "attn.norm.scale", "post_attention_layernorm.weight": "mlp.norm.scale", "self_attn": "attn",
@@ -66,7 +72,9 @@ def test_gpt_oss_in_every_layout(checkpoint, tmp_path, inner):
     for old, new in renames.items():
         tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     tiny.store(original, tensors)
-    sizes = dict(num_hidden_layers=4, num_experts=8, experts_per_token=3, vocab_size=256, hidden_size=64, intermediate_size=inner)
+    sizes = dict(
+        num_hidden_layers=4, num_experts=8, experts_per_token=3, vocab_size=256, hidden_size=64, intermediate_size=inner
+    )
     attention = dict(head_dim=24, num_attention_heads=4, num_key_value_heads=2, sliding_window=8, swiglu_limit=1.5)
     rope = dict(initial_context_length=128, rope_theta=500, rope_scaling_factor=4, rope_ntk_alpha=1, rope_ntk_beta=8)
     (original / "config.json").write_text(json.dumps(sizes | attention | rope))
@@ -97,7 +105,10 @@ def test_experts_of_mixed_formats(checkpoint, tmp_path):
 
 
 def test_the_last_partial_fp8_block_keeps_its_scale(own_checkpoint):
-    folder, name = own_checkpoint("glm4_moe_lite", hidden_size=128, kv_lora_rank=568), "model.layers.0.self_attn.kv_a_proj_with_mqa.weight"
+    folder, name = (
+        own_checkpoint("glm4_moe_lite", hidden_size=128, kv_lora_rank=568),
+        "model.layers.0.self_attn.kv_a_proj_with_mqa.weight",
+    )
     tensors = tiny.read(folder) | {name: torch.ones(576, 128).to(torch.float8_e4m3fn)}
     settings = dict(quant_method="fp8", weight_block_size=[128, 128])
     with pytest.raises(moezoo.CheckpointError, match="kv_a_proj_with_mqa.weight_scale_inv or .* is missing"):
@@ -113,9 +124,17 @@ def test_gptq_zero_points_are_one_less_in_version_1(own_checkpoint, version, val
     folder, base = own_checkpoint("falcon_h1"), "model.layers.0.feed_forward.up_proj"
     tensors = tiny.read(folder)
     del tensors[f"{base}.weight"]
-    parts = dict(qweight=torch.full((8, 96), 0x88888888).int(), qzeros=torch.full((2, 12), 0x77777777).int(), scales=torch.ones(2, 96))
-    tiny.store(folder, tensors | {f"{base}.{part}": t for part, t in parts.items()}, SOURCES["gptq"][1] | dict(checkpoint_format=version))
-    assert (load(folder).model.layers[0].mlp.up_proj(torch.eye(64)) == value).all()
+    parts = dict(
+        qweight=torch.full((8, 96), 0x88888888).int(),
+        qzeros=torch.full((2, 12), 0x77777777).int(),
+        scales=torch.ones(2, 96),
+    )
+    tiny.store(
+        folder,
+        tensors | {f"{base}.{part}": t for part, t in parts.items()},
+        SOURCES["gptq"][1] | dict(checkpoint_format=version),
+    )
+    assert (load(folder).model.layers[0].mlp.up_proj.stored.dequantize() == value).all()
 
 
 def test_int4_is_for_the_mlps_and_routers_and_norms_stay_float32(checkpoint):

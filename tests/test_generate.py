@@ -13,7 +13,9 @@ from moezoo.generation.sampling import Sampler
 NEW = 12
 
 
-@pytest.fixture(scope="module", params=[(family, backend) for family in FAMILIES for backend in EXACT_BACKENDS], ids="-".join)
+@pytest.fixture(
+    scope="module", params=[(family, backend) for family in FAMILIES for backend in EXACT_BACKENDS], ids="-".join
+)
 def pair(request, checkpoint):
     """Our model, and transformers'."""
     family, backend = request.param
@@ -89,7 +91,9 @@ def test_prompt_lookup_is_kept_and_rolled_back(pair):
 
 def test_our_model_assists_a_stock_one(pair):
     model, reference = pair
-    assert torch.equal(run(reference, prompt(1, 20), assistant_model=model).sequences, run(model, prompt(1, 20)).sequences)
+    assert torch.equal(
+        run(reference, prompt(1, 20), assistant_model=model).sequences, run(model, prompt(1, 20)).sequences
+    )
 
 
 def test_stop_strings_and_streaming_even_inside_a_drafted_run(pair):
@@ -111,7 +115,9 @@ def test_continuing_from_a_cache(pair):
     expected, held = run(model, ids), first.cache.get_seq_length()
     assert_same(run(model, ids, past_key_values=copy.deepcopy(first.cache)), expected)
     assert_same(run(model, ids, cache=model(ids).cache), expected)  # it already covers the whole prompt
-    assert_close(run(model, ids[:, held:], torch.ones_like(ids), cache=copy.deepcopy(first.cache)).logits, expected.logits)
+    assert_close(
+        run(model, ids[:, held:], torch.ones_like(ids), cache=copy.deepcopy(first.cache)).logits, expected.logits
+    )
     with pytest.raises(ValueError, match="holds other tokens"):
         run(model, ids.flip(1), cache=first.cache)
 
@@ -138,7 +144,7 @@ def test_from_embeddings(pair):
         (dict(cache_implementation="static"), "cache_implementation"),
         (dict(use_mtp=True), "mtp=True"),
         (dict(pixel_values=torch.ones(1)), "images and video"),
-        (dict(ids=torch.tensor([[9, 255]])), "image placeholder"),
+        (dict(ids=torch.tensor([[9, 253, 255]])), "image placeholder"),
         (dict(ids=torch.zeros(1, 0, dtype=torch.long)), "at least one token"),
         (dict(cache=transformers.DynamicCache()), "not from this model"),
     ],
@@ -150,7 +156,10 @@ def test_what_cannot_be_right_is_refused(checkpoint, options, message):
 
 def test_two_threads_share_a_model(checkpoint, monkeypatch):
     monkeypatch.setenv("MOEZOO_THREADS", "2")
-    model, prompts = load(checkpoint("glm4_moe"), exact=False, quantize="int8"), [prompt(1, 60, seed) for seed in range(6)]
+    model, prompts = (
+        load(checkpoint("glm4_moe"), exact=False, quantize="int8"),
+        [prompt(1, 60, seed) for seed in range(6)],
+    )
     with ThreadPoolExecutor(2) as pool:
         for ids, out in zip(prompts, pool.map(lambda ids: run(model, ids), prompts), strict=True):
             assert_close(out.logits, run(model, ids).logits, 0)
@@ -164,11 +173,15 @@ def test_two_threads_share_a_model(checkpoint, monkeypatch):
 )  # fmt: skip
 def test_sampling_a_large_vocabulary_keeps_transformers_distribution(settings):
     kinds = dict(temperature="Temperature", top_k="TopK", top_p="TopP", min_p="MinP")
-    warpers = [getattr(transformers, f"{kind}LogitsWarper")(settings[name]) for name, kind in kinds.items() if name in settings]
+    warpers = [
+        getattr(transformers, f"{kind}LogitsWarper")(settings[name]) for name, kind in kinds.items() if name in settings
+    ]
     scores, draws = 3 * torch.randn(1, 5003), 3000
     scores[0, -1], scores[0, :200] = scores.max() - 0.5, -torch.inf
     expected = transformers.LogitsProcessorList(warpers)(None, scores)[0].softmax(-1) * draws
-    counts = Sampler(warpers, sample=True, keep_scores=False)(None, scores.expand(draws, -1))[0].bincount(minlength=5003)
+    counts = Sampler(warpers, sample=True, keep_scores=False)(None, scores.expand(draws, -1))[0].bincount(
+        minlength=5003
+    )
     assert not counts[expected == 0].any()
     common = expected > 5  # the others are pooled, for a chi-squared test
     observed, expected = (torch.cat([x[common], x[~common].sum()[None] + 1e-9]) for x in (counts.float(), expected))

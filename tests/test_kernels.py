@@ -59,7 +59,9 @@ def test_joined_projections_equal_separate_ones(make_ops):
     ops, rng = make_ops(exact=False), np.random.default_rng(0)
     x = cases.floats(rng, 2, 3, 70)
     for formats in (["int8", "int4", "mxfp4"], ["bfloat16", "fp8", "float32"]):
-        handles = tuple(handle(cases.random_matrix(rng, f, rows, 70)[0]) for f, rows in zip(formats, (96, 24, 48), strict=True))
+        handles = tuple(
+            handle(cases.random_matrix(rng, f, rows, 70)[0]) for f, rows in zip(formats, (96, 24, 48), strict=True)
+        )
         for joined, matrix in zip(ops.project_heads(x, handles, 24), handles, strict=True):
             assert np.array_equal(joined.reshape(2, 3, -1), ops.linear(x, matrix))
 
@@ -71,7 +73,9 @@ def test_the_cache_write_rounds_to_float16_as_numpy_does(make_ops):
     new, keys, cache = values.reshape(1, 1, 1, -1), *np.zeros((2, 1, 1, 3, len(values)), np.float16)
     make_ops().cached_attention(new, new, new, None, keys, cache, 2, 1.0, None, None, None)
     with np.errstate(over="ignore"):
-        np.testing.assert_array_equal(cache[0, 0], np.stack([np.zeros_like(values), values, np.zeros_like(values)]).astype(np.float16))
+        np.testing.assert_array_equal(
+            cache[0, 0], np.stack([np.zeros_like(values), values, np.zeros_like(values)]).astype(np.float16)
+        )
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "bfloat16"])
@@ -125,7 +129,19 @@ def good_calls():
         "rope": [heads, angles, angles, False],
         "route": [x, x[0], 2, True, True, 1.0, 2, 1],
         "attention": [heads, cache, cache, 1.0, mask, x[0, :2], 3],
-        "cached_attention": [heads, heads, heads, (angles, angles, True), cache, cache.copy(), 5, 1.0, mask, x[0, :2], 3],
+        "cached_attention": [
+            heads,
+            heads,
+            heads,
+            (angles, angles, True),
+            cache,
+            cache.copy(),
+            5,
+            1.0,
+            mask,
+            x[0, :2],
+            3,
+        ],
         "convolution": [cache[0], cases.floats(rng, 8, 1, 4), x[0]],
         "mamba": list(cases.mamba_inputs(rng, 2, 4, 4)),
         "delta": list(cases.delta_inputs(rng, 2, 4, 4)),
@@ -170,7 +186,10 @@ def test_errors_name_the_argument():
 
 def test_a_matrix_checks_its_parts():
     weight = cases.random_matrix(np.random.default_rng(0), "int4", 40, 70, variant=1)[0]
-    parts = [None if part is None else part[None].view(torch.uint16 if part.itemsize == 2 else torch.uint8).numpy() for part in (weight.data, None, weight.scales, weight.zeros)]
+    parts = [
+        None if part is None else part[None].view(torch.uint16 if part.itemsize == 2 else torch.uint8).numpy()
+        for part in (weight.data, None, weight.scales, weight.zeros)
+    ]
     good = ["int4", 1, 40, 70, *parts[:3], "float16", parts[3], 1, 64]
     _native.Matrix(*good)
     for place, bad in [(0, "int8"), (0, "int3"), (1, 2), (2, 65), (2, 0), (3, 97), (4, parts[0][:, 1:]), (5, np.ones(3, np.float32)),

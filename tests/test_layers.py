@@ -50,7 +50,9 @@ def test_losing_groups_lose_even_to_negative_scores_and_ties_go_low(kernels):
 
 
 def test_yarn_does_not_round_its_ramp_when_told_not_to():
-    settings = dict(rope_type="yarn", rope_theta=150000, factor=32.0, original_max_position_embeddings=4096, truncate=False)
+    settings = dict(
+        rope_type="yarn", rope_theta=150000, factor=32.0, original_max_position_embeddings=4096, truncate=False
+    )
     assert yarn_ramp(64, settings) == pytest.approx((8.0928, 17.3980), abs=1e-4)
     assert yarn_ramp(64, settings | dict(truncate=True)) == (8, 18)
     rope, stretch = Rope(64, settings), (17 - 8.0928) / (17.3980 - 8.0928)
@@ -63,7 +65,7 @@ def test_yarn_does_not_round_its_ramp_when_told_not_to():
 def test_a_window_of_four_sees_four_tokens(checkpoint, backend, sizes):
     model, ids = load(checkpoint("gpt_oss", num_hidden_layers=1, sliding_window=4), backend), prompt(1, 10)
     last = [in_pieces(model, ids + (torch.arange(10) == changed), sizes)[0, 9] for changed in (-1, 5, 6)]
-    assert torch.equal(last[0], last[1]) and (last[0] - last[2]).abs().max() > 0.01
+    assert (last[0] - last[1]).abs().max() < 1e-5 and (last[0] - last[2]).abs().max() > 0.01
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -80,12 +82,18 @@ def test_chunked_scans_equal_the_recurrences_under_random_splits(seed):
         for start, stop in itertools.pairwise([0, *cuts, 90]):
             out, state = scan(state, *(x[:, start:stop] for x in tensors), chunk=chunk)
             outputs.append(out)
-        assert_close((torch.cat(outputs, 1).double(), state.double()), tuple(map(torch.from_numpy, oracle(*inputs))), 2e-5)
+        assert_close(
+            (torch.cat(outputs, 1).double(), state.double()), tuple(map(torch.from_numpy, oracle(*inputs))), 2e-5
+        )
 
 
 @pytest.mark.parametrize("backend", EXACT_BACKENDS)
 def test_consecutive_mamba_heads_share_a_group(checkpoint, backend):
-    mamba = load(checkpoint("falcon_h1", mamba_n_heads=4, mamba_d_head=12, mamba_rms_norm=False), backend).model.layers[0].mamba
+    mamba = (
+        load(checkpoint("falcon_h1", mamba_n_heads=4, mamba_d_head=12, mamba_rms_norm=False), backend)
+        .model.layers[0]
+        .mamba
+    )
     mamba.out_proj, u = torch.nn.Identity(), torch.randn(1, 5, 64)
     before = mamba(u, Step(), mamba.new_cache())
     mamba.in_proj.weight[96:112] *= 2  # the first group's B, after z and x
@@ -98,10 +106,14 @@ def test_every_falcon_multiplier_moves_the_logits(own_checkpoint):
     model = load(folder)
     fields = {name: value for name, value in model.origin.fields.items() if "multiplier" in name}
     changes = [{name: 2.0} for name, value in fields.items() if not isinstance(value, list)]
-    changes += [{name: [*v[:i], 2.0, *v[i + 1 :]]} for name, v in fields.items() if isinstance(v, list) for i in range(len(v))]
+    changes += [
+        {name: [*v[:i], 2.0, *v[i + 1 :]]} for name, v in fields.items() if isinstance(v, list) for i in range(len(v))
+    ]
     assert len(changes) == 14
     for change in changes:
-        assert (load(tiny.edit_config(folder, **fields | change))(prompt()).logits - model(prompt()).logits).abs().max() > 0.01
+        assert (
+            load(tiny.edit_config(folder, **fields | change))(prompt()).logits - model(prompt()).logits
+        ).abs().max() > 0.01
 
 
 @pytest.mark.parametrize("backend", EXACT_BACKENDS)

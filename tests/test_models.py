@@ -49,7 +49,9 @@ def test_logits_equal_transformers(checkpoint, family, overrides, backend):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_prompts_longer_than_every_chunk(checkpoint, family, backend):
     ids = prompt(length=300)
-    errors = (in_pieces(load(checkpoint(family), backend), ids, [290, 9, 1]) - stock(checkpoint(family))(ids).logits).abs()
+    errors = (
+        in_pieces(load(checkpoint(family), backend), ids, [290, 9, 1]) - stock(checkpoint(family))(ids).logits
+    ).abs()
     assert errors.max() < 1e-4
 
 
@@ -94,7 +96,9 @@ def test_hidden_states_router_logits_loss_and_embeddings(checkpoint, family):
     ours = model(ids, labels=labels, output_hidden_states=True, output_router_logits=True)
     assert_close(ours.hidden_states, reference(ids, output_hidden_states=True).hidden_states)
     assert_close(ours.loss, reference(ids, labels=labels).loss)
-    assert_close(ours.router_logits, () if family == "falcon_h1" else reference(ids, output_router_logits=True).router_logits)
+    assert_close(
+        ours.router_logits, () if family == "falcon_h1" else reference(ids, output_router_logits=True).router_logits
+    )
     assert_close(model(inputs_embeds=model.get_input_embeddings()(ids), logits_to_keep=3).logits, ours.logits[:, -3:])
 
 
@@ -129,7 +133,16 @@ def test_the_native_backend_drops_no_gradient(checkpoint, family):
 def test_hooks_fire_and_can_change_the_output(checkpoint, backend, tokens):
     model, ids = load(checkpoint("glm4_moe"), backend), prompt(1, tokens)
     plain = model(ids).logits
-    for name in ["", "self_attn", "self_attn.k_proj", "self_attn.q_norm", "mlp", "mlp.experts", "mlp.shared_experts.up_proj", "mlp.router"]:
+    for name in [
+        "",
+        "self_attn",
+        "self_attn.k_proj",
+        "self_attn.q_norm",
+        "mlp",
+        "mlp.experts",
+        "mlp.shared_experts.up_proj",
+        "mlp.router",
+    ]:
         module, seen = model.model.layers[1].get_submodule(name), []
         with module.register_forward_hook(lambda _, inputs, out, seen=seen: seen.append(inputs[0])):
             assert_close(model(ids).logits, plain, 1e-5)
@@ -163,7 +176,9 @@ def test_models_and_caches_can_be_copied(checkpoint, family):
 
 def test_the_latent_epsilon_follows_the_config(checkpoint):
     folder = checkpoint("glm4_moe_lite")
-    default, configured, stocks = (moezoo.from_pretrained(folder, exact=True, latent_norm_eps=eps)(prompt()).logits for eps in (None, 1e-3, 1e-6))
+    default, configured, stocks = (
+        moezoo.from_pretrained(folder, exact=True, latent_norm_eps=eps)(prompt()).logits for eps in (None, 1e-3, 1e-6)
+    )
     assert torch.equal(default, configured) and (default - stocks).abs().max() > 1e-3
 
 

@@ -33,7 +33,9 @@ def test_floats_are_saved_exactly_as_published(checkpoint, tmp_path, family):
     """That includes what the load skipped: the draft layer and the vision tower."""
     folder = checkpoint(family, dtype=torch.bfloat16, **with_draft(family))
     convert(folder, tmp_path / "converted", Storage())
-    for index, (source, options) in enumerate([(folder, {}), (folder, with_draft(family)), (tmp_path / "converted", {})]):
+    for index, (source, options) in enumerate(
+        [(folder, {}), (folder, with_draft(family)), (tmp_path / "converted", {})]
+    ):
         load(source, **options).save_pretrained(saved := tmp_path / str(index))
         torch.testing.assert_close(tiny.read(saved), tiny.read(folder), atol=0, rtol=0, check_dtype=source == folder)
     assert (saved / "tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()
@@ -78,7 +80,9 @@ def test_saving_over_the_source_is_safe_and_repeatable(checkpoint, tmp_path, qua
         assert torch.equal(model(prompt()).logits, expected) and torch.equal(load(folder)(prompt()).logits, expected)
         assert_close(load(folder, mtp=True).mtp.state_dict(), draft, 0)
         (index,) = folder.glob("*.index.json")
-        assert {path.name for path in folder.glob("*.safetensors")} == set(json.loads(index.read_text())["weight_map"].values())
+        assert {path.name for path in folder.glob("*.safetensors")} == set(
+            json.loads(index.read_text())["weight_map"].values()
+        )
     if quantize is None:
         assert_close(load_stock(folder)(prompt()).logits, expected)
 
@@ -142,7 +146,12 @@ def test_conversion_holds_one_layer(checkpoint, tmp_path, monkeypatch):
 def test_the_bytes_do_not_depend_on_the_cpu_or_the_threads(checkpoint, tmp_path):
     convert(checkpoint("glm4_moe"), tmp_path / "here", Storage("int4"))
     other = dict(MOEZOO_ISA="portable", ATEN_CPU_CAPABILITY="default", OMP_NUM_THREADS="3")
-    assert python("-m", "moezoo", "convert", checkpoint("glm4_moe"), tmp_path / "there", "--quantize", "int4", env=other).returncode == 0
+    assert (
+        python(
+            "-m", "moezoo", "convert", checkpoint("glm4_moe"), tmp_path / "there", "--quantize", "int4", env=other
+        ).returncode
+        == 0
+    )
     assert contents(tmp_path / "here") == contents(tmp_path / "there")
 
 

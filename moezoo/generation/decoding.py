@@ -47,7 +47,7 @@ class Decoding(GenerationMixin):
             self.ranks.share_random_state()
         prompt = kwargs.get("input_ids") if inputs is None else inputs
         if prompt is not None:
-            refuse_media_tokens(checked_ids(prompt, self.lm_head.shape[0]), self.refused_ids)
+            refuse_media_tokens(checked_ids(prompt, self.lm_head.shape[0]), self.refused_input)
         if kwargs.get("use_mtp"):  # transformers' default is meant for a whole assistant model
             given = (kwargs.get("generation_config") or self.generation_config).num_assistant_tokens
             kwargs.setdefault("num_assistant_tokens", given or MTP_DRAFTS)

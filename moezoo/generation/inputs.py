@@ -33,10 +33,10 @@ def checked_ids(ids: Any, vocabulary: int) -> Tensor:
     return ids.long()
 
 
-def refuse_media_tokens(prompt: Tensor, kinds: dict[int, str]) -> None:
-    for token, kind in kinds.items():
-        if (prompt == token).any():
-            raise ValueError(f"the prompt has the {kind} placeholder (id {token}), but moezoo runs only the text model")
+def refuse_media_tokens(prompt: Tensor, openings: dict[str, tuple[int, int]]) -> None:
+    for kind, (start, placeholder) in openings.items():
+        if ((prompt[:, :-1] == start) & (prompt[:, 1:] == placeholder)).any():
+            raise ValueError(f"the prompt has {kind} placeholders, but moezoo runs only the text model")
 
 
 def checked_mask(mask: Tensor | None, ids: Tensor, past: int) -> Tensor | None:

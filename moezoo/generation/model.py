@@ -50,7 +50,11 @@ class CausalLM(Decoding, PreTrainedModel):  # type: ignore[misc]
         config._attn_implementation = config._experts_implementation = "eager"  # transformers then loads no kernels
         super().__init__(config)
         self.model, self.lm_head, self.mtp, self.tied = network.model, network.lm_head, network.mtp, network.tied
-        self.generation_config, self.origin, self.refused_ids = generation_config, origin, family.refused_ids(config)
+        self.generation_config, self.origin, self.refused_input = (
+            generation_config,
+            origin,
+            family.refused_input(config),
+        )
         self.ranks: Ranks | None = None
         self.all_tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"} if self.tied else {}
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -117,7 +117,10 @@ class Reference:
         return output
 
     def run(
-        self, ids: Tensor, around: Callable[[str], Any], inspect: Callable[[int, Trace], None]
+        self,
+        ids: Tensor,
+        around: Callable[[str], Any] = nullcontext,
+        inspect: Callable[[int, Trace], None] = lambda *_: None,
     ) -> tuple[Tensor, Trace]:
         """Returns the logits, and the trace of the final norm.
 

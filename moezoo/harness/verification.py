@@ -85,7 +85,7 @@ def verify(
         true_logits, loss = fair_logits, None
         if weights.substituted:
             plain = make_reference(Weights(checkpoint), checkpoint.config)
-            true_logits, _ = plain.run(ids, lambda name: nullcontext(), lambda index, trace: None)
+            true_logits, _ = plain.run(ids)
             loss = Quality.of(fair_logits[0], true_logits[0], ids[0])
     name = getattr(model_or_folder, "name_or_path", None) or os.fspath(model_or_folder)
     quality = Quality.of(logits[0].cpu(), true_logits[0], ids[0])

@@ -56,7 +56,7 @@ class Matrix(Layer):
     def handle(self) -> Handle:
         """The weight as the kernels take it, made again whenever a tensor has been replaced."""
         tensors = (*self._parameters.values(), *self._buffers.values())
-        addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
+        addresses = [(tensor.data_ptr(), tensor.stride()) for tensor in tensors if tensor is not None]
         if addresses != self._handle[0]:
             for tensor in self._parameters.values():
                 if tensor is not None and not tensor.is_contiguous():

@@ -45,7 +45,9 @@ class Gated(Layer):
 
 
 class GatedMLP(Gated):
-    def __init__(self, width: int, inner: int, *, bias: bool = False, activation: SwiGLU = PLAIN_SWIGLU, scale: float = 1.0) -> None:
+    def __init__(
+        self, width: int, inner: int, *, bias: bool = False, activation: SwiGLU = PLAIN_SWIGLU, scale: float = 1.0
+    ) -> None:
         super().__init__(width, inner, None, bias, activation)
         self.scale = scale
 

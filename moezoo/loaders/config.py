@@ -61,6 +61,7 @@ def read_config(folder: Path) -> tuple[Family, Config, dict[str, Any]]:
         config_class = family.config_class or known
         config = config_class(**_usable(copy.deepcopy(fields), config_class))
         _check(vars(config.get_text_config()))  # again, with the defaults and the derived fields
+        GenerationConfig.from_model_config(config)  # as the model will; it trips on fields that nothing else reads
     return family, config, fields
 
 
@@ -108,8 +109,7 @@ def _check(fields: dict[str, Any]) -> None:
 def read_generation_config(folder: Path, config: Config) -> GenerationConfig:
     path = folder / "generation_config.json"
     if not path.exists():
-        with config_errors(folder / "config.json"):
-            return GenerationConfig.from_model_config(config)
+        return GenerationConfig.from_model_config(config)
     fields = read_json(path)
     fields.pop("cache_implementation", None)  # the model makes its own cache
     with config_errors(path):

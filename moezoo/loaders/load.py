@@ -78,34 +78,37 @@ def read_weight(item: Item, storage: Storage) -> Weight:
     if storage.maps(item):
         return item.mapping
     if len(item.shape) == 3:
-        return stack_matrices(item, item.read_matrix, range(item.shape[0]), format)
+        return _read_stack(item, format)
     plain_rows = not item.packed and item.format in FLOAT_FORMATS and not item.source.transposed
     if plain_rows and item.is_whole and len(item.source.shares) == 1:
         return _read_in_bands(item, format)
     return encode(item, item.read_matrix(None), format)
 
 
-def stack_matrices(item: Item, read: Callable[[int], Tensor | Codes], indices: Sequence[int], format: str) -> Weight:
+def _read_stack(item: Item, format: str) -> Weight:
+    indices = range(item.shape[0])
     try:
-        return Weight.stack((encode(item, read(index), format) for index in indices), len(indices))
+        return Weight.stack((encode(item, item.read_matrix(index), format, index) for index in indices), len(indices))
     except MixedLayouts:
         warnings.warn(f"the experts of {item.name} differ in format, so they are held in float32", stacklevel=2)
-        return Weight.stack((encode(item, read(index), "float32") for index in indices), len(indices))
+        return Weight.stack((encode(item, item.read_matrix(index), "float32") for index in indices), len(indices))
 
 
-def encode(item: Item, matrix: Tensor | Codes, format: str) -> Weight:
+def encode(item: Item, matrix: Tensor | Codes, format: str, index: int = 0) -> Weight:
     if isinstance(matrix, Codes) and matrix.format == format:
         return matrix.pack()
     values = matrix.values() if isinstance(matrix, Codes) else matrix
     if format in FLOAT_FORMATS:
         cast = values.to(FLOAT_FORMATS[format])
         if format == "float16" and values.dtype != cast.dtype and cast.isinf().any():
-            raise ValueError(f"{item.entries[0].name} has values too large for dtype float16; use bfloat16 or float32")
+            raise ValueError(
+                f"{item.stored_name(index)} has values too large for dtype float16; use bfloat16 or float32"
+            )
         return Weight.of(cast.contiguous())
     try:
         return quantize(values, format).pack()
     except ValueError as error:
-        raise CheckpointError(f"{item.entries[0].name} cannot be quantised: {error}") from error
+        raise CheckpointError(f"{item.stored_name(index)} cannot be quantised: {error}") from error
 
 
 def _read_in_bands(item: Item, format: str) -> Weight:

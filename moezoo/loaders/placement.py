@@ -35,6 +35,9 @@ class Portion(Item):
     def is_whole(self) -> bool:
         return False
 
+    def stored_name(self, index: int) -> str:
+        return self.whole.stored_name(index if self.experts is None else self.experts[index])
+
     def channels(self, expert: int | None) -> Tensor:
         assert self.inner
         down = self.ordered_by and self.ordered_by.read_matrix(expert)
@@ -150,7 +153,11 @@ def _portion(
     sizes = width, inner.stop - inner.start if inner else full_width
     options: Any = dict(bias=module.gate_proj.bias is not None, activation=module.activation)
     with torch.device("meta"):
-        smaller = GatedMLP(*sizes, scale=module.scale, **options) if experts is None else Experts(len(experts), *sizes, **options)
+        smaller = (
+            GatedMLP(*sizes, scale=module.scale, **options)
+            if experts is None
+            else Experts(len(experts), *sizes, **options)
+        )
     down = parts["down_proj.weight"]
     reordered = any(entry.name.endswith(("g_idx", ".order")) for entry in down.entries)
     ordered_by = down if reordered and storage.format_of(down) == down.format else None

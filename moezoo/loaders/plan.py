@@ -69,6 +69,9 @@ class Item:
             raise CheckpointError(f"{entries['order'].name} is not an order of the inputs; the file is damaged")
         return weight
 
+    def stored_name(self, index: int) -> str:
+        return self.name if self.packed else self.source.theirs.replace("{expert}", str(index))
+
     def read_matrix(self, index: int | None, rows: Tensor | None = None) -> Tensor | Codes:
         """The matrix, or the index-th of the stack; and of that, all rows or some."""
         if self.packed:

@@ -50,7 +50,9 @@ class HybridBlock(Block):
 
     def __init__(self, c: Config) -> None:
         gate_scale, out_scale = c.mlp_multipliers
-        mlp = GatedMLP(c.hidden_size, c.intermediate_size, bias=c.mlp_bias, activation=SwiGLU(gate_scale), scale=out_scale)
+        mlp = GatedMLP(
+            c.hidden_size, c.intermediate_size, bias=c.mlp_bias, activation=SwiGLU(gate_scale), scale=out_scale
+        )
         super().__init__(attention(c), mlp, c.hidden_size, c.rms_norm_eps)
         self.mamba = mamba(c)
         self.attention_in, self.attention_out = float(c.attention_in_multiplier), float(c.attention_out_multiplier)

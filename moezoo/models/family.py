@@ -34,7 +34,8 @@ class Family:
     prefix: str = "model."  # of the decoder's tensors
     skipped: tuple[tuple[str, str], ...] = ()  # (what it is, the start of its tensors' names)
     draft: Callable[[Config], DraftLayer] | None = None  # stored after the last layer
-    refused_ids: Callable[[Config], dict[int, str]] = lambda config: {}  # tokens that stand for unsupported input
+    # Input that the text model cannot take, by the two token ids with which a prompt opens it.
+    refused_input: Callable[[Config], dict[str, tuple[int, int]]] = lambda config: {}
     translate_config: Callable[[dict], dict | None] = lambda fields: None  # claims a config with no model_type
     config_class: type | None = None  # by default transformers' class for model_type, if it has one
 

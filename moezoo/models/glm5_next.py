@@ -105,5 +105,8 @@ FAMILY = Family(
     prefix="model.language_model.",
     skipped=(("the vision tower", "model.visual."),),
     draft=draft,
-    refused_ids=lambda config: {config.image_token_id: "image", config.video_token_id: "video"},
+    refused_input=lambda config: {
+        "image": (config.image_start_token_id, config.image_token_id),
+        "video": (config.video_start_token_id, config.video_token_id),
+    },
 )

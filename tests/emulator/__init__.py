@@ -73,7 +73,9 @@ class Guest:
         count, (rows, cols) = prod(weight.shape[:-2]), weight.shape[-2:]
         steps = [0 if part is None else part.nbytes // count for part in (weight.data, weight.scales, weight.zeros)]
         stored_rows = rows if weight.format not in ("int8", "int4", "mxfp4") else rows + -rows % 32
-        scale_format = "float32" if weight.scales is None or weight.format == "mxfp4" else dtype_name(weight.scales.dtype)
+        scale_format = (
+            "float32" if weight.scales is None or weight.format == "mxfp4" else dtype_name(weight.scales.dtype)
+        )
         return dict(
             format=f"MZ_{weight.format.upper()}", scale_format=f"MZ_{scale_format.upper()}", rows=rows, cols=cols,
             data=self.put(weight.data), scales=self.put(weight.scales), zeros=self.put(weight.zeros), bias=self.put(bias),
@@ -83,7 +85,9 @@ class Guest:
 
     def heads(self, array, pointer):
         first = dict(format=f"MZ_{array.dtype.name.upper()}", rows=array.shape[2], cols=array.shape[3], data=pointer)
-        return dict(first=first | dict(data_step=array.strides[1], row_bytes=array.strides[2]), batch_step=array.strides[0])
+        return dict(
+            first=first | dict(data_step=array.strides[1], row_bytes=array.strides[2]), batch_step=array.strides[0]
+        )
 
     def linear(self, x, weight):
         return self.head_linear(x[:, None], weight, 0, weight["rows"], False)[:, 0]
@@ -92,7 +96,16 @@ class Guest:
         tokens, heads, _ = x.shape
         out, pointer = self.output(tokens, heads, weight["cols"] if transposed else stop - start)
         rows = dict(heads=heads, first_row=start, head_rows=stop - start, head_step=weight["rows"] // heads)
-        self.call("linear", weight=weight, tokens=tokens, **rows, transposed=transposed, exact=self.exact, x=self.put(x), out=pointer)
+        self.call(
+            "linear",
+            weight=weight,
+            tokens=tokens,
+            **rows,
+            transposed=transposed,
+            exact=self.exact,
+            x=self.put(x),
+            out=pointer,
+        )
         return out
 
     def experts(self, x, ids, weights, gate, up, down, activation):
@@ -106,19 +119,41 @@ class Guest:
 
     def rms_norm(self, x, weight, eps):
         out, pointer = self.output(*x.shape)
-        self.call("rms_norm", rows=len(x), width=x.shape[1], eps=eps, x=self.put(x), weight=self.put(weight), out=pointer)
+        self.call(
+            "rms_norm", rows=len(x), width=x.shape[1], eps=eps, x=self.put(x), weight=self.put(weight), out=pointer
+        )
         return out
 
     def rope(self, x, cos, sin, interleaved):
         out, pointer = self.output(*x.shape)
-        sizes = dict(zip(("batch", "tokens", "heads"), x.shape, strict=False), pairs=cos.shape[2], interleaved=interleaved)
-        self.call("rope", **sizes, x=self.put(x), cos=self.put(cos), sin=self.put(sin), out=self.heads(out.swapaxes(1, 2), pointer))
+        sizes = dict(
+            zip(("batch", "tokens", "heads"), x.shape, strict=False), pairs=cos.shape[2], interleaved=interleaved
+        )
+        self.call(
+            "rope",
+            **sizes,
+            x=self.put(x),
+            cos=self.put(cos),
+            sin=self.put(sin),
+            out=self.heads(out.swapaxes(1, 2), pointer),
+        )
         return out
 
     def route(self, logits, bias, *rule):
         rule = dict(zip(("top_k", "sigmoid", "normalize", "scale", "groups", "top_groups"), rule, strict=True))
-        (ids, to_ids), (weights, to_weights) = (self.output(len(logits), rule["top_k"], dtype=t) for t in (np.int64, np.float32))
-        self.call("route", tokens=len(logits), experts=logits.shape[1], **rule, logits=self.put(logits), selection_bias=self.put(bias), ids=to_ids, weights=to_weights)
+        (ids, to_ids), (weights, to_weights) = (
+            self.output(len(logits), rule["top_k"], dtype=t) for t in (np.int64, np.float32)
+        )
+        self.call(
+            "route",
+            tokens=len(logits),
+            experts=logits.shape[1],
+            **rule,
+            logits=self.put(logits),
+            selection_bias=self.put(bias),
+            ids=to_ids,
+            weights=to_weights,
+        )
         return ids, weights
 
     def attention(self, q, k, v, scale, mask, sinks, window):
@@ -139,7 +174,9 @@ class Guest:
 
     def recurrence(self, op, sizes, like, **inputs):
         (out, to_out), (state, to_state) = self.output(*like.shape), self.output(*inputs["state"].shape)
-        self.call(op, **sizes, **{name: self.put(array) for name, array in inputs.items()}, out=to_out, new_state=to_state)
+        self.call(
+            op, **sizes, **{name: self.put(array) for name, array in inputs.items()}, out=to_out, new_state=to_state
+        )
         return out, state
 
     def mamba(self, state, x, log_decay, B, C):
@@ -156,7 +193,9 @@ class Guest:
         library, symbols = library_image()
         chosen = f"(const mz_isa *){symbols[f'mz_{force}']:#x}" if force else "best_isa()"
         prints = [f"print_bytes({pointer}, {array.nbytes});" for array, pointer in self.outputs]
-        (folder / "calls.h").write_text("\n".join([f"const mz_isa *isa = {chosen};", "print_line(isa->name);", *self.calls, *prints]))
+        (folder / "calls.h").write_text(
+            "\n".join([f"const mz_isa *isa = {chosen};", "print_line(isa->name);", *self.calls, *prints])
+        )
         for command in [
             f"gcc -O1 -ffreestanding -fno-stack-protector -fno-toplevel-reorder -nostdlib -static -no-pie -I. -I{HEADERS} {HERE}/guest.c "
             f"-Wl,-T,{HERE}/guest.ld,--build-id=none,--defsym=mz_usable_isa={symbols['mz_usable_isa']:#x} -o guest.elf",
@@ -165,12 +204,16 @@ class Guest:
             "objcopy -O binary -j .text rom.o rom.bin",
         ]:
             subprocess.run(command.split(), cwd=folder, check=True)
-        (folder / "image.bin").write_bytes((folder / "guest.bin").read_bytes().ljust(LIBRARY - PROGRAM, b"\0") + library + self.data)
+        (folder / "image.bin").write_bytes(
+            (folder / "guest.bin").read_bytes().ljust(LIBRARY - PROGRAM, b"\0") + library + self.data
+        )
         (folder / "continue.rc").write_text("c\n")
         command = [*bochs, "-q", "-f", HERE / "bochsrc"]
         environment = os.environ | dict(MODEL=model, TERM="dumb")
         # Bochs exits with 1 even when all is well.
-        text = subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=600).stdout
+        text = subprocess.run(
+            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=600
+        ).stdout
         name, *lines = re.findall(r"@(\w*)\$", text.decode(errors="replace"))
         finished = len(lines) == len(self.outputs) + 1 and lines[-1] == "finished"
         for (array, _), line in zip(self.outputs, lines, strict=False) if finished else ():

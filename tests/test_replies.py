@@ -1,0 +1,84 @@
+"""Reasoning, content and tool calls, from GLM's tags and harmony's channels."""
+
+import warnings
+
+import pytest
+
+import moezoo
+
+TYPES = dict(a="string", b="string", c="string", n="integer", flag="boolean", items="array")
+TOOLS = [
+    dict(
+        type="function",
+        function=dict(name="f", parameters=dict(properties={k: dict(type=v) for k, v in TYPES.items()})),
+    )
+]
+
+
+def arguments(joint="", **values):
+    return "".join(
+        f"<arg_key>{key}</arg_key>{joint}<arg_value>{value}</arg_value>{joint}" for key, value in values.items()
+    )
+
+
+def message(header, text, end="<|end|>"):
+    return f"<|start|>assistant{header}<|message|>{text}{end}"
+
+
+# (prompt, reply, reasoning, content, calls, warns)
+CASES = [
+    ("", "  1 < 2, to be sure <thin", "", "1 < 2, to be sure <thin", [], False),
+    ("<|assistant|>", "\n<think>Hm.\n</think>\nHello\n\nyou<|user|>", "Hm.", "Hello\n\nyou", [], False),
+    ("<|assistant|><think>", "Use <tool_call>?</think>No.", "Use <tool_call>?", "No.", [], False),
+    ("<|assistant|></think>", "Yes.", "", "Yes.", [], False),
+    ("", "<think>cut off", "cut off", "", [], False),
+    ("", "<tool_call>now</tool_call>", "", "", [("now", {})], False),
+    ("", f"<tool_call>f{arguments(a='123_456', b='007', c='true')}</tool_call>", "", "", [("f", dict(a="123_456", b="007", c="true"))], False),
+    ("", "Ok\n<tool_call>f\n" + arguments("\n", n=7, flag="true", items="[1]", a=" x\n") + "</tool_call>\n<tool_call>now\n</tool_call><|observation|>",
+     "", "Ok", [("f", dict(n=7, flag=True, items=[1], a=" x\n")), ("now", {})], False),
+    ("", f"<tool_call>g{arguments(x='</tool_call>', y='NaN', z='1.5')}</tool_call>", "", "", [("g", dict(x="</tool_call>", y="NaN", z=1.5))], False),
+    ("", "<tool_call>f<arg_key>a", "", "<tool_call>f<arg_key>a", [], True),
+    ("<|start|>assistant", "<|channel|>analysis<|message|>Hm.<|end|>" + message("<|channel|>final", "Four.", "<|return|>"), "Hm.", "Four.", [], False),
+    ("", "<|channel|>commentary?<|message|>odd<|end|>" + message("<|channel|>final", "Four.", ""), "odd", "Four.", [], True),
+    ("", '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": "007"}<|call|>', "", "", [("f", dict(a="007"))], False),
+    ("<|start|>assistant", " to=functions.now<|channel|>commentary json<|message|><|call|>", "", "", [("now", {})], False),
+    ("", message("<|channel|>commentary", "One.") + message("<|channel|>final", "Two <think>"), "", "One.\nTwo <think>", [], False),
+    ("", "<|channel|>commentary to=functions.f<|message|>{oops<|call|>", "", "{oops", [], True),
+    ("<|start|>assistant<|channel|>final<|message|>", "Direct.<|return|>", "", "Direct.", [], False),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("prompt", "text", "reasoning", "content", "calls", "warns"), CASES)
+def test_whole_and_split_anywhere(prompt, text, reasoning, content, calls, warns):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        reply = moezoo.parse_reply(text, prompt=prompt, tools=TOOLS)
+        assert (reply.reasoning, reply.content, reply.tool_calls, bool(caught)) == (reasoning, content, calls, warns)
+        for chunks in (text, *([text[:cut], text[cut:]] for cut in range(len(text)))):
+            parser = moezoo.ReplyParser(prompt=prompt, tools=TOOLS)
+            pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.finish()
+            streamed = [
+                [value for kind, value in pieces if kind == wanted] for wanted in ("reasoning", "content", "tool_call")
+            ]
+            assert ("".join(streamed[0]), "".join(streamed[1]), streamed[2]) == (reasoning, content, calls)
+
+
+def test_text_is_passed_on_as_soon_as_it_is_certain():
+    parser = moezoo.ReplyParser()
+    assert [parser.feed(text) for text in ("<think>a", "b</th", "ink>c")] == [
+        [("reasoning", "a")],
+        [("reasoning", "b")],
+        [("content", "c")],
+    ]
+
+
+def test_a_function_gives_its_own_schema():
+    def dial(number: str, times: int):
+        """Calls.
+
+        Args:
+            number: whom
+            times: how often
+        """
+
+    reply = moezoo.parse_reply(f"<tool_call>dial{arguments(number=112, times=2)}</tool_call>", tools=[dial])
+    assert reply.tool_calls == [("dial", dict(number="112", times=2))]

@@ -1,0 +1,156 @@
+"""The harness passes sound models, and finds and names planted faults."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from helpers import FAMILIES, assert_close, load, prompt, stock
+from quantized import quantized_pair
+
+import moezoo
+from moezoo.harness.reference import make_reference
+from moezoo.harness.subject import FolderSubject
+from moezoo.harness.weights import Weights
+from moezoo.layers.step import Step
+from moezoo.loaders.convert import convert
+from moezoo.loaders.load import Storage
+from moezoo.loaders.plan import Checkpoint
+
+
+def verify(model, reference=None, **options):
+    return moezoo.verify(model, reference, **({"input_ids": prompt(1, 24)} | options))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_streamed_reference_is_transformers_own_model(checkpoint, family):
+    source, most = Checkpoint(checkpoint(family)), []
+    reference = make_reference(Weights(source), source.config)
+    hooks = [
+        layer.input_layernorm.register_forward_hook(
+            lambda *_: most.append(
+                [any(not p.is_meta for p in layer.parameters()) for layer in reference.decoder.layers]
+            )
+        )
+        for layer in reference.decoder.layers
+    ]
+    logits, _ = reference.run(prompt())
+    assert_close(logits, stock(checkpoint(family))(prompt()).logits, 2e-5)
+    assert [sum(loaded) for loaded in most] == [1] * len(hooks)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sound_models_pass(checkpoint, tmp_path, family):
+    folder = checkpoint(
+        family, **{"glm_moe_dsa": dict(shared_indexers=True), "gpt_oss": dict(mxfp4=True)}.get(family, {})
+    )
+    convert(folder, tmp_path / "int4", Storage("int4"))
+    plain, int8, int4 = (
+        verify(folder),
+        verify(moezoo.from_pretrained(folder, quantize="int8")),
+        verify(tmp_path / "int4", folder),
+    )
+    for report in (plain, int8, int4, verify(load(folder, "torch", dtype="float16"))):
+        assert report.ok and report.reference.startswith("transformers"), report
+    assert plain.quantization_loss is None and 0 < int8.quantization_loss.mean_kl
+    assert {check.kind for check in int4.checks} >= {"exact", "weights", "rounding", "cached", "split", "padded"}
+
+
+@pytest.mark.parametrize("source", ["fp8-ragged", "fp8-channel", "gptq-ordered", "awq", "compressed-int8-zeros"])
+def test_other_tools_quantisations_pass(checkpoint, tmp_path, source):
+    folder, twin = quantized_pair(source, checkpoint("glm4_moe_lite"), tmp_path)
+    assert verify(folder).ok and verify(folder, twin).ok and verify(folder, checkpoint("glm4_moe_lite")).ok
+
+
+COMMON = {"input_layernorm": "weight", "self_attn": "o_proj.weight", "post_attention_layernorm": "weight"}
+MOE = COMMON | {"mlp.router": "weight", "mlp.experts": "up_proj.weight"}
+GLM = MOE | {"mlp.shared_experts": "gate_proj.weight"}
+SPARSE = GLM | {"self_attn.indexer": "k_norm.bias"}
+PARTS = dict(
+    granitemoe=MOE, gpt_oss=MOE | {"self_attn": "sinks"}, glm4_moe=GLM | {"self_attn": "k_norm.weight"}, glm4_moe_lite=GLM,
+    glm_moe_dsa=SPARSE, falcon_h1=COMMON | {"mamba": "A_log", "mlp": "down_proj.weight"}, glm5_next=SPARSE | {"hc_ffn": "base"},
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_five_percent_in_one_tensor_is_named(checkpoint, family):
+    model = moezoo.from_pretrained(checkpoint(family))
+    faults = {f"model.layers.1.{part}": tensor for part, tensor in PARTS[family].items()}
+    faults |= {"model.embed_tokens": "weight", "model.norm": "weight"} | ({} if model.tied else {"lm_head": "weight"})
+    faults |= {"model.layers.2.self_attn": "dt_bias"} if family == "glm5_next" else {}
+    for part, name in faults.items():
+        tensor = model.get_parameter(f"{part}.{name}")
+        original = tensor.clone()
+        tensor.mul_(1.05)
+        report = verify(model, input_ids=prompt(1, 120 if "indexer" in part else 24))
+        assert report.first_divergence == part
+        assert model.tied or {check.part for check in report.checks if not check.ok} <= {part, "model.layers.0"}
+        tensor.copy_(original)
+
+
+@pytest.mark.parametrize("family", FAMILIES[:-1])
+def test_a_wrong_rope_pairing_is_named(checkpoint, family):
+    model = moezoo.from_pretrained(checkpoint(family))
+    model.model.rope.interleaved ^= True
+    assert verify(model).first_divergence.startswith("model.layers.0.self_attn")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_transposed_square_matrix_is_named(checkpoint, family):
+    model = moezoo.from_pretrained(checkpoint(family, intermediate_size=64, moe_intermediate_size=64))
+    part = "model.layers.2.mlp" + ".experts" * (family != "falcon_h1")
+    weight = model.get_parameter(f"{part}.down_proj.weight")
+    weight.copy_(weight.mT.clone())
+    assert verify(model).first_divergence == part
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_a_fault_in_a_quantised_tensor_is_not_taken_for_loss(checkpoint, quantize):
+    model = moezoo.from_pretrained(checkpoint("granitemoe"), quantize=quantize)
+    model.model.layers[2].mlp.experts.down_proj.scales.mul_(1.05)
+    assert verify(model).first_divergence == "model.layers.2.mlp.experts"
+
+
+def test_faults_in_a_folder_a_residual_and_a_cache(checkpoint, own_checkpoint):
+    folder, model = own_checkpoint("granitemoe"), moezoo.from_pretrained(checkpoint("granitemoe"))
+    tensors = tiny.read(folder)
+    tensors["model.layers.2.self_attn.v_proj.bias"][0] = torch.nan
+    report = verify(tiny.store(folder, tensors), checkpoint("granitemoe"))
+    assert report.first_divergence == "model.layers.2.self_attn" and json.dumps(report.to_dict(), allow_nan=False)
+    assert "FAILED" in report._repr_html_()
+    model.model.layers[2].residual_scale = 0.75
+    assert verify(model).first_divergence == "model.layers.2"
+    attention = model.model.layers[1].self_attn
+    forward = attention.forward
+    attention.forward = lambda x, step, cache: forward(x, Step(0, step.mask, step.rotation), cache)  # forgets the past
+    assert [(c.part, c.kind) for c in verify(model).checks if not c.ok][:2] == [
+        ("model.layers.1.self_attn", kind) for kind in ("split", "cached")
+    ]
+
+
+def test_a_flip_on_a_near_tie_is_no_fault(own_checkpoint):
+    folder, name = own_checkpoint("granitemoe"), "model.layers.0.block_sparse_moe.router.layer.weight"
+    tensors = tiny.read(folder)
+    tensors[name][1] = tensors[name][0] * (1 + 2e-6)
+    model = moezoo.from_pretrained(tiny.store(folder, tensors))
+    model.model.layers[0].mlp.router.weight[0] *= 1 + 4e-6
+    report = verify(model, input_ids=prompt(1, 60))
+    assert report.ok and report.near_ties > 0
+
+
+def test_a_folder_reads_only_the_experts_in_use(checkpoint):
+    subject = FolderSubject(Checkpoint(checkpoint("granitemoe")), Storage("int8"), None)
+    layers = subject.network.model.layers
+    with subject.holding("model.layers.1"):
+        layers[1].mlp.experts(torch.randn(1, 64), torch.tensor([[5, 2]]), torch.ones(1, 2))
+        assert [stack.loaded for stack in subject.stacks.values()] == [{2, 5}] * 3
+    assert all(block.self_attn.q_proj.weight.is_meta for block in layers)
+
+
+def test_reports_and_models_escape_what_they_show(own_checkpoint):
+    folder = own_checkpoint("granitemoe")
+    model = moezoo.from_pretrained(folder.rename(folder.with_name("<script>")))
+    report = moezoo.verify(model, text="<b>$x^$ and more text")
+    assert report.tokens == 21 and "passed" in repr(report) and "<img" in report._repr_html_()
+    for html in (model._repr_html_(), report._repr_html_()):
+        assert "<script>" not in html and "&lt;script&gt;" in html
