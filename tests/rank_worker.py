@@ -1,24 +1,14 @@
-"""One rank of test_placement.py's runs: `rank_worker.py JOBS OUT`, or `rank_worker.py FOLDER die|stall`."""
+"""One rank of a run in test_placement.py: rank_worker.py JOBS OUT"""
 
 import json
 import os
 import sys
-import time
 
 import torch
 from helpers import in_pieces, load, prompt
 
 torch.set_grad_enabled(False)
 rank = int(os.environ["RANK"])
-
-if sys.argv[2] in ("die", "stall"):
-    model = load(sys.argv[1], expert_parallel=True)
-    model(prompt())
-    if rank == 1:
-        time.sleep(4 if sys.argv[2] == "stall" else 0)
-        os._exit(3)
-    model(prompt())
-
 results = []
 for index, (folder, options) in enumerate(json.loads(sys.argv[1])):
     os.environ["MOEZOO_SHARED_MEMORY"] = str(index % 2)

@@ -134,6 +134,7 @@ def test_chat_reads_turns_until_the_input_ends(command, checkpoint):
 
 def test_reasoning_is_shown_apart_from_the_answer(checkpoint, capsys):
     tokenizer = load_tokenizer(checkpoint("gpt_oss"))
+    tokenizer.chat_template += "<|channel|>"
     streamer = ReplyStreamer(tokenizer, ReplyParser(), Printer())
     reply = "<|channel|>analysis<|message|>Two and two.<|end|><|start|>assistant<|channel|>final<|message|>Four.<pad>"
     for tokens in ([1, 2], *([token] for token in tokenizer.encode(reply))):

@@ -105,7 +105,7 @@ def test_accepted_drafts_change_nothing(own_checkpoint, family):
     tensors = tiny.read(folder)
     for name, tensor in tensors.items():
         if name.endswith(("o_proj.weight", "down_proj.weight")):
-            tensor.mul_(0.01)
+            tensor.mul_(0.003)
         elif name.endswith("eh_proj.weight"):
             tensor.copy_(torch.eye(64, 128))
         elif name.endswith(("enorm.weight", "shared_head.norm.weight", "model.norm.weight")):

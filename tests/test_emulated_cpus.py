@@ -66,7 +66,8 @@ from moezoo.kernels import _native
 isas = _native.usable_isas()
 scales, codes = np.ones((1, 2, 1, 16), np.float32), np.full((1, 2, 8, 64), 130, np.uint8)
 matrix = _native.Matrix("int8", 1, 32, 32, codes, None, scales)
-out = _native.Ops(isas[-1], False, lambda: 2).mlp(np.full((3, 32), 0.5, np.float32), matrix, matrix, matrix, (1, 1, 7, 0))
+ops = _native.Ops(isas[-1], False, lambda: 2)
+out = ops.mlp(np.full((3, 32), 0.5, np.float32), matrix, matrix, matrix, (1, 1, 7, 0))
 try:
     _native.Ops("avx512", False, lambda: 1)
 except ValueError as error:

@@ -65,10 +65,19 @@ def test_gpt_oss_in_every_layout(checkpoint, tmp_path, inner):
             [tensors.pop(name.replace("q_proj", f"{p}_proj")) for p in "qkv"]
         )
     renames = {
-        "model.layers": "block", "model.embed_tokens": "embedding", "lm_head": "unembedding", "model.norm.weight": "norm.scale",
-        "input_layernorm.weight": "attn.norm.scale", "post_attention_layernorm.weight": "mlp.norm.scale", "self_attn": "attn",
-        "o_proj": "out", "router": "gate", "experts.gate_up_proj_": "mlp1_weight.", "experts.down_proj_": "mlp2_weight.", "_weight.bias": "_bias",
-    }  # fmt: skip
+        "model.layers": "block",
+        "model.embed_tokens": "embedding",
+        "lm_head": "unembedding",
+        "model.norm.weight": "norm.scale",
+        "input_layernorm.weight": "attn.norm.scale",
+        "post_attention_layernorm.weight": "mlp.norm.scale",
+        "self_attn": "attn",
+        "o_proj": "out",
+        "router": "gate",
+        "experts.gate_up_proj_": "mlp1_weight.",
+        "experts.down_proj_": "mlp2_weight.",
+        "_weight.bias": "_bias",
+    }
     for old, new in renames.items():
         tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     tiny.store(original, tensors)
@@ -140,8 +149,13 @@ def test_gptq_zero_points_are_one_less_in_version_1(own_checkpoint, version, val
 def test_int4_is_for_the_mlps_and_routers_and_norms_stay_float32(checkpoint):
     model = load(checkpoint("glm_moe_dsa"), quantize="int4")
     block = model.model.layers[1]
-    formats = {"mlp.experts.up_proj": "int4", "mlp.shared_experts.up_proj": "int4", "self_attn.o_proj": "int8",
-               "mlp.router": "float32", "self_attn.indexer.weights_proj": "float32"}  # fmt: skip
+    formats = {
+        "mlp.experts.up_proj": "int4",
+        "mlp.shared_experts.up_proj": "int4",
+        "self_attn.o_proj": "int8",
+        "mlp.router": "float32",
+        "self_attn.indexer.weights_proj": "float32",
+    }
     assert {name: block.get_submodule(name).format for name in formats} == formats
     assert (model.lm_head.format, block.input_layernorm.weight.dtype) == ("int8", torch.float32)
     assert model.get_memory_footprint() == sum(tensor.nbytes for tensor in model.state_dict().values())

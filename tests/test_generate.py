@@ -167,10 +167,18 @@ def test_two_threads_share_a_model(checkpoint, monkeypatch):
 
 @pytest.mark.parametrize(
     "settings",
-    [dict(top_k=7), dict(top_k=100, top_p=0.6), dict(top_p=0.5), dict(top_p=0.05, temperature=2.0), dict(temperature=0.5),
-     dict(min_p=0.1), dict(top_p=0.8, min_p=0.02, temperature=0.8), dict(top_k=9000)],
+    [
+        dict(top_k=7),
+        dict(top_k=100, top_p=0.6),
+        dict(top_p=0.5),
+        dict(top_p=0.05, temperature=2.0),
+        dict(temperature=0.5),
+        dict(min_p=0.1),
+        dict(top_p=0.8, min_p=0.02, temperature=0.8),
+        dict(top_k=9000),
+    ],
     ids=str,
-)  # fmt: skip
+)
 def test_sampling_a_large_vocabulary_keeps_transformers_distribution(settings):
     kinds = dict(temperature="Temperature", top_k="TopK", top_p="TopP", min_p="MinP")
     warpers = [

@@ -9,6 +9,7 @@ import kernel_cases as cases
 import numpy as np
 import pytest
 import torch
+from helpers import python
 
 from moezoo.kernels import _native
 from moezoo.kernels.native import ISAS, handle
@@ -192,8 +193,22 @@ def test_a_matrix_checks_its_parts():
     ]
     good = ["int4", 1, 40, 70, *parts[:3], "float16", parts[3], 1, 64]
     _native.Matrix(*good)
-    for place, bad in [(0, "int8"), (0, "int3"), (1, 2), (2, 65), (2, 0), (3, 97), (4, parts[0][:, 1:]), (5, np.ones(3, np.float32)),
-                       (6, None), (7, "float32"), (8, parts[3][..., 1:]), (10, 32), (10, 48), (10, 0)]:  # fmt: skip
+    for place, bad in [
+        (0, "int8"),
+        (0, "int3"),
+        (1, 2),
+        (2, 65),
+        (2, 0),
+        (3, 97),
+        (4, parts[0][:, 1:]),
+        (5, np.ones(3, np.float32)),
+        (6, None),
+        (7, "float32"),
+        (8, parts[3][..., 1:]),
+        (10, 32),
+        (10, 48),
+        (10, 0),
+    ]:
         with pytest.raises(ValueError):
             _native.Matrix(*good[:place], bad, *good[place + 1 :])
 
@@ -206,3 +221,16 @@ def test_the_gil_is_released():
         turns += 1
         time.sleep(0.001)
     assert turns > 10
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_stops_an_op_that_would_take_hours(threads):
+    program = f"""
+import os, signal, threading, numpy as np
+from moezoo.kernels import _native
+keys = np.broadcast_to(np.zeros(64, np.float32), (1, 1, 1 << 20, 64))
+threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+signal.signal(signal.SIGINT, signal.default_int_handler)
+_native.Ops("portable", True, lambda: {threads}).attention(np.zeros((1, 1 << 20, 1, 64), np.float32), keys, keys, 1.0)
+"""
+    assert python("-c", program).stderr.strip().endswith("KeyboardInterrupt")

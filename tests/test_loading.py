@@ -5,6 +5,7 @@ import random
 import shutil
 import socket
 import warnings
+from inspect import signature
 
 import huggingface_hub
 import pytest
@@ -124,8 +125,12 @@ def test_ordinary_variants_of_a_config_and_a_path(own_checkpoint, tmp_path, monk
     )
     folder = shutil.move(folder, tmp_path / "mes modèles [v2]")
     monkeypatch.setenv("HOME", str(tmp_path))
-    for text in (b"\xef\xbb\xbf" + json.dumps(fields, indent=2).replace("\n", "\r\n").encode(), json.dumps(fields).encode("utf-16"),
-                 json.dumps(older).encode(), json.dumps(fields | extra).encode()):  # fmt: skip
+    for text in (
+        b"\xef\xbb\xbf" + json.dumps(fields, indent=2).replace("\n", "\r\n").encode(),
+        json.dumps(fields).encode("utf-16"),
+        json.dumps(older).encode(),
+        json.dumps(fields | extra).encode(),
+    ):
         (folder / "config.json").write_bytes(text)
         assert torch.equal(moezoo.from_pretrained("~/mes modèles [v2]", exact=True)(prompt()).logits, expected)
 
@@ -220,10 +225,10 @@ def test_fuzzed_files_load_and_run_or_raise_checkpoint_error(own_checkpoint, tmp
     assert outcomes == {"loaded", "refused"}
 
 
-OPTIONS = "quantize backend exact dtype device gpu_experts expert_parallel mtp latent_norm_eps revision cache_dir token local_files_only subfolder"
+OPTIONS = [name for name, p in signature(moezoo.from_pretrained).parameters.items() if p.kind == p.KEYWORD_ONLY]
 
 
-@pytest.mark.parametrize("option", OPTIONS.split())
+@pytest.mark.parametrize("option", OPTIONS)
 def test_an_option_is_a_default_or_an_error_that_names_it(checkpoint, option):
     folder = checkpoint("granitemoe")
     assert torch.equal(

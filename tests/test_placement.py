@@ -17,6 +17,17 @@ from moezoo.loaders.convert import convert
 from moezoo.loaders.load import Storage
 
 LOOPBACK = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+FAILING_RANK = """
+import os, sys, time, torch
+from moezoo.generation.ranks import Ranks
+ranks = Ranks()
+ranks.meet()
+ranks.sum(torch.ones(3))
+if ranks.rank == 1:
+    time.sleep(4 if sys.argv[1] == "stall" else 0)
+    os._exit(3)
+ranks.sum(torch.ones(3))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +99,7 @@ def free_port():
 def run_ranks(count, *arguments, **environment):
     """Without torchrun, which would stop the survivors itself. Returns each rank's (status, standard error)."""
     shared = os.environ | LOOPBACK | dict(WORLD_SIZE=str(count), MASTER_PORT=free_port()) | environment
-    command = [sys.executable, ROOT / "tests/rank_worker.py", *arguments]
+    command = [sys.executable, *arguments]
     ranks = [
         subprocess.Popen(command, env=shared | dict(RANK=str(rank)), stderr=subprocess.PIPE, text=True)
         for rank in range(count)
@@ -107,7 +118,9 @@ def test_ranks_give_one_process_logits_and_agree_on_samples(every_format, checkp
         (checkpoint("falcon_h1"), {}),
         (checkpoint("glm_moe_dsa", mtp=True), dict(mtp=True, gpu_experts=3)),
     ]
-    for status, errors in run_ranks(count, json.dumps([(str(folder), options) for folder, options in jobs]), tmp_path):
+    for status, errors in run_ranks(
+        count, ROOT / "tests/rank_worker.py", json.dumps([(str(folder), options) for folder, options in jobs]), tmp_path
+    ):
         assert status == 0, errors
     by_job = list(zip(*(torch.load(tmp_path / f"{rank}.pt") for rank in range(count)), strict=True))
     for index, ((folder, options), ranks) in enumerate(zip(jobs, by_job, strict=True)):
@@ -125,10 +138,10 @@ def test_ranks_give_one_process_logits_and_agree_on_samples(every_format, checkp
     ("shared", "fate", "message"),
     [("1", "die", "rank 1 has stopped"), ("1", "stall", "within 1.5 s"), ("0", "die", "another rank has stopped")],
 )
-def test_the_others_stop_when_a_rank_fails(checkpoint, shared, fate, message):
+def test_the_others_stop_when_a_rank_fails(shared, fate, message):
     timeout = "1.5" if fate == "stall" else "60"
     (status, errors), _ = run_ranks(
-        2, checkpoint("granitemoe"), fate, MOEZOO_SHARED_MEMORY=shared, MOEZOO_RANK_TIMEOUT=timeout
+        2, "-c", FAILING_RANK, fate, MOEZOO_SHARED_MEMORY=shared, MOEZOO_RANK_TIMEOUT=timeout
     )
     assert status == 1 and "RankError" in errors and message in errors
 

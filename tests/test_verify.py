@@ -25,6 +25,7 @@ def verify(model, reference=None, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_streamed_reference_is_transformers_own_model(checkpoint, family):
     source, most = Checkpoint(checkpoint(family)), []
+    source.config.latent_norm_eps = 1e-6
     reference = make_reference(Weights(source), source.config)
     hooks = [
         layer.input_layernorm.register_forward_hook(
@@ -52,7 +53,7 @@ def test_sound_models_pass(checkpoint, tmp_path, family):
     )
     for report in (plain, int8, int4, verify(load(folder, "torch", dtype="float16"))):
         assert report.ok and report.reference.startswith("transformers"), report
-    assert plain.quantization_loss is None and 0 < int8.quantization_loss.mean_kl
+    assert plain.quantization_loss is None and int8.quantization_loss.mean_kl > 0
     assert {check.kind for check in int4.checks} >= {"exact", "weights", "rounding", "cached", "split", "padded"}
 
 
@@ -67,9 +68,14 @@ MOE = COMMON | {"mlp.router": "weight", "mlp.experts": "up_proj.weight"}
 GLM = MOE | {"mlp.shared_experts": "gate_proj.weight"}
 SPARSE = GLM | {"self_attn.indexer": "k_norm.bias"}
 PARTS = dict(
-    granitemoe=MOE, gpt_oss=MOE | {"self_attn": "sinks"}, glm4_moe=GLM | {"self_attn": "k_norm.weight"}, glm4_moe_lite=GLM,
-    glm_moe_dsa=SPARSE, falcon_h1=COMMON | {"mamba": "A_log", "mlp": "down_proj.weight"}, glm5_next=SPARSE | {"hc_ffn": "base"},
-)  # fmt: skip
+    granitemoe=MOE,
+    gpt_oss=MOE | {"self_attn": "sinks"},
+    glm4_moe=GLM | {"self_attn": "k_norm.weight"},
+    glm4_moe_lite=GLM,
+    glm_moe_dsa=SPARSE,
+    falcon_h1=COMMON | {"mamba": "A_log", "mlp": "down_proj.weight"},
+    glm5_next=SPARSE | {"hc_ffn": "base"},
+)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -82,7 +88,7 @@ def test_five_percent_in_one_tensor_is_named(checkpoint, family):
         tensor = model.get_parameter(f"{part}.{name}")
         original = tensor.clone()
         tensor.mul_(1.05)
-        report = verify(model, input_ids=prompt(1, 120 if "indexer" in part else 24))
+        report = verify(model, input_ids=prompt(1, 24))
         assert report.first_divergence == part
         assert model.tied or {check.part for check in report.checks if not check.ok} <= {part, "model.layers.0"}
         tensor.copy_(original)

@@ -67,7 +67,8 @@ class ReplyStreamer(TextStreamer):
     def __init__(self, tokenizer: Any, parser: ReplyParser | None, show: Callable[[Piece], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
         self.parser, self.show = parser, show
-        marks = HARMONY_MARKS | GLM_MARKS if parser else set()
+        harmony = "<|channel|>" in str(tokenizer.chat_template)
+        marks = set() if parser is None else HARMONY_MARKS if harmony else GLM_MARKS
         self.hidden = {
             i for i, token in tokenizer.added_tokens_decoder.items() if token.special and token.content not in marks
         }
@@ -100,30 +101,31 @@ class Conversation:
         messages = [*self.messages, {"role": "user", "content": text}]
         prompt = chat_prompt(self.tokenizer, messages)
         ids = encode(self.tokenizer, prompt, add_special_tokens=False)
+        self.cache.rewind(_shared_start(self.cache.token_ids, ids))
+        self.cache.stop_recording()
+        self.reused_tokens = self.cache.length
+        # The next prompt will agree with this one up to where the template opens a reply.
+        later = chat_prompt(self.tokenizer, [*messages, {"role": "assistant", "content": "."}, messages[-1]])
+        lasting = _shared_start(encode(self.tokenizer, later, add_special_tokens=False), ids)
+        if lasting > self.cache.length:
+            with torch.no_grad():
+                self.model(ids[:, self.cache.length : lasting], cache=self.cache, logits_to_keep=1)
+        self.cache.activate_past_recording()
         parser = ReplyParser(prompt=prompt)
         streamer = ReplyStreamer(self.tokenizer, parser, show)
         try:
-            self.cache.rewind(min(_common_length(self.cache.token_ids, ids), ids.shape[1] - 1))
-            self.cache.stop_recording()
-            self.reused_tokens = self.cache.length
-            # The next prompt will agree with this one up to where the template opens a reply.
-            later = chat_prompt(self.tokenizer, [*messages, {"role": "assistant", "content": "."}, messages[-1]])
-            lasting = min(
-                _common_length(encode(self.tokenizer, later, add_special_tokens=False), ids), ids.shape[1] - 1
-            )
-            if lasting > self.cache.length:
-                with torch.no_grad():
-                    self.model(ids[:, self.cache.length : lasting], cache=self.cache, logits_to_keep=1)
-            self.cache.activate_past_recording()
             self.model.generate(
                 ids, attention_mask=torch.ones_like(ids), cache=self.cache, streamer=streamer, **options
             )
+        except KeyboardInterrupt:
+            streamer.end()
+            raise
         finally:
-            if parser.reply.content or parser.reply.reasoning or parser.reply.tool_calls:
-                self.messages = [*messages, {"role": "assistant", "content": parser.reply.content}]
+            self.messages = [*messages, {"role": "assistant", "content": parser.reply.content}]
         return parser.reply
 
 
-def _common_length(a: Tensor, b: Tensor) -> int:
-    shared = min(a.numel(), b.numel())
-    return int((a.flatten()[:shared].cpu() == b.flatten()[:shared]).cumprod(0).sum())
+def _shared_start(other: Tensor, prompt: Tensor) -> int:
+    """How many of the prompt's tokens `other` also starts with. The last is never counted: it must be fed."""
+    count = min(other.numel(), prompt.numel() - 1)
+    return int((other.flatten()[:count].cpu() == prompt.flatten()[:count]).cumprod(0).sum())

@@ -26,6 +26,7 @@ STEP_OUTPUTS = ("scores", "logits", "hidden_states", "router_logits")
 
 @dataclass
 class Generated(GenerateDecoderOnlyOutput):
+    sequences: Any = None
     router_logits: tuple[tuple[Tensor, ...], ...] | None = None  # for each step, then each layer with experts
     draft_acceptance: float | None = None  # the share of drafted tokens that the model kept
 
@@ -117,7 +118,8 @@ class Decoding(GenerationMixin):
         So drafting changes neither greedy text nor the distribution of sampled text.
         """
         config: Any = generation_config
-        cache, options = model_kwargs.get("cache"), _forward_options(config, model_kwargs)
+        options = _forward_options(config, model_kwargs)
+        cache = options["cache"]
         drafter = make_drafter(self, config, len(input_ids), cache, assistant_model, tokenizer, assistant_tokenizer)
         wanted = [
             name for name in STEP_OUTPUTS if getattr(config, f"output_{name}", None) or options.get(f"output_{name}")

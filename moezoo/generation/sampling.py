@@ -17,13 +17,10 @@ class Sampler:
         self.processors, self.sample, self.keep_scores = list(processors), sample, keep_scores
         self.warpers: dict[type, Any] = {}  # those that end the list
         for kind in reversed(WARPERS if sample else ()):
-            if (
-                self.processors
-                and type(last := self.processors[-1]) is kind
-                and getattr(last, "min_tokens_to_keep", 1) == 1
-            ):
-                if getattr(last, "filter_value", -torch.inf) == -torch.inf:
-                    self.warpers = {kind: self.processors.pop()} | self.warpers
+            last = self.processors[-1] if self.processors else None
+            settings = getattr(last, "min_tokens_to_keep", 1), getattr(last, "filter_value", -torch.inf)
+            if type(last) is kind and settings == (1, -torch.inf):
+                self.warpers = {kind: self.processors.pop()} | self.warpers
 
     def __call__(self, ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor | None]:
         """scores [batch, vocabulary] -> tokens [batch], and the processed scores if they are kept"""

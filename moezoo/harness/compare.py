@@ -6,6 +6,7 @@ and an error stays where it was made.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ DECODED = 4  # the last tokens are also fed one at a time
 
 
 def relative_error(ours: Tensor, theirs: Tensor, exact: bool = True) -> float:
-    """Over all values. An exact check takes the worst token, so a fault in a rarely used expert is not averaged away."""
+    """An exact check takes the worst token, so that a fault in a rarely used expert is not averaged away."""
     if not isinstance(ours, Tensor) or ours.numel() != theirs.numel():
         return torch.inf
     theirs = theirs.reshape(-1, theirs.shape[-1]).double()
@@ -56,7 +57,8 @@ class BlockChecker:
     """Checks the blocks in order. A sparse layer may use an earlier one's selection, which is kept between calls."""
 
     def __init__(self, decoder: Any, tokens: int, device: torch.device) -> None:
-        self.decoder, self.tokens, self.device, self.selection = decoder, tokens, device, None
+        self.decoder, self.tokens, self.device = decoder, tokens, device
+        self.selection: Tensor | None = None
         self.rounds = decoder.kernels is not None and not decoder.kernels.exact
 
     def step(self, start: int, stop: int, exact: bool = True) -> Step:
@@ -129,7 +131,7 @@ class BlockChecker:
         whole = keeping_selection(self.step(0, self.tokens), mixer, x, block.new_cache()).cpu()
         cuts = sorted({0, self.tokens // 3, *range(max(0, self.tokens - DECODED), self.tokens + 1)})
         cache, errors = block.new_cache(), {"split": [0.0], "cached": [0.0]}
-        for start, stop in zip(cuts, cuts[1:], strict=False):
+        for start, stop in pairwise(cuts):
             single = stop - start == 1
             call = (lambda *inputs: self.call_lowered(mixer, *inputs)) if single else mixer
             out = keeping_selection(self.step(start, stop), call, x[:, start:stop].contiguous(), cache)
@@ -174,17 +176,15 @@ def _choice_checks(name: str, ours: Any, theirs: Any, fragile: Tensor) -> list[C
     """The error of a choice is the share of tokens that chose otherwise without the excuse of a near tie."""
     is_router, tokens = isinstance(theirs, tuple), len(fragile)
     if is_router:
-        size = int(max(ours[0].max(), theirs[0].max())) + 1
-        chosen, weights = ([torch.zeros(tokens, size).scatter(1, ids.cpu().long(), values) for ids, values in pairs] for pairs in (
-            [(side[0], torch.ones(side[0].shape)) for side in (ours, theirs)],
-            [(side[0], side[1].cpu().float()) for side in (ours, theirs)],
-        ))  # fmt: skip
+        ids = [side[0].cpu().long() for side in (ours, theirs)]
     else:
         everything = torch.arange(tokens).expand(1, tokens, tokens)
-        sides = (_causal(everything if side is None else side.cpu())[0].long() + 1 for side in (ours, theirs))
-        chosen = [torch.zeros(tokens, tokens + 1).scatter(1, side, 1.0)[:, 1:] for side in sides]
+        ids = [_causal(everything if side is None else side.cpu())[0].long() for side in (ours, theirs)]
+    blank = torch.zeros(tokens, max(int(side.max()) for side in ids) + 2)  # column 0 takes the unused places
+    chosen = [blank.scatter(1, side + 1, 1.0)[:, 1:] for side in ids]
     differs = (chosen[0] != chosen[1]).any(1)
     checks = [Check(name, "choice", float((differs & ~fragile).float().mean()), 0.0, int((differs & fragile).sum()))]
     if is_router and not differs.all():
+        weights = [blank.scatter(1, i, side[1].cpu().float()) for i, side in zip(ids, (ours, theirs), strict=True)]
         checks.append(Check(name, "exact", relative_error(weights[0][~differs], weights[1][~differs]), EXACT_TOLERANCE))
     return checks

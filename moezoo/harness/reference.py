@@ -48,6 +48,7 @@ class Reference:
     """Our torch backend. `StockReference` adapts the same procedure to transformers' modules."""
 
     description = "moezoo's torch backend in float32 (transformers lacks this family)"
+    around: Any = nullcontext
 
     def __init__(self, weights: Weights, config: Any) -> None:
         self.weights, self.config = weights, config
@@ -68,15 +69,17 @@ class Reference:
         rows = self.weights.items["model.embed_tokens.weight"].shape[0]
         table = partial(self.weights.get, "model.embed_tokens.weight")
         embeddings = torch.empty(*ids.shape, self.weights.network.lm_head.shape[1])
-        for band in torch.arange(rows).split(BAND_ROWS):
-            inside = (ids >= band[0]) & (ids <= band[-1])
-            if inside.any():
-                embeddings[inside] = table(rows=band)[ids[inside] - band[0]]
+        with self.around("model.embed_tokens"):
+            for band in torch.arange(rows).split(BAND_ROWS):
+                inside = (ids >= band[0]) & (ids <= band[-1])
+                if inside.any():
+                    embeddings[inside] = table(rows=band)[ids[inside] - band[0]]
         return embeddings
 
     def head(self, hidden: Tensor) -> Tensor:
         bands = torch.arange(self.weights.network.lm_head.shape[0]).split(BAND_ROWS)
-        return torch.cat([hidden @ self.weights.get("lm_head.weight", rows=band).T for band in bands], -1)
+        with self.around("lm_head"):
+            return torch.cat([hidden @ self.weights.get("lm_head.weight", rows=band).T for band in bands], -1)
 
     def fill(self, module: nn.Module, prefix: str) -> None:
         """Loads the module's weights, except its experts'."""
@@ -131,8 +134,7 @@ class Reference:
                 self._watch(block, f"model.layers.{index}", hooks, around, partial(inspect, index))
             traces: list[Trace] = []
             self._watch(self.final_norm(), "model.norm", hooks, around, traces.append)
-            self.embed = _inside(self.embed, partial(around, "model.embed_tokens"))  # type: ignore[method-assign]
-            self.head = _inside(self.head, partial(around, "lm_head"))  # type: ignore[method-assign]
+            self.around = around
             return self.logits(ids), traces[0]
 
     def _watch(
@@ -187,9 +189,7 @@ class StockReference(Reference):
             else transformers.AutoModelForCausalLM
         )
         # Parameters go to the meta device as they are made. Buffers stay real, since they are computed, not loaded.
-        hook = nn.modules.module.register_module_parameter_registration_hook(
-            lambda module, name, p: p if p is None or p.is_meta else nn.Parameter(p.to("meta"))
-        )
+        hook = nn.modules.module.register_module_parameter_registration_hook(_to_meta)
         with hook, torch.random.fork_rng(devices=[]):
             self.model = auto.from_config(
                 self.config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
@@ -238,7 +238,7 @@ class StockReference(Reference):
 
 
 class NearTies(TorchFunctionMode):
-    """Watches a chooser rank its candidates, and marks the tokens for which the last one in barely beat the first out."""
+    """Watches a chooser rank candidates, and marks the tokens for which the last one in barely beat the first out."""
 
     def __init__(self, tokens: int) -> None:
         super().__init__()
@@ -260,12 +260,8 @@ def make_reference(weights: Weights, config: Any) -> Reference:
     return (StockReference if known else Reference)(weights, config)
 
 
-def _inside(function: Callable[[Tensor], Tensor], context: Callable[[], Any]) -> Callable[[Tensor], Tensor]:
-    def call(x: Tensor) -> Tensor:
-        with context():
-            return function(x)
-
-    return call
+def _to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
+    return parameter if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
 
 def _release(module: nn.Module) -> None:

@@ -26,6 +26,10 @@ class Check:
     def ok(self) -> bool:
         return self.error <= self.tolerance  # false for NaN
 
+    @property
+    def severity(self) -> float:
+        return self.error / (self.tolerance or 1) if self.ok else math.inf
+
 
 @dataclass
 class Quality:
@@ -76,7 +80,9 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Valid JSON once dumped: a number that is not finite becomes None."""
-        fields = asdict(self, dict_factory=lambda pairs: {k: None if _not_finite(v) else v for k, v in pairs})
+        fields: dict[str, Any] = asdict(
+            self, dict_factory=lambda pairs: {k: None if _not_finite(v) else v for k, v in pairs}
+        )
         fields["checks"] = [row | {"ok": check.ok} for row, check in zip(fields["checks"], self.checks, strict=True)]
         return dict(ok=self.ok, first_divergence=self.first_divergence, near_ties=self.near_ties) | fields
 
@@ -87,7 +93,7 @@ class Report:
         for check in self.checks:
             if (layer := LAYER.search(check.part)) and check.kind in ("exact", "rounding"):
                 name = check.part[layer.end() + 1 :] or "block"
-                if check.error != 0 and "layernorm" not in name or not check.ok:
+                if (check.error != 0 and "layernorm" not in name) or not check.ok:
                     lines[name, check.kind].append(
                         (int(layer.group()), min(1e3, check.error) if check.error > 0 else 1e3)
                     )

@@ -28,18 +28,22 @@ class Subject:
         """While inside, the module of this name has its weights."""
         yield
 
+    def floats(self, name: str) -> Tensor | None:
+        try:
+            return self.network.get_parameter(name)
+        except AttributeError:  # it is quantised, or its layer was replaced
+            return None
+
     def weight(self, name: str, expert: int | None) -> Weight | None:
-        """The matrix that the model runs in place of the checkpoint's `name`; None if a user's layer has replaced it."""
+        """The matrix that the model runs as the checkpoint's `name`; None if a user's layer has replaced it."""
         owner, _, part = name.removesuffix(".weight").rpartition(".")
         try:
-            module = self.network.get_submodule(owner)
+            module: Any = self.network.get_submodule(owner)
         except AttributeError:
             return None
         if isinstance(module, SplitExperts) and expert is not None:
-            module, expert = (
-                module.on_device if module.is_on_device[expert] else module.on_cpu,
-                int(module.places[expert]),
-            )
+            places = module.places
+            module, expert = module.on_device if module.is_on_device[expert] else module.on_cpu, int(places[expert])
         matrix = getattr(module, part, None)
         if not isinstance(matrix, Matrix) or len(matrix.shape) != (2 if expert is None else 3):
             return None

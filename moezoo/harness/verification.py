@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +98,8 @@ class _Run:
     def __init__(self, subject: Subject, weights: SubjectWeights, ids: Tensor) -> None:
         self.subject, self.weights, self.decoder = subject, weights, subject.network.model
         self.device = torch.device("cpu") if isinstance(subject, FolderSubject) else subject.network.device
-        self.ids, self.checks, self.bar = ids.to(self.device), list[Check](), None
+        self.ids, self.checks = ids.to(self.device), list[Check]()
+        self.bar: Any = None
         self.checker = BlockChecker(self.decoder, ids.shape[1], self.device)
         self.step = self.decoder.new_step(torch.arange(ids.shape[1], device=self.device)[None])
 
@@ -112,9 +113,9 @@ class _Run:
     def weight_checks(self, owners: list[str]) -> list[Check]:
         """The verdicts on quantised matrices since the last call: the worst for each of these parts."""
         worst: dict[str, Check] = {}
-        for check in self.weights.checks.values():
+        for check in self.weights.checks:
             owner = next((name for name in owners if f"{check.part}.".startswith(f"{name}.")), check.part)
-            if owner not in worst or not check.error / check.tolerance <= worst[owner].error / worst[owner].tolerance:
+            if owner not in worst or check.severity > worst[owner].severity:
                 worst[owner] = Check(owner, check.kind, check.error, check.tolerance)
         self.weights.checks.clear()
         return list(worst.values())

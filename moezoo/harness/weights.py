@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moezoo.harness.report import Check
 from moezoo.harness.subject import Subject
-from moezoo.kernels.quantize import QUANTIZERS, quantize
+from moezoo.kernels.quantize import quantize
 from moezoo.kernels.weights import FLOAT_FORMATS, GROUP, Codes, Weight
 from moezoo.loaders.plan import Checkpoint
 
@@ -41,11 +41,15 @@ class SubjectWeights(Weights):
 
     def __init__(self, checkpoint: Checkpoint, subject: Subject) -> None:
         super().__init__(checkpoint)
-        self.subject, self.substituted, self.checks = subject, False, dict[str, Check]()
+        self.subject, self.substituted, self.checks = subject, False, list[Check]()
 
     def get(self, name: str, expert: int | None = None, rows: Tensor | None = None) -> Tensor:
         values, item = super().get(name, expert, rows), self.items[self.stored_name(name)]
         held = self.subject.weight(name, expert) if item.is_matrix else None
+        if ".indexer." in name and (own := self.subject.floats(name)) is not None and own.shape == values.shape:
+            # An indexer shows only its choices, which a small fault, or a short input, leaves as they are.
+            fair = values.to(own.dtype).float()
+            self.note(name, float((own.cpu() - fair).norm() / fair.norm().clamp(min=1e-30)), 1e-6)
         if held is None or held.shape != item.shape[-2:] or held.format == "float32":
             return values
         if held.format in FLOAT_FORMATS:
@@ -54,26 +58,27 @@ class SubjectWeights(Weights):
             return values
         else:
             fair = (held.dequantize() if rows is None else held.rows(rows.to(held.data.device))).cpu()
-            error, tolerance = _judge(fair, values, held)
-            check = Check(name.removesuffix(".weight"), "weights", error, tolerance)
-            if (
-                name not in self.checks
-                or not error / tolerance <= self.checks[name].error / self.checks[name].tolerance
-            ):
-                self.checks[name] = check
+            self.note(name, *_judge(fair, values, held))
         self.substituted = self.substituted or not torch.equal(fair, values)
         return fair
+
+    def note(self, name: str, error: float, tolerance: float) -> None:
+        self.checks.append(Check(name, "weights", error, tolerance))
 
 
 def _judge(copy: Tensor, original: Tensor, held: Weight) -> tuple[float, float]:
     """The copy's relative error, and the most that a sound quantiser would leave."""
     size = float(original.norm()) or 1.0
     error = float((copy - original).norm()) / size
-    assert held.scales is not None
-    own_zeros = held.zeros is None if held.format == "int8" else held.zeros is not None and bool((held.zeros % 8).any())
-    if held.format in QUANTIZERS and held.block == (1, GROUP) and held.scales.dtype == torch.bfloat16 and own_zeros:
-        return error, 1.1 * float(
-            (quantize(original, held.format).values() - original).norm()
-        ) / size + 1e-6  # as ours would
+    if _could_be_ours(held):
+        ours = float((quantize(original, held.format).values() - original).norm()) / size
+        return error, 1.1 * ours + 1e-6
     scale_error = abs(float(((copy - original) * original).sum())) / size**2
     return (scale_error, SCALE_ERROR) if scale_error > SCALE_ERROR else (error, FOREIGN_ERROR[held.format])
+
+
+def _could_be_ours(held: Weight) -> bool:
+    if held.block != (1, GROUP) or held.scales is None or held.scales.dtype != torch.bfloat16:
+        return False
+    # Only our int4 has zero points between the codes.
+    return held.format == "int8" if held.zeros is None else held.format == "int4" and bool((held.zeros % 8).any())

@@ -108,5 +108,8 @@ cdef extern from "kernels.h" nogil:
         mz_status (*delta)(mz_host *, const mz_delta *) noexcept nogil
         mz_status (*limit)(mz_host *, const mz_limit *) noexcept nogil
     const mz_isa *mz_usable_isa(int index)
-    mz_host mz_open_host(int threads)
-    void mz_close_host(mz_host *host)
+    ctypedef struct mz_process_host:
+        mz_host base
+        int stopped
+    mz_process_host mz_open_host(int threads, int (*interrupted)() except -1 nogil)
+    void mz_close_host(mz_process_host *host)

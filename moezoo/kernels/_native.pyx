@@ -3,6 +3,7 @@
 
 cimport cython
 from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
+from cpython.exc cimport PyErr_CheckSignals
 from libc.string cimport memcpy, memset
 
 import numpy
@@ -20,6 +21,16 @@ def usable_isas():
     while mz_usable_isa(len(names)):
         names.append(mz_usable_isa(len(names)).name.decode())
     return names
+
+
+cdef int run_signal_handlers() except -1 nogil:
+    """So that Ctrl-C need not wait for a long op. The handler's exception stays set until the op has returned."""
+    with gil:
+        return PyErr_CheckSignals()
+
+
+cdef int raise_if_set(int status) except -1:
+    return status
 
 
 cdef Array output(tuple shape):
@@ -46,11 +57,12 @@ cdef class Ops:
         cdef mz_status status
         if not 1 <= threads <= MZ_MAX_THREADS:
             raise ValueError(f"threads must be from 1 to {MZ_MAX_THREADS}, not {threads}")
-        cdef mz_host host = mz_open_host(threads)
+        cdef mz_process_host host = mz_open_host(threads, run_signal_handlers)
         if out.view.len:
             with nogil:
-                status = op(&host, call)
+                status = op(&host.base, call)
                 mz_close_host(&host)
+            raise_if_set(-host.stopped)
             if status == MZ_NO_MEMORY:
                 raise MemoryError("no memory for the kernels' scratch space; pass fewer tokens at a time")
         return <object>out.view.obj

@@ -1,7 +1,7 @@
 """What every layer shares: the choice between its PyTorch definition and a kernel."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -48,9 +48,9 @@ def use_kernels(module: nn.Module, kernels: Kernels | None) -> None:
         use_kernels(child, kernels)
 
 
-def is_plain(module: Any, kind: type) -> bool:
+def is_plain(module: nn.Module, kind: type) -> bool:
     """Whether a fused kernel may stand in for calling the module: nobody has replaced it or hooked into it."""
-    return type(module) is kind and not (
+    return module.__class__ == kind and not (
         module._forward_hooks
         or module._forward_pre_hooks
         or nn.modules.module._global_forward_hooks

@@ -57,7 +57,11 @@ def _calling(module: nn.Module) -> Lowered:
 def _array(tensor: Any) -> Any:
     if tensor is None:
         return None
-    return (tensor.float() if tensor.is_floating_point() else tensor.long()).contiguous().numpy(force=True)
+    return (
+        (tensor.float() if tensor.is_floating_point() else tensor.long() if tensor.itemsize > 1 else tensor)
+        .contiguous()
+        .numpy(force=True)
+    )
 
 
 def _handle(module: nn.Module) -> Any:
@@ -103,9 +107,7 @@ def _attention(attention: Attention, ops: Any) -> Lowered | None:
             q, k = q_norm(q), k_norm(k)
         keys, end = cache["keys"].reserve(step.past, k.shape, step.cache_dtype)
         values, _ = cache["values"].reserve(step.past, v.shape, step.cache_dtype)
-        mask = (
-            None if step.mask is None else (step.mask if window is None else step.last_mask(end)).contiguous().numpy()
-        )  # type: ignore[union-attr]
+        mask = _array(step.mask if window is None else step.last_mask(end))
         out = ops.cached_attention(q, k, v, step.rotation_arrays, keys, values, end, scale, mask, sinks, window)
         return o_proj(out.reshape(batch, tokens, -1))  # type: ignore[misc]
 

@@ -120,7 +120,7 @@ class Encodings:
     def compressed(self, name: str, codes: Entry, shape: Shape) -> Encoded:
         """compressed-tensors: signed bytes, or offset codes packed into words."""
         stack, (rows, cols), packed = shape[:-2], shape[-2:], codes.dtype != torch.int8
-        if self.method != "compressed-tensors" or "float" in self.declared("type") and codes.dtype == torch.uint8:
+        if self.method != "compressed-tensors" or ("float" in self.declared("type") and codes.dtype == torch.uint8):
             raise CheckpointError(
                 f"{codes.name} is in a quantised format that config.json does not describe or moezoo lacks"
             )
@@ -170,7 +170,7 @@ class Encodings:
             ("awq", "gemm", 4), *(("gptq", version, width) for version in ("gptq", "gptq_v2") for width in (4, 8))
         ]:  # fmt: skip
             raise CheckpointError(
-                f"{codes.name} is packed, and config.json gives quant_method {self.method!r}, {variant!r}, {bits!r} bits; "
+                f"{codes.name} is packed, and config.json gives {self.method!r}, {variant!r}, {bits!r} bits; "
                 "moezoo reads GPTQ (v1 and v2) in 4 or 8 bits and AWQ (gemm) in 4"
             )
         codes.expect((cols, ceil(rows / 8)) if awq else (ceil(cols * bits / 32), rows), dtypes=WORDS)

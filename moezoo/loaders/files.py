@@ -182,9 +182,7 @@ def read_index(path: Path) -> dict[str, Any]:
         ):
             raise CheckpointError(f"{path} points outside its folder, to {name!r}; shards must lie beside the index")
     if path.name == PACKED_INDEX and (version := index.get("format_version")) != FORMAT_VERSION:
-        raise CheckpointError(
-            f"{path} has format version {version!r}, and this moezoo reads {FORMAT_VERSION}; upgrade it"
-        )
+        raise CheckpointError(f"{path} has format version {version!r}, and moezoo reads {FORMAT_VERSION}; upgrade it")
     return index
 
 

@@ -63,7 +63,7 @@ def _download(name: str, hub: HubOptions, patterns: Iterable[str]) -> Path:
         snapshot = snapshot_download(
             name,
             revision=hub.revision,
-            cache_dir=hub.cache_dir and os.path.expanduser(hub.cache_dir),
+            cache_dir=Path(hub.cache_dir).expanduser() if hub.cache_dir else None,
             token=hub.token,
             local_files_only=hub.local_files_only,
             allow_patterns=[str(Path(hub.subfolder, pattern)) for pattern in patterns],

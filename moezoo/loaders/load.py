@@ -1,7 +1,7 @@
 """Streams a plan's tensors into its model, quantising on the way. At most one matrix is held beside the model."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 

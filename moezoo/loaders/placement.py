@@ -164,6 +164,6 @@ def _portion(
     portions: list[Item] = []
     for name, item in parts.items():
         matrix = smaller.get_submodule(name.partition(".")[0])
-        own = vars(item) | dict(module=matrix, shape=tuple(getattr(matrix, item.attribute).shape))
+        own: Any = vars(item) | dict(module=matrix, shape=tuple(getattr(matrix, item.attribute).shape))
         portions.append(Portion(**own, whole=item, experts=experts, inner=inner, ordered_by=ordered_by))
     return smaller, portions

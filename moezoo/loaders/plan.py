@@ -147,7 +147,8 @@ class Checkpoint:
         if strays := sorted(self.entries.keys() - used - self.skippable.keys()):
             more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
             raise CheckpointError(
-                f"{strays[0]}{more} in {self.folder} belongs to no part of the model; check that the config fits the weights"
+                f"{strays[0]}{more} in {self.folder} belongs to no part of the model; "
+                "check that the config fits the weights"
             )
         return network, items, {name: entry for name, entry in self.entries.items() if name not in used}
 

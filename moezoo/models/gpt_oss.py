@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from moezoo.layers import Attention, Embedding, Experts, MoE, RMSNorm, Rope, Router, SwiGLU
 from moezoo.models.decoder import Block, Decoder, Network
@@ -36,7 +37,7 @@ def build(c: Config) -> Network:
     return Network(decoder, tied=c.tie_word_embeddings)
 
 
-def expert_sources(ours: str, gate_up: str, down: str, **layout: bool) -> list[Source]:
+def expert_sources(ours: str, gate_up: str, down: str, **layout: Any) -> list[Source]:
     """`ours` has {} for gate, up or down. Gate and up rows alternate, gate first."""
     return [
         Source(ours.format("gate"), gate_up, (1, 1), 0, **layout),

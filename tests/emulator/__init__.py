@@ -78,7 +78,8 @@ class Guest:
         )
         return dict(
             format=f"MZ_{weight.format.upper()}", scale_format=f"MZ_{scale_format.upper()}", rows=rows, cols=cols,
-            data=self.put(weight.data), scales=self.put(weight.scales), zeros=self.put(weight.zeros), bias=self.put(bias),
+            data=self.put(weight.data), scales=self.put(weight.scales), zeros=self.put(weight.zeros),
+            bias=self.put(bias),
             row_bytes=steps[0] // stored_rows, scale_rows=weight.block[0], scale_cols=weight.block[1],
             row_scales=-(-cols // weight.block[1]), data_step=steps[0], scale_step=steps[1], zero_step=steps[2],
         )  # fmt: skip
@@ -197,7 +198,7 @@ class Guest:
             "\n".join([f"const mz_isa *isa = {chosen};", "print_line(isa->name);", *self.calls, *prints])
         )
         for command in [
-            f"gcc -O1 -ffreestanding -fno-stack-protector -fno-toplevel-reorder -nostdlib -static -no-pie -I. -I{HEADERS} {HERE}/guest.c "
+            f"gcc -O1 -ffreestanding -fno-stack-protector -nostdlib -static -no-pie -I. -I{HEADERS} {HERE}/guest.c "
             f"-Wl,-T,{HERE}/guest.ld,--build-id=none,--defsym=mz_usable_isa={symbols['mz_usable_isa']:#x} -o guest.elf",
             "objcopy -O binary guest.elf guest.bin",
             f"gcc -c {HERE}/rom.S",

@@ -15,7 +15,7 @@ static void print_bytes(const uint8_t *bytes, size_t count) {
 }
 
 /* Backwards, and on alternating threads' scratch: no task may depend on another. */
-static void run(const mz_host *host, mz_task *function, const void *job, size_t tasks) {
+static void run(mz_host *host, mz_task *function, const void *job, size_t tasks) {
     while (tasks--) function(job, tasks, tasks % host->threads);
 }
 
@@ -32,14 +32,14 @@ static const mz_isa *best_isa(void) {
     return mz_usable_isa(index);
 }
 
-#define CALL(op, ...)                                  \
-    do {                                               \
-        static const mz_##op call = __VA_ARGS__;       \
-        if (isa->op(&host, &call) != MZ_OK) return 1;  \
+#define CALL(op, ...)                                                                                                  \
+    do {                                                                                                               \
+        static const mz_##op call = __VA_ARGS__;                                                                       \
+        if (isa->op(&host, &call) != MZ_OK) return 1;                                                                  \
     } while (0)
 
 __attribute__((section(".text.first"))) int main(void) {
-    mz_host host = {2, run, reserve, 0};
+    mz_host host = {2, run, reserve};
 #include "calls.h"
     print_line("finished");
     return 0;

@@ -63,7 +63,8 @@ INLINE float *partial(const attention_job *job, size_t query, size_t share) {
 INLINE void store_output(const mz_attention *call, size_t query, const float *sums, float total) {
     const size_t width = call->values.first.cols;
     const float inverse = total == 0 ? 0 : 1 / total; /* a padding token sees no key */
-    for (size_t c = 0; c < width; c += LANES) vf_store_upto(call->out + query * width + c, vf_load(sums + c) * inverse, width - c);
+    for (size_t c = 0; c < width; c += LANES)
+        vf_store_upto(call->out + query * width + c, vf_load(sums + c) * inverse, width - c);
 }
 
 /* One block of the queries of one key head, by one share of the keys. */
@@ -73,8 +74,10 @@ static void attention_task(const void *context, size_t shared_task, int thread) 
     const mz_attention *call = job->call;
     attention_space *space = (attention_space *)(job->spaces + thread * job->space_bytes);
     const size_t kv_head = task / job->blocks % call->kv_heads, sequence = task / job->blocks / call->kv_heads;
-    const size_t first = task % job->blocks * QUERY_BLOCK, count = min_size(QUERY_BLOCK, call->tokens * job->group - first);
-    const mz_matrix keys = head_matrix(&call->keys, sequence, kv_head), values = head_matrix(&call->values, sequence, kv_head);
+    const size_t first = task % job->blocks * QUERY_BLOCK,
+                 count = min_size(QUERY_BLOCK, call->tokens * job->group - first);
+    const mz_matrix keys = head_matrix(&call->keys, sequence, kv_head),
+                    values = head_matrix(&call->values, sequence, kv_head);
     float *sums = space->rows + QUERY_BLOCK * job->query_stride;
 
     size_t places[QUERY_BLOCK], ends[QUERY_BLOCK]; /* a query's row in the input, and the end of the keys it sees */
@@ -108,11 +111,12 @@ static void attention_task(const void *context, size_t shared_task, int thread) 
         for (size_t i = 0; i < count; i++)
             softmax_step(space, i, depth, place_in_block(window_start(ends[i], call->window), key),
                          place_in_block(ends[i], key), sums + i * job->sum_stride, job->sum_stride);
-        const size_t strips = job->sum_stride / MZ_STRIP, ahead_bytes = depth * keys.cols * float_bytes(keys.format) / strips;
+        const size_t strips = job->sum_stride / MZ_STRIP,
+                     ahead_bytes = depth * keys.cols * float_bytes(keys.format) / strips;
         for (size_t strip = 0; strip < strips; strip++) {
             expand_rows(&values, key, strip * MZ_STRIP, depth, space->slice);
-            multiply_slice(space->slice, depth, space->score_rows, count, 0, 1, sums + strip * MZ_STRIP, job->sum_stride,
-                           float_row(&keys, key + KEY_BLOCK) + strip * ahead_bytes, ahead_bytes);
+            multiply_slice(space->slice, depth, space->score_rows, count, 0, 1, sums + strip * MZ_STRIP,
+                           job->sum_stride, float_row(&keys, key + KEY_BLOCK) + strip * ahead_bytes, ahead_bytes);
         }
     }
 
@@ -123,7 +127,8 @@ static void attention_task(const void *context, size_t shared_task, int thread) 
         }
         float *kept = partial(job, places[i], share);
         kept[0] = space->largest[i], kept[1] = space->total[i];
-        for (size_t c = 0; c < job->sum_stride; c += LANES) vf_store(kept + 2 + c, vf_load(sums + i * job->sum_stride + c));
+        for (size_t c = 0; c < job->sum_stride; c += LANES)
+            vf_store(kept + 2 + c, vf_load(sums + i * job->sum_stride + c));
     }
 }
 

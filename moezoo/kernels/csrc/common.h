@@ -13,12 +13,24 @@ INLINE size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }
 INLINE size_t share_start(size_t total, size_t parts, size_t index) { return total * index / parts; }
 
 /* Turns a count from 1 to `most` into a constant, so that CALL(count) keeps its sums in registers. */
-#define COUNT_CASE(n, most, CALL) case n: if (n <= (most)) { CALL((n <= (most) ? n : 1)); } break;
-#define WITH_CONSTANT_COUNT(count, most, CALL)                                                                  \
-    switch (count) {                                                                                            \
-        COUNT_CASE(1, most, CALL) COUNT_CASE(2, most, CALL) COUNT_CASE(3, most, CALL) COUNT_CASE(4, most, CALL) \
-        COUNT_CASE(5, most, CALL) COUNT_CASE(6, most, CALL) COUNT_CASE(7, most, CALL) COUNT_CASE(8, most, CALL) \
-        COUNT_CASE(9, most, CALL) COUNT_CASE(10, most, CALL)                                                    \
+#define COUNT_CASE(n, most, CALL)                                                                                      \
+    case n:                                                                                                            \
+        if (n <= (most)) {                                                                                             \
+            CALL((n <= (most) ? n : 1));                                                                               \
+        }                                                                                                              \
+        break;
+#define WITH_CONSTANT_COUNT(count, most, CALL)                                                                         \
+    switch (count) {                                                                                                   \
+        COUNT_CASE(1, most, CALL)                                                                                      \
+        COUNT_CASE(2, most, CALL)                                                                                      \
+        COUNT_CASE(3, most, CALL)                                                                                      \
+        COUNT_CASE(4, most, CALL)                                                                                      \
+        COUNT_CASE(5, most, CALL)                                                                                      \
+        COUNT_CASE(6, most, CALL)                                                                                      \
+        COUNT_CASE(7, most, CALL)                                                                                      \
+        COUNT_CASE(8, most, CALL)                                                                                      \
+        COUNT_CASE(9, most, CALL)                                                                                      \
+        COUNT_CASE(10, most, CALL)                                                                                     \
     }
 
 /* Scratch is carved twice: with no base to count the bytes, then from the block that the host reserved. */
@@ -39,7 +51,7 @@ INLINE int reserve_counted(mz_host *host, arena *memory) {
 }
 
 /* Waking the other threads costs more than they save on a few thousand values. */
-static void run_light(const mz_host *host, mz_task *function, const void *job, size_t tasks, size_t values) {
+static void run_light(mz_host *host, mz_task *function, const void *job, size_t tasks, size_t values) {
     if (values >= 32768) {
         host->run(host, function, job, tasks);
         return;

@@ -10,7 +10,8 @@ INLINE void expand_plain(mz_format format, const mz_matrix *w, size_t row, size_
         const size_t step = w->row_bytes;
         const int whole = row + r + LANES <= w->rows;
         const float *scales[LANES];
-        if (format == MZ_FP8) UNROLLED (int i = 0; i < LANES; i++) scales[i] = block_scales(w, row + r + i);
+        if (format == MZ_FP8)
+            UNROLLED (int i = 0; i < LANES; i++) scales[i] = block_scales(w, row + r + i);
         vi block[LANES];
         size_t k = 0;
         if (format == MZ_BFLOAT16 && whole) /* two values a lane: half the shuffles */
@@ -48,7 +49,8 @@ INLINE void expand_packed(mz_format format, const mz_matrix *w, size_t row, size
             UNROLLED (int quad = 0; quad < QUADS; quad++) {
                 const vi bytes = load_codes(format, group, quad);
                 UNROLLED (int i = 0; i < 4; i++)
-                    vf_store(slice + (k + 4 * quad + i) * MZ_STRIP + r, (vi_to_float(bytes >> 8 * i & 0xff) - zero) * scale);
+                    vf_store(slice + (k + 4 * quad + i) * MZ_STRIP + r,
+                             (vi_to_float(bytes >> 8 * i & 0xff) - zero) * scale);
             }
         }
 }

@@ -62,7 +62,8 @@ INLINE strip_place batch_strip(const experts_job *job, const mz_matrix *stack, s
 }
 
 INLINE strip_place next_strip(const experts_job *job, const mz_matrix *stack, size_t index, size_t row) {
-    return row + MZ_STRIP < stack->rows ? batch_strip(job, stack, index, row + MZ_STRIP) : batch_strip(job, stack, index + 1, 0);
+    return row + MZ_STRIP < stack->rows ? batch_strip(job, stack, index, row + MZ_STRIP)
+                                        : batch_strip(job, stack, index + 1, 0);
 }
 
 /* One batch by one strip. A strip of results is exactly one group of the down projection's input. */
@@ -73,7 +74,8 @@ static void gate_up_task(const void *context, size_t task, int thread) {
     const size_t strips = ceil_div(call->gate.rows, MZ_STRIP), index = task / strips, row = task % strips * MZ_STRIP;
     const batch work = job->batches[index];
     const mz_matrix gate = stack_item(&call->gate, work.expert), up = stack_item(&call->up, work.expert);
-    for (size_t t = 0; t < work.count; t++) space->tokens[t] = token_row(&job->inputs, job->choice_tokens[work.first + t]);
+    for (size_t t = 0; t < work.count; t++)
+        space->tokens[t] = token_row(&job->inputs, job->choice_tokens[work.first + t]);
     float *gates = space->products[0], *ups = space->products[1];
     multiply(&gate, row, job->inputs.form, space, work.count, gates, find_strip(&up, 0, row));
     multiply(&up, row, job->inputs.form, space, work.count, ups, next_strip(job, &call->gate, index, row));
@@ -86,7 +88,8 @@ static void gate_up_task(const void *context, size_t task, int thread) {
 
 INLINE void clear_span(const experts_job *job, size_t start, size_t end) {
     for (size_t token = 0; token < job->call.tokens; token++)
-        for (size_t i = start; i < end; i += LANES) vf_store_upto(job->call.out + token * job->call.down.rows + i, vf_set(0), end - i);
+        for (size_t i = start; i < end; i += LANES)
+            vf_store_upto(job->call.out + token * job->call.down.rows + i, vf_set(0), end - i);
 }
 
 /* Adds columns [start, end) of a choice's result, weighted, to its token's output. */
@@ -111,7 +114,7 @@ static void down_task(const void *context, size_t task, int thread) {
         for (size_t row = start; row < end; row += MZ_STRIP) {
             const size_t next_start = index + 1 < job->batch_count || end == width ? start : end;
             const strip_place next = row + MZ_STRIP < end ? find_strip(&down, 0, row + MZ_STRIP)
-                                                       : batch_strip(job, &call->down, index + 1, next_start);
+                                                          : batch_strip(job, &call->down, index + 1, next_start);
             multiply(&down, row, job->hidden.form, space, work.count, space->products[0], next);
             for (size_t t = 0; t < work.count; t++)
                 add_result(job, work.first + t, space->products[0] + t * MZ_STRIP, row, min_size(row + MZ_STRIP, end));
@@ -123,19 +126,23 @@ static void down_task(const void *context, size_t task, int thread) {
 static void down_strip_task(const void *context, size_t task, int thread) {
     const experts_job *job = context;
     workspace *space = job->spaces + thread;
-    const size_t strips = ceil_div(job->call.down.rows, MZ_STRIP), index = task / strips, row = task % strips * MZ_STRIP;
+    const size_t strips = ceil_div(job->call.down.rows, MZ_STRIP), index = task / strips,
+                 row = task % strips * MZ_STRIP;
     const batch work = job->batches[index];
     const mz_matrix down = stack_item(&job->call.down, work.expert);
     for (size_t t = 0; t < work.count; t++) space->tokens[t] = token_row(&job->hidden, work.first + t);
-    multiply(&down, row, job->hidden.form, space, work.count, space->products[0], next_strip(job, &job->call.down, index, row));
+    multiply(&down, row, job->hidden.form, space, work.count, space->products[0],
+             next_strip(job, &job->call.down, index, row));
     for (size_t t = 0; t < work.count; t++)
         UNROLLED (int r = 0; r < MZ_STRIP; r += LANES)
-            vf_store(job->results + (work.first + t) * strips * MZ_STRIP + row + r, vf_load(space->products[0] + t * MZ_STRIP + r));
+            vf_store(job->results + (work.first + t) * strips * MZ_STRIP + row + r,
+                     vf_load(space->products[0] + t * MZ_STRIP + r));
 }
 
 static void sum_task(const void *context, size_t task, int thread) {
     const experts_job *job = context;
-    const size_t width = job->call.down.rows, start = task * job->span_rows, end = min_size(start + job->span_rows, width);
+    const size_t width = job->call.down.rows, start = task * job->span_rows,
+                 end = min_size(start + job->span_rows, width);
     (void)thread;
     clear_span(job, start, end);
     for (size_t choice = 0; choice < job->call.tokens * job->call.top_k; choice++)
@@ -145,14 +152,16 @@ static void sum_task(const void *context, size_t task, int thread) {
 static void carve_experts(experts_job *job, arena *memory, int threads) {
     const mz_experts *call = &job->call;
     const size_t tokens = min_size(call->tokens, PASS_TOKENS), choices = tokens * call->top_k;
-    const token_form form = common_form(form_for(&call->gate, call->exact, tokens), form_for(&call->up, call->exact, tokens));
+    const token_form form =
+        common_form(form_for(&call->gate, call->exact, tokens), form_for(&call->up, call->exact, tokens));
     job->inputs = carve_tokens(memory, call->gate.cols, form, tokens);
     job->hidden = carve_tokens(memory, call->down.cols, form_for(&call->down, call->exact, tokens), choices);
     job->cursors = carve(memory, call->experts * sizeof(size_t));
     job->choice_tokens = carve(memory, choices * sizeof(size_t));
     job->choice_weights = carve(memory, choices * sizeof(float));
     job->batches = carve(memory, (call->experts + choices / BLOCK) * sizeof(batch));
-    job->results = choices <= FEW_CHOICES ? carve(memory, choices * round_up(call->down.rows, MZ_STRIP) * sizeof(float)) : NULL;
+    job->results =
+        choices <= FEW_CHOICES ? carve(memory, choices * round_up(call->down.rows, MZ_STRIP) * sizeof(float)) : NULL;
     job->spaces = carve(memory, threads * sizeof(workspace));
 }
 

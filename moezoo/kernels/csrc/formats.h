@@ -2,15 +2,15 @@
 #pragma once
 #include "common.h"
 
-#define WITH_PLAIN_FORMAT(format, CALL)                  \
-    if ((format) == MZ_FLOAT32) CALL(MZ_FLOAT32);        \
-    else if ((format) == MZ_BFLOAT16) CALL(MZ_BFLOAT16); \
-    else if ((format) == MZ_FLOAT16) CALL(MZ_FLOAT16);   \
+#define WITH_PLAIN_FORMAT(format, CALL)                                                                                \
+    if ((format) == MZ_FLOAT32) CALL(MZ_FLOAT32);                                                                      \
+    else if ((format) == MZ_BFLOAT16) CALL(MZ_BFLOAT16);                                                               \
+    else if ((format) == MZ_FLOAT16) CALL(MZ_FLOAT16);                                                                 \
     else CALL(MZ_FP8)
 
-#define WITH_PACKED_FORMAT(format, CALL)         \
-    if ((format) == MZ_INT8) CALL(MZ_INT8);      \
-    else if ((format) == MZ_INT4) CALL(MZ_INT4); \
+#define WITH_PACKED_FORMAT(format, CALL)                                                                               \
+    if ((format) == MZ_INT8) CALL(MZ_INT8);                                                                            \
+    else if ((format) == MZ_INT4) CALL(MZ_INT4);                                                                       \
     else CALL(MZ_MXFP4)
 
 INLINE int is_packed(mz_format format) { return format >= MZ_INT8; }
@@ -93,7 +93,8 @@ INLINE vi load_codes(mz_format format, const uint8_t *group, int quad) {
 INLINE vf load_scales(mz_format format, const mz_matrix *w, size_t index) {
     if (format == MZ_MXFP4) return (vf)(vi_load_u8(w->scales + index) << 23) * 0.5f; /* the byte is an exponent */
     if (__builtin_expect(w->scale_format == MZ_BFLOAT16, 1)) return load_floats(MZ_BFLOAT16, w->scales, index);
-    return w->scale_format == MZ_FLOAT16 ? load_floats(MZ_FLOAT16, w->scales, index) : load_floats(MZ_FLOAT32, w->scales, index);
+    return w->scale_format == MZ_FLOAT16 ? load_floats(MZ_FLOAT16, w->scales, index)
+                                         : load_floats(MZ_FLOAT32, w->scales, index);
 }
 
 INLINE vf load_zeros(mz_format format, const mz_matrix *w, size_t index) {

@@ -1,47 +1,58 @@
 /* Threads and memory for the ops. OpenMP shares torch's pool, so the two never spin against each other. */
+#include <omp.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "kernels.h"
 
-/* Each thread starts on its own run of consecutive tasks, which keeps its weight reads sequential,
-   and then helps with what is left of the others' runs. */
-static void run(const mz_host *host, mz_task *function, const void *job, size_t tasks) {
-#ifdef _OPENMP
-    const int threads = host->threads;
-    if (threads > 1 && tasks > 1) {
-        struct {
-            _Alignas(64) atomic_size_t next;
-            size_t end;
-        } runs[threads];
-        for (int i = 0; i < threads; i++) {
-            atomic_init(&runs[i].next, tasks * i / threads);
-            runs[i].end = tasks * (i + 1) / threads;
-        }
-        /* Always the whole team: libgomp ends and restarts threads when the size changes. */
-#pragma omp parallel num_threads(threads)
-        for (int thread = omp_get_thread_num(), i = 0; i < threads; i++) {
-            const int owner = (thread + i) % threads;
-            while (atomic_load_explicit(&runs[owner].next, memory_order_relaxed) < runs[owner].end) {
-                const size_t task = atomic_fetch_add_explicit(&runs[owner].next, 1, memory_order_relaxed);
-                if (task < runs[owner].end) function(job, task, thread);
-            }
-        }
-        return;
+static const double POLL_SECONDS = 0.1;
+
+/* Only the calling thread asks; the others see its answer. */
+static int should_stop(mz_process_host *host, int thread) {
+    if (thread == 0 && !host->stopped && omp_get_wtime() > host->next_poll) {
+        __atomic_store_n(&host->stopped, host->interrupted() != 0, __ATOMIC_RELAXED);
+        host->next_poll = omp_get_wtime() + POLL_SECONDS;
     }
-#endif
-    (void)host;
-    for (size_t task = 0; task < tasks; task++) function(job, task, 0);
+    return __atomic_load_n(&host->stopped, __ATOMIC_RELAXED);
 }
 
-static void *reserve(mz_host *host, size_t bytes) {
+/* Each thread starts on its own run of consecutive tasks, which keeps its weight reads sequential,
+   and then helps with what is left of the others' runs. */
+static void run(mz_host *base, mz_task *function, const void *job, size_t tasks) {
+    mz_process_host *host = (mz_process_host *)base;
+    const int threads = base->threads;
+    if (threads == 1 || tasks <= 1) {
+        for (size_t task = 0; task < tasks && !should_stop(host, 0); task++) function(job, task, 0);
+        return;
+    }
+    struct {
+        _Alignas(64) atomic_size_t next;
+        size_t end;
+    } runs[threads];
+    for (int i = 0; i < threads; i++) {
+        atomic_init(&runs[i].next, tasks * i / threads);
+        runs[i].end = tasks * (i + 1) / threads;
+    }
+    /* Always the whole team: libgomp ends and restarts threads when the size changes. */
+#pragma omp parallel num_threads(threads)
+    for (int thread = omp_get_thread_num(), i = 0; i < threads; i++) {
+        const int owner = (thread + i) % threads;
+        while (atomic_load_explicit(&runs[owner].next, memory_order_relaxed) < runs[owner].end &&
+               !should_stop(host, thread)) {
+            const size_t task = atomic_fetch_add_explicit(&runs[owner].next, 1, memory_order_relaxed);
+            if (task < runs[owner].end) function(job, task, thread);
+        }
+    }
+}
+
+static void *reserve(mz_host *base, size_t bytes) {
+    mz_process_host *host = (mz_process_host *)base;
     host->memory = malloc(bytes + 63);
     return host->memory ? (void *)(((uintptr_t)host->memory + 63) & ~(uintptr_t)63) : NULL;
 }
 
-mz_host mz_open_host(int threads) { return (mz_host){threads, run, reserve, NULL}; }
+mz_process_host mz_open_host(int threads, int (*interrupted)(void)) {
+    return (mz_process_host){{threads, run, reserve}, interrupted, omp_get_wtime() + POLL_SECONDS, 0, NULL};
+}
 
-void mz_close_host(mz_host *host) { free(host->memory); }
+void mz_close_host(mz_process_host *host) { free(host->memory); }

@@ -26,19 +26,18 @@ typedef struct {
 typedef void mz_task(const void *job, size_t task, int thread);
 typedef struct mz_host {
     int threads;
-    void (*run)(const struct mz_host *, mz_task *, const void *job, size_t tasks);
+    void (*run)(struct mz_host *, mz_task *, const void *job, size_t tasks);
     void *(*reserve)(struct mz_host *, size_t bytes); /* once a call; aligned to 64 bytes, or NULL */
-    void *memory;                                     /* the host's own record of what it reserved */
 } mz_host;
 
 /* Head h uses head_rows rows from first_row + h * head_step. An ordinary projection is one head with every row. */
 typedef struct mz_linear {
     mz_matrix weight;
     size_t tokens, heads, first_row, head_rows, head_step;
-    int transposed; /* swaps the widths of x and out, and adds no bias */
-    int exact;      /* 0 lets a kernel round the input to 8 or 16 bits */
-    const float *x; /* [tokens, heads, cols] */
-    float *out;     /* [tokens, heads, head_rows] */
+    int transposed;                 /* swaps the widths of x and out, and adds no bias */
+    int exact;                      /* 0 lets a kernel round the input to 8 or 16 bits */
+    const float *x;                 /* [tokens, heads, cols] */
+    float *out;                     /* [tokens, heads, head_rows] */
     const struct mz_linear *joined; /* another projection of the same x, or NULL */
 } mz_linear;
 
@@ -155,8 +154,17 @@ typedef struct {
 /* The index-th instruction set that this CPU and OS can run, slowest first; NULL past the last. */
 const mz_isa *mz_usable_isa(int index);
 
-/* A host with OpenMP threads and heap memory. */
-mz_host mz_open_host(int threads);
-void mz_close_host(mz_host *host);
+/* A host with OpenMP threads and heap memory. A long op calls `interrupted` now and then, on the calling thread;
+   once that returns nonzero the remaining tasks are dropped, and the op's output is meaningless. */
+typedef struct {
+    mz_host base;
+    int (*interrupted)(void);
+    double next_poll;
+    int stopped;
+    void *memory;
+} mz_process_host;
+
+mz_process_host mz_open_host(int threads, int (*interrupted)(void));
+void mz_close_host(mz_process_host *host);
 
 #endif

@@ -17,7 +17,9 @@ INLINE size_t strip_count(const mz_linear *call) {
     return ceil_div(output_width(call), MZ_STRIP) + unaligned;
 }
 
-INLINE size_t task_count(const linear_job *job, const mz_linear *call) { return call->heads * job->blocks * strip_count(call); }
+INLINE size_t task_count(const linear_job *job, const mz_linear *call) {
+    return call->heads * job->blocks * strip_count(call);
+}
 
 static void linear_task(const void *context, size_t task, int thread) {
     const linear_job *job = context;
@@ -25,7 +27,8 @@ static void linear_task(const void *context, size_t task, int thread) {
     for (; call->joined && task >= task_count(job, call); call = call->joined) task -= task_count(job, call);
     const mz_matrix *w = &call->weight;
     workspace *space = job->spaces + thread;
-    const size_t strips = strip_count(call), strip = task % strips, block = task / strips % job->blocks, head = task / strips / job->blocks;
+    const size_t strips = strip_count(call), strip = task % strips, block = task / strips % job->blocks,
+                 head = task / strips / job->blocks;
     const size_t first = share_start(call->tokens, job->blocks, block);
     const size_t count = share_start(call->tokens, job->blocks, block + 1) - first;
     const size_t head_row = call->first_row + head * call->head_step, width = output_width(call);
@@ -43,10 +46,11 @@ static void linear_task(const void *context, size_t task, int thread) {
         }
     } else {
         const size_t row = head_row - skipped + strip * MZ_STRIP;
-        const strip_place next = strip + 1 < strips       ? find_strip(w, 0, row + MZ_STRIP)
-                              : block + 1 < job->blocks ? find_strip(w, 0, head_row - skipped)
-                              : call->joined            ? find_strip(&call->joined->weight, 0, 0)
-                                                        : find_strip(w, 0, head + 1 < call->heads ? head_row + call->head_step : row);
+        const strip_place next = strip + 1 < strips        ? find_strip(w, 0, row + MZ_STRIP)
+                                 : block + 1 < job->blocks ? find_strip(w, 0, head_row - skipped)
+                                 : call->joined
+                                     ? find_strip(&call->joined->weight, 0, 0)
+                                     : find_strip(w, 0, head + 1 < call->heads ? head_row + call->head_step : row);
         multiply(w, row, job->inputs.form, space, count, products, next);
     }
     for (size_t t = 0; t < count; t++)

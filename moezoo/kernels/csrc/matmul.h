@@ -61,10 +61,11 @@ static void fill_task(const void *context, size_t token, int thread) {
     const fill_job *job = context;
     const token_rows rows = *job->rows;
     (void)thread;
-    for (size_t col = 0; col < rows.cols; col += MZ_GROUP) put_group(&rows, token, col, job->x + token * rows.cols + col);
+    for (size_t col = 0; col < rows.cols; col += MZ_GROUP)
+        put_group(&rows, token, col, job->x + token * rows.cols + col);
 }
 
-static void fill_tokens(const mz_host *host, const token_rows *rows, const float *x, size_t count) {
+static void fill_tokens(mz_host *host, const token_rows *rows, const float *x, size_t count) {
     run_light(host, fill_task, &(fill_job){rows, x}, count, count * rows->cols);
 }
 

@@ -7,7 +7,8 @@
 #ifdef HAS_PAIR_DOT
 /* Two vectors of floats that bfloat16 holds exactly, as one vector of their upper halves. */
 INLINE vi upper_halves(vf first, vf second) {
-    const __m256i low = _mm512_cvtepi32_epi16((__m512i)((vu)first >> 16)), high = _mm512_cvtepi32_epi16((__m512i)((vu)second >> 16));
+    const __m256i low = _mm512_cvtepi32_epi16((__m512i)((vu)first >> 16)),
+                  high = _mm512_cvtepi32_epi16((__m512i)((vu)second >> 16));
     return (vi)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
 }
 
@@ -27,7 +28,9 @@ INLINE void expand_pairs(mz_format format, const mz_matrix *w, size_t row, size_
             UNROLLED (int i = 0; i < LANES; i++) {
                 const uint8_t *values = float_row(w, row + r + i);
                 if (format == MZ_BFLOAT16 && k + MZ_GROUP <= w->cols) block[i] = vi_load(values + 2 * k);
-                else block[i] = upper_halves(load_floats_upto(format, values, k, w->cols), load_floats_upto(format, values, k + LANES, w->cols));
+                else
+                    block[i] = upper_halves(load_floats_upto(format, values, k, w->cols),
+                                            load_floats_upto(format, values, k + LANES, w->cols));
             }
             vi_transpose(block);
             UNROLLED (int i = 0; i < LANES; i++) vf_store(slice + ((k - col) / 2 + i) * MZ_STRIP + r, (vf)block[i]);
@@ -42,7 +45,8 @@ INLINE void pair_tile(const int count, const float *slice, size_t pairs, const v
     for (size_t start = 0; start < pairs; start += FLOAT_STEPS, ahead += ahead_bytes) {
         prefetch(ahead, ahead_bytes);
         UNROLLED (int i = 0; i < FLOAT_STEPS; i++) {
-            const vi low = vi_load(slice + (start + i) * MZ_STRIP), high = vi_load(slice + (start + i) * MZ_STRIP + LANES);
+            const vi low = vi_load(slice + (start + i) * MZ_STRIP),
+                     high = vi_load(slice + (start + i) * MZ_STRIP + LANES);
             UNROLLED (int t = 0; t < count; t++) {
                 const vi input = vi_broadcast(x[t] + 4 * (start + i));
                 sums[t][0] = vf_pair_dot(sums[t][0], low, input);
@@ -50,10 +54,11 @@ INLINE void pair_tile(const int count, const float *slice, size_t pairs, const v
             }
         }
     }
-    UNROLLED (int t = 0; t < count; t++) UNROLLED (int v = 0; v < 2; v++) {
-        float *p = out + t * MZ_STRIP + v * LANES;
-        vf_store(p, vf_fma(sums[t][v], vf_load(scales + v * LANES), col ? vf_load(p) : vf_set(0)));
-    }
+    UNROLLED (int t = 0; t < count; t++)
+        UNROLLED (int v = 0; v < 2; v++) {
+            float *p = out + t * MZ_STRIP + v * LANES;
+            vf_store(p, vf_fma(sums[t][v], vf_load(scales + v * LANES), col ? vf_load(p) : vf_set(0)));
+        }
 }
 
 /* out[t][r] = tokens[t] . w[row + r], for r < MZ_STRIP. */
@@ -62,18 +67,21 @@ NOINLINE void multiply_bf16(const mz_matrix *w, size_t row, const void *const *t
     const int fp8 = w->format == MZ_FP8;
     const size_t tiles = ceil_div(count, FLOAT_TOKENS);
     for (size_t col = 0, depth; col < w->cols; col += depth) {
-        depth = round_up(min_size(min_size(2 * SLICE, w->cols - col), fp8 ? w->scale_cols - col % w->scale_cols : w->cols), MZ_GROUP);
+        depth =
+            round_up(min_size(min_size(2 * SLICE, w->cols - col), fp8 ? w->scale_cols - col % w->scale_cols : w->cols),
+                     MZ_GROUP);
         float scales[MZ_STRIP];
-        for (size_t r = 0; r < MZ_STRIP; r++) scales[r] = fp8 ? block_scale(block_scales(w, row + r), scale_index(w, col)) : 1;
+        for (size_t r = 0; r < MZ_STRIP; r++)
+            scales[r] = fp8 ? block_scale(block_scales(w, row + r), scale_index(w, col)) : 1;
         if (fp8) expand_pairs(MZ_FP8, w, row, col, depth, slice);
         else expand_pairs(MZ_BFLOAT16, w, row, col, depth, slice);
         const size_t col_bytes = MZ_STRIP * float_bytes(w->format), rounds = depth / 2 / FLOAT_STEPS;
         const size_t share = round_up(ceil_div(2 * FLOAT_STEPS * col_bytes, tiles), 64);
         for (size_t tile = 0, first = 0, end, done = 0; tile < tiles; tile++, first = end, done += share * rounds) {
             end = share_start(count, tiles, tile + 1);
-#define TILE(n)                                                                           \
-    pair_tile(n, slice, depth / 2, tokens + first, col, scales, out + first * MZ_STRIP, \
-              next + col * col_bytes + done, done < depth * col_bytes ? share : 0)
+#define TILE(n)                                                                                                        \
+    pair_tile(n, slice, depth / 2, tokens + first, col, scales, out + first * MZ_STRIP, next + col * col_bytes + done, \
+              done < depth * col_bytes ? share : 0)
             WITH_CONSTANT_COUNT(end - first, FLOAT_TOKENS, TILE)
 #undef TILE
         }

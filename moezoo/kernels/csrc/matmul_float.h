@@ -34,10 +34,11 @@ INLINE void float_tile(const int count, const float *slice, size_t depth, const 
         UNROLLED (int i = 0; i < FLOAT_STEPS; i++) float_step(count, sums, slice, x, k + i);
     }
     for (; k < depth; k++) float_step(count, sums, slice, x, k);
-    UNROLLED (int t = 0; t < count; t++) UNROLLED (int v = 0; v < 2; v++) {
-        float *p = out + t * out_stride + v * LANES;
-        vf_store(p, resume ? sums[t][v] + vf_load(p) : sums[t][v]);
-    }
+    UNROLLED (int t = 0; t < count; t++)
+        UNROLLED (int v = 0; v < 2; v++) {
+            float *p = out + t * out_stride + v * LANES;
+            vf_store(p, resume ? sums[t][v] + vf_load(p) : sums[t][v]);
+        }
 }
 
 /* out[t][r] (+)= the sum over k < depth of slice[k][r] * tokens[t][col + k].
@@ -49,8 +50,8 @@ NOINLINE void multiply_slice(const float *slice, size_t depth, const void *const
     for (uint32_t tile = 0, first = 0, end, done = 0; tile < tiles; tile++, first = end) {
         end = (uint32_t)count * (tile + 1) / tiles;
         for (size_t row = 0; row < MZ_STRIP; row += 2 * LANES, done += share * rounds) {
-#define TILE(n)                                                                                                \
-    float_tile(n, slice + row, depth, tokens + first, col, resume, out + first * out_stride + row, out_stride, \
+#define TILE(n)                                                                                                        \
+    float_tile(n, slice + row, depth, tokens + first, col, resume, out + first * out_stride + row, out_stride,         \
                ahead + done, done < ahead_bytes ? share : 0)
             WITH_CONSTANT_COUNT(end - first, FLOAT_TOKENS, TILE)
 #undef TILE
@@ -76,7 +77,8 @@ INLINE void dot_tile(mz_format format, const int count, const mz_matrix *w, size
     }
     const size_t cols = w->cols, step_bytes = 4 * LANES * float_bytes(format);
     const float *scales[4];
-    if (format == MZ_FP8) UNROLLED (int r = 0; r < 4; r++) scales[r] = block_scales(w, row + r);
+    if (format == MZ_FP8)
+        UNROLLED (int r = 0; r < 4; r++) scales[r] = block_scales(w, row + r);
     for (size_t col = 0, block = 0; col < cols; block++) {
         const size_t end = format == MZ_FP8 ? min_size(cols, col + w->scale_cols) : cols;
         float scale[4];
@@ -89,7 +91,8 @@ INLINE void dot_tile(mz_format format, const int count, const mz_matrix *w, size
                 UNROLLED (int r = 0; r < 4; r++) halves[r] = vi_fp8_as_f16(rows[r] + col);
                 __asm__("" : "+m"(halves)); /* converting from memory needs no shuffle */
                 UNROLLED (int i = 0; i < 2; i++) {
-                    UNROLLED (int r = 0; r < 4; r++) weights[r] = vf_load_f16((const uint8_t *)&halves[r] + i * 2 * LANES);
+                    UNROLLED (int r = 0; r < 4; r++)
+                        weights[r] = vf_load_f16((const uint8_t *)&halves[r] + i * 2 * LANES);
                     dot_step(1, partial, weights, tokens, col + i * LANES);
                 }
             }
@@ -114,10 +117,9 @@ INLINE void dot_strip(mz_format format, const mz_matrix *w, size_t row, const vo
     const size_t tiles = ceil_div(count, DOT_TOKENS);
     for (size_t tile = 0, first = 0, end; tile < tiles; tile++, first = end) {
         end = share_start(count, tiles, tile + 1);
-#define TILE(n)                                                                                       \
-    for (size_t r = 0; r < MZ_STRIP; r += 4)                                                          \
-        dot_tile(format, n, w, row + r, tokens + first, out + first * out_stride + r, out_stride, \
-                 next + r * w->row_bytes)
+#define TILE(n)                                                                                                        \
+    for (size_t r = 0; r < MZ_STRIP; r += 4)                                                                           \
+    dot_tile(format, n, w, row + r, tokens + first, out + first * out_stride + r, out_stride, next + r * w->row_bytes)
         WITH_CONSTANT_COUNT(end - first, DOT_TOKENS, TILE)
 #undef TILE
     }

@@ -71,7 +71,9 @@ INLINE void int_tile(mz_format format, const int count, const mz_matrix *w, size
             /* One token is bound by memory, which is 5% faster with a stream for each panel, evenly paced. */
             if (count == 1 && (format == MZ_INT8 || quad % 2 == 0))
                 UNROLLED (int panel = 0; panel < 2 * LANES / MZ_PANEL; panel++)
-                    prefetch(first_ahead + panel * MZ_PANEL * w->row_bytes + (group * QUADS + quad) * group_bytes(format) / QUADS, 1);
+                    prefetch(first_ahead + panel * MZ_PANEL * w->row_bytes +
+                                 (group * QUADS + quad) * group_bytes(format) / QUADS,
+                             1);
             vi weights[2];
             UNROLLED (int v = 0; v < 2; v++) {
                 weights[v] = load_codes(format, codes[v] + group * group_bytes(format), quad);
@@ -95,8 +97,8 @@ INLINE void int_tile(mz_format format, const int count, const mz_matrix *w, size
         }
         if (group + 1 == scale_end) scales[0] += MZ_PANEL, scales[1] += MZ_PANEL, scale_end += w->scale_cols / MZ_GROUP;
     }
-    UNROLLED (int t = 0; t < count; t++) UNROLLED (int v = 0; v < 2; v++)
-        vf_store(out + t * MZ_STRIP + v * LANES, totals[t][v]);
+    UNROLLED (int t = 0; t < count; t++)
+        UNROLLED (int v = 0; v < 2; v++) vf_store(out + t * MZ_STRIP + v * LANES, totals[t][v]);
 }
 
 INLINE void int_strip(mz_format format, const mz_matrix *w, size_t row, const void *const *tokens, size_t count,

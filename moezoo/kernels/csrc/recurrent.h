@@ -8,7 +8,8 @@ enum { CONVOLUTION_SPAN = 256 }; /* channels in a task */
 
 static void convolution_task(const void *context, size_t task, int thread) {
     const mz_convolution call = *(const mz_convolution *)context;
-    const size_t spans = ceil_div(call.channels, CONVOLUTION_SPAN), sequence = task / spans, start = task % spans * CONVOLUTION_SPAN;
+    const size_t spans = ceil_div(call.channels, CONVOLUTION_SPAN), sequence = task / spans,
+                 start = task % spans * CONVOLUTION_SPAN;
     const size_t width = min_size(CONVOLUTION_SPAN, call.channels - start);
     (void)thread;
     float weights[MZ_MAX_TAPS][CONVOLUTION_SPAN]; /* transposed, so that a lane is a channel */
@@ -19,8 +20,10 @@ static void convolution_task(const void *context, size_t task, int thread) {
         for (size_t c = 0; c < width; c += LANES) {
             vf sum = call.bias ? vf_load_upto(call.bias + start + c, width - c) : vf_set(0);
             for (size_t tap = 0; tap < call.taps; tap++)
-                sum = vf_fma(vf_load_upto(x + tap * call.channels + c, width - c), vf_load_upto(weights[tap] + c, width - c), sum);
-            vf_store_upto(call.out + (sequence * call.tokens + t) * call.channels + start + c, sum * vf_sigmoid(sum), width - c);
+                sum = vf_fma(vf_load_upto(x + tap * call.channels + c, width - c),
+                             vf_load_upto(weights[tap] + c, width - c), sum);
+            vf_store_upto(call.out + (sequence * call.tokens + t) * call.channels + start + c, sum * vf_sigmoid(sum),
+                          width - c);
         }
     }
 }
@@ -57,8 +60,9 @@ static void mamba_task(const void *context, size_t task, int thread) {
     for (size_t token = sequence * call.tokens; token < (sequence + 1) * call.tokens; token++, old = state) {
         const size_t place = token * call.heads + head, shared = (token * call.groups + group) * call.size;
         const vf decay = vf_exp(vf_set(call.log_decay[place]));
-#define ROWS(count) mamba_rows(count, old + p * call.size, state + p * call.size, call.size, decay, \
-                               call.x + place * call.width + p, call.B + shared, call.C + shared, call.out + place * call.width + p)
+#define ROWS(count)                                                                                                    \
+    mamba_rows(count, old + p * call.size, state + p * call.size, call.size, decay, call.x + place * call.width + p,   \
+               call.B + shared, call.C + shared, call.out + place * call.width + p)
         size_t p = 0;
         for (; p + 4 <= call.width; p += 4) ROWS(4);
         for (; p < call.width; p++) ROWS(1);
@@ -72,7 +76,8 @@ static mz_status mamba(mz_host *host, const mz_mamba *call) {
 }
 
 /* `count` vectors of a head's value channels, through one token. Only the last may be partial. */
-INLINE void delta_columns(const int count, const mz_delta *call, size_t place, size_t col, const float *old, float *state) {
+INLINE void delta_columns(const int count, const mz_delta *call, size_t place, size_t col, const float *old,
+                          float *state) {
     const size_t keys = call->key_width, width = call->value_width, left = count > 1 ? LANES : width - col;
     const float *q = call->q + place * keys, *k = call->k + place * keys, *decay = call->decay + place * keys;
     vf errors[4], outputs[4];
@@ -82,7 +87,8 @@ INLINE void delta_columns(const int count, const mz_delta *call, size_t place, s
     }
     for (size_t r = 0; r < keys; r++)
         UNROLLED (int i = 0; i < count; i++)
-            errors[i] = vf_fma(vf_load_upto(old + r * width + col + i * LANES, left), vf_set(-k[r] * decay[r]), errors[i]);
+            errors[i] =
+                vf_fma(vf_load_upto(old + r * width + col + i * LANES, left), vf_set(-k[r] * decay[r]), errors[i]);
     UNROLLED (int i = 0; i < count; i++) errors[i] *= call->beta[place];
     for (size_t r = 0; r < keys; r++)
         UNROLLED (int i = 0; i < count; i++) {
@@ -102,8 +108,10 @@ static void delta_task(const void *context, size_t task, int thread) {
     (void)thread;
     for (size_t token = sequence * call.tokens; token < (sequence + 1) * call.tokens; token++, old = state) {
         size_t col = 0;
-        for (; col + 4 * LANES <= call.value_width; col += 4 * LANES) delta_columns(4, &call, token * call.heads + head, col, old, state);
-        for (; col < call.value_width; col += LANES) delta_columns(1, &call, token * call.heads + head, col, old, state);
+        for (; col + 4 * LANES <= call.value_width; col += 4 * LANES)
+            delta_columns(4, &call, token * call.heads + head, col, old, state);
+        for (; col < call.value_width; col += LANES)
+            delta_columns(1, &call, token * call.heads + head, col, old, state);
     }
 }
 

@@ -4,7 +4,7 @@
 
 typedef struct {
     const mz_route *call;
-    size_t padded;  /* experts, in whole vectors */
+    size_t padded; /* experts, in whole vectors */
     uint8_t *spaces;
     size_t space_bytes;
 } route_job;
@@ -52,7 +52,8 @@ static void route_task(const void *context, size_t token, int thread) {
     int64_t *order = (int64_t *)(job->spaces + thread * job->space_bytes), *ids = call->ids + token * call->top_k;
     float *scores = (float *)(order + job->padded), *ranks = scores + job->padded, *worth = ranks + job->padded;
     score_experts(call, call->logits + token * call->experts, scores);
-    for (size_t e = 0; e < call->experts; e++) ranks[e] = scores[e] + (call->selection_bias ? call->selection_bias[e] : 0);
+    for (size_t e = 0; e < call->experts; e++)
+        ranks[e] = scores[e] + (call->selection_bias ? call->selection_bias[e] : 0);
     if (call->top_groups < call->groups) drop_losing_groups(call, ranks, worth, order);
     pick_largest(ranks, call->experts, call->top_k, ids);
     float sum = 0;

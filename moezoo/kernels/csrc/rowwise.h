@@ -43,7 +43,8 @@ static void rope_task(const void *context, size_t token, int thread) {
     (void)thread;
     for (size_t head = 0; head < call.heads; head++) {
         const float *x = call.x + (token * call.heads + head) * width;
-        uint8_t *out = (uint8_t *)head_matrix(&call.out, token / call.tokens, head).data + row * call.out.first.row_bytes;
+        uint8_t *out =
+            (uint8_t *)head_matrix(&call.out, token / call.tokens, head).data + row * call.out.first.row_bytes;
         for (size_t i = 0; i < call.pairs; i += LANES) {
             const size_t left = min_size(LANES, call.pairs - i), angle = token * call.pairs + i;
             const vf c = vf_load_upto(call.cos + angle, left), s = vf_load_upto(call.sin + angle, left);
@@ -54,14 +55,16 @@ static void rope_task(const void *context, size_t token, int thread) {
                     turned[2 * p] = a * c[p] - b * s[p];
                     turned[2 * p + 1] = b * c[p] + a * s[p];
                 }
-                for (size_t p = 0; p < 2 * left; p += LANES) store_floats_upto(format, out, 2 * i + p, vf_load(turned + p), 2 * left - p);
+                for (size_t p = 0; p < 2 * left; p += LANES)
+                    store_floats_upto(format, out, 2 * i + p, vf_load(turned + p), 2 * left - p);
             } else {
                 const vf a = vf_load_upto(x + i, left), b = vf_load_upto(x + call.pairs + i, left);
                 store_floats_upto(format, out, i, a * c - b * s, left);
                 store_floats_upto(format, out, call.pairs + i, b * c + a * s, left);
             }
         }
-        for (size_t i = 2 * call.pairs; i < width; i += LANES) store_floats_upto(format, out, i, vf_load_upto(x + i, width - i), width - i);
+        for (size_t i = 2 * call.pairs; i < width; i += LANES)
+            store_floats_upto(format, out, i, vf_load_upto(x + i, width - i), width - i);
     }
 }
 

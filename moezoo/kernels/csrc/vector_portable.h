@@ -35,7 +35,10 @@ INLINE void vf_store_f16(void *p, vf v) {
     uint16_t halves[4];
     for (int i = 0; i < 4; i++) {
         const uint32_t m = magnitude[i];
-        const uint32_t bits = m > 0x7f800000 ? 0x7e00 : m >= 0x47800000 ? 0x7c00 : m < 0x38800000 ? subnormal[i] : normal[i];
+        const uint32_t bits = m > 0x7f800000    ? 0x7e00
+                              : m >= 0x47800000 ? 0x7c00
+                              : m < 0x38800000  ? subnormal[i]
+                                                : normal[i];
         halves[i] = (uint16_t)(bits | (((vu)v)[i] >> 16 & 0x8000));
     }
     __builtin_memcpy(p, halves, sizeof halves);

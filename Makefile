@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
+BUILT_FROM := constraints.txt pyproject.toml setup.py $(wildcard moezoo/kernels/csrc/* moezoo/kernels/*.px[di] moezoo/kernels/*.pyx)
+# Idle OpenMP threads must sleep: the test workers share the cores.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+demo: .venv/installed
+	$(BIN)/moezoo generate ibm-granite/granite-3.1-1b-a400m-instruct --quantize int8 \
+	    --prompt "Why is the sky blue? Answer in two sentences."
+
+test: .venv/installed-dev
+	$(PYTEST)
+
+# Trained Granite, packaging and the sanitizers.
+test-extended: .venv/installed-dev
+	$(BIN)/pytest --extended -m extended
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(BUILT_FROM) | $(BIN)/python
+	@echo "Installing into .venv and compiling the kernels, which takes a few minutes." >&2
+	$(INSTALL) -e .
+	@touch $@
+
+.venv/installed-dev: $(BUILT_FROM) | $(BIN)/python
+	@echo "Installing into .venv and compiling the kernels, which takes a few minutes." >&2
+	$(INSTALL) -e ".[dev]"
+	@touch $@ .venv/installed
+
+.PHONY: demo test test-extended lint

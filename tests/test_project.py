@@ -1,0 +1,145 @@
+"""The project as a whole: its structure, its documents and its packages."""
+
+import ast
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import nbclient
+import nbformat
+import pytest
+import tiny
+from helpers import GRANITE, ROOT, python
+
+import moezoo
+from moezoo.models.family import FAMILIES
+
+PARTS = ["errors", "kernels", "layers", "models", "loaders", "generation", "harness", "cli"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("part", PARTS[1:])
+def test_imports_run_one_way_and_the_models_are_ours(part):
+    modules = {module for path in (ROOT / "moezoo" / part).glob("*.py") for module in imported_modules(path)}
+    used = {module.split(".")[1] for module in modules if module.startswith("moezoo.")} - {"__version__"}
+    assert used and used <= set(PARTS[: PARTS.index(part) + 1])
+    assert not [module for module in modules if re.match(r"transformers\.models\.(?!auto)", module)]
+
+
+def test_the_public_names_are_documented():
+    page = (ROOT / "docs/api.md").read_text()
+    assert all(f"moezoo.{name}" in page and getattr(moezoo, name) for name in moezoo.__all__)
+    assert all((ROOT / f"docs/families/{family}.md").exists() for family in tiny.FAMILIES)
+
+
+def test_links_between_the_pages_lead_somewhere():
+    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert links and [link for link in links if not link.exists()] == []
+
+
+def with_tiny_models(code, checkpoint):
+    stand_ins = {GRANITE: checkpoint("granitemoe"), "zai-org/GLM-4.7-Flash": checkpoint("glm4_moe_lite", mtp=True)}
+    for name, folder in stand_ins.items():
+        code = code.replace(name, str(folder))
+    return code.replace('"cuda"', '"cpu"')
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_python_in_the_docs_runs(page, checkpoint, tmp_path, monkeypatch, capsys):
+    """The guide to adding a family registers one from outside the package, and asserts that it verifies."""
+    monkeypatch.chdir(tmp_path)
+    families, scope = dict(FAMILIES), {}
+    try:
+        for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+            exec(with_tiny_models(block, checkpoint), scope)
+    finally:
+        FAMILIES.clear()
+        FAMILIES.update(families)
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("trained", [False, pytest.param(True, marks=pytest.mark.extended)], ids=["tiny", "granite"])
+def test_the_notebooks_run(checkpoint, tmp_path, trained):
+    """One after the other in one kernel, which saves importing torch three times."""
+    cells = []
+    for path in sorted((ROOT / "notebooks").glob("*.ipynb")):
+        text = path.read_text() if trained else with_tiny_models(path.read_text(), checkpoint)
+        cells += [nbformat.v4.new_code_cell("%reset -f"), *nbformat.reads(text, 4).cells]
+    notebook = nbformat.v4.new_notebook(cells=cells)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=900)
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in data for data in shown) >= 2
+    assert ["passed" in data["text/html"] for data in shown if "near ties" in data.get("text/html", "")] == [
+        True,
+        False,
+    ]
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the project with nothing built."""
+    ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so", "__pycache__")
+    return shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+
+
+def test_without_a_compiler_the_error_names_the_way_out(source):
+    command = ["setup.py", "-q", "build", "--build-lib", "lib"]
+    failed = python(*command, cwd=source, env=dict(CC="/no/compiler"))
+    assert failed.returncode and "set MOEZOO_NO_KERNELS=1" in failed.stderr and "Traceback" not in failed.stderr
+    assert python(*command, cwd=source, env=dict(CC="/no/compiler", MOEZOO_NO_KERNELS="1")).returncode == 0
+    assert (source / "lib/moezoo/py.typed").exists() and not list(source.rglob("*.so"))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("way", ["wheel from the source distribution", "git"])
+def test_an_installed_copy_generates(source, checkpoint, tmp_path, way):
+    if way == "git":
+        identity = "-c user.name=test -c user.email=test@example.invalid"
+        subprocess.run(
+            f"git init -q && git add . && git {identity} commit -qm copy", shell=True, cwd=source, check=True
+        )
+        package = f"git+file://{source}"
+    else:
+        assert python("-m", "build", cwd=source).returncode == 0
+        (package,) = source.glob("dist/*.whl")
+    assert python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", package).returncode == 0
+    outside = dict(cwd=tmp_path, env=dict(PYTHONPATH=str(tmp_path / "site")))
+    assert str(tmp_path) in python("-c", "import moezoo.kernels._native as n; print(n.__file__)", **outside).stdout
+    command = tmp_path / "site/bin/moezoo"
+    result = python(command, "generate", checkpoint("gpt_oss"), "--prompt", "Hi", "--max-new-tokens", 9, **outside)
+    assert (
+        result.stdout.strip()
+        and json.loads(python(command, "info", "--json", **outside).stdout)["isa"] in result.stderr
+    )
+
+
+@pytest.mark.extended
+def test_the_kernels_under_the_sanitizers(source):
+    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+    built = python("setup.py", "-q", "build_ext", "--inplace", cwd=source, env=dict(CFLAGS=flags, LDFLAGS=flags))
+    assert built.returncode == 0, built.stderr
+    runtimes = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = os.environ | dict(
+        LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0", PYTHONPATH=str(source)
+    )
+    symbols = subprocess.check_output(["nm", "-D", *source.glob("moezoo/kernels/*.so")], text=True)
+    assert "__asan_report" in symbols and "__ubsan_handle" in symbols
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-s", "tests/test_kernels.py"], cwd=source, env=environment, check=True
+    )
