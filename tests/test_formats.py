@@ -159,3 +159,13 @@ def test_int4_is_for_the_mlps_and_routers_and_norms_stay_float32(checkpoint):
     assert {name: block.get_submodule(name).format for name in formats} == formats
     assert (model.lm_head.format, block.input_layernorm.weight.dtype) == ("int8", torch.float32)
     assert model.get_memory_footprint() == sum(tensor.nbytes for tensor in model.state_dict().values())
+
+
+def test_gptq_may_add_a_bias_of_zeros_but_no_other(checkpoint, tmp_path):
+    folder, twin = quantized_pair("gptq", checkpoint("glm4_moe"), tmp_path)
+    tensors, name = tiny.read(folder), "model.layers.0.mlp.up_proj.bias"
+    assert_close(
+        load(tiny.store(folder, tensors | {name: torch.zeros(96)}))(prompt()).logits, load(twin)(prompt()).logits
+    )
+    with pytest.raises(moezoo.CheckpointError, match=name):
+        load(tiny.store(folder, tensors | {name: torch.ones(96)}))

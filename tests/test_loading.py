@@ -336,3 +336,23 @@ def test_threads_respect_the_container(tmp_path, monkeypatch, membership, files,
     monkeypatch.setenv("MOEZOO_THREADS", "0")
     with pytest.raises(ValueError, match="MOEZOO_THREADS"):
         threads.thread_counter()
+
+
+@pytest.mark.parametrize(
+    ("fields", "error", "message"),
+    [
+        (dict(model_type="glm_moe_dsa"), MemoryError, "moezoo convert"),
+        (dict(model_type="llama"), CheckpointError, "llama"),
+        (dict(model_type="glm4_moe", quantization_config=dict(quant_method="modelopt")), CheckpointError, "modelopt"),
+    ],
+)
+def test_a_hub_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch, fields, error, message):
+    def download(name, allow_patterns, **_):
+        assert "model.safetensors" not in allow_patterns
+        return tmp_path
+
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(memory, "available_memory", lambda: 1 << 30)
+    with pytest.raises(error, match=message):
+        moezoo.from_pretrained("owner/model")

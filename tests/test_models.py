@@ -222,3 +222,25 @@ def test_published_shapes_have_their_parameter_counts(tmp_path, name, parameters
 def test_bad_inputs_are_named(checkpoint, arguments, message):
     with pytest.raises(ValueError, match=message):
         load(checkpoint("glm5_next"))(**(dict(input_ids=prompt(1, 4)) | arguments))
+
+
+def test_a_cache_from_inference_mode_works_outside_it(checkpoint):
+    model, ids = load(checkpoint("falcon_h1")), prompt()
+    with torch.inference_mode():
+        cache = model(ids[:, :30]).cache
+        cache.reorder_cache(torch.tensor([0]))
+    assert_close(model(ids[:, 30:], cache=cache).logits, model(ids).logits[:, 30:])
+
+
+def test_gradients_pass_through_quantised_weights_without_keeping_them_widened(checkpoint):
+    gradients, kept = [], []
+    for options in (dict(backend="torch"), dict(exact=False)):
+        model = load(checkpoint("granitemoe"), quantize="int8", **options)
+        x = model.get_input_embeddings()(prompt(1, 2)).requires_grad_()
+        with torch.enable_grad():
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+                loss = model(inputs_embeds=x, labels=prompt(1, 2)).loss
+            loss.backward()
+        gradients.append(x.grad)
+    assert gradients[0].abs().max() > 1e-3 and max(kept) < 32 * 64
+    assert_close(*gradients, 1e-6)

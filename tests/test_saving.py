@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 
 import moezoo
 from moezoo.loaders import convert as converting
-from moezoo.loaders import save
 from moezoo.loaders.convert import convert
 from moezoo.loaders.load import Storage
 
@@ -68,15 +67,14 @@ def test_converted_weights_are_mapped_and_aligned(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
-def test_saving_over_the_source_is_safe_and_repeatable(checkpoint, tmp_path, quantize, monkeypatch):
+def test_saving_over_the_source_is_safe_and_repeatable(checkpoint, tmp_path, quantize):
     folder = tmp_path / "model"
     convert(checkpoint("glm4_moe", mtp=True), folder, Storage(quantize))
     model, draft = load(folder), load(folder, mtp=True).mtp.state_dict()
-    monkeypatch.setattr(save, "SHARD_BYTES", 400_000)
     for _ in range(3):
         model.model.norm.weight.mul_(1.1)
         expected = model(prompt()).logits
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, max_shard_size="400KB", safe_serialization=True)
         assert torch.equal(model(prompt()).logits, expected) and torch.equal(load(folder)(prompt()).logits, expected)
         assert_close(load(folder, mtp=True).mtp.state_dict(), draft, 0)
         (index,) = folder.glob("*.index.json")
@@ -175,3 +173,15 @@ def test_a_model_that_could_not_be_loaded_again_is_not_saved(checkpoint, tmp_pat
     with pytest.raises(ValueError, match="cannot save: model.layers.0.mlp.router"):
         model.save_pretrained(tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("family", ["glm4_moe_lite", "glm5_next"])
+def test_the_users_settings_and_tokenizer_are_kept(checkpoint, tmp_path, family):
+    model = load(checkpoint(family), latent_norm_eps=0.5)
+    model.config.get_text_config().pad_token_id, model.generation_config.max_new_tokens = 7, 3
+    tiny.add_tokenizer(tmp_path, chat_template="mine")
+    model.save_pretrained(tmp_path)
+    again = moezoo.from_pretrained(tmp_path, exact=True)
+    assert (again.config.get_text_config().pad_token_id, again.generation_config.max_new_tokens) == (7, 3)
+    assert torch.equal(again(prompt()).logits, model(prompt()).logits)
+    assert (tmp_path / "chat_template.jinja").read_text() == "mine"

@@ -90,10 +90,11 @@ def convert(
 ) -> None:
     """Write a model in the packed format, which loads by memory mapping. Run it again to resume."""
     from moezoo.generation.options import storage_options
-    from moezoo.loaders import convert, hub
+    from moezoo.loaders import convert, hub, summary
 
     storage = storage_options(quantize, None)
-    convert.convert(hub.locate(model, side_files=True), out, storage)
+    convert.unused_folder(out)
+    convert.convert(hub.locate(model, side_files=True, before_download=summary.summarize), out, storage)
     print(out)
 
 

@@ -11,10 +11,10 @@ import torch
 from moezoo.generation.chat import Conversation, ReplyStreamer, chat_prompt, encode, load_tokenizer
 from moezoo.generation.options import storage_options
 from moezoo.generation.pretrained import from_pretrained
+from moezoo.generation.ranks import local_ranks
 from moezoo.generation.replies import Piece, ReplyParser, ToolCall
 from moezoo.harness.speed import Clock
 from moezoo.kernels.threads import limit_torch_threads
-from moezoo.loaders.config import read_config
 from moezoo.loaders.hub import locate
 
 
@@ -61,10 +61,9 @@ def decoding_options(
 
 def open_tokenizer(name: str, loading: dict[str, Any]) -> Any:
     """Everything that can be wrong cheaply, before the long load."""
-    limit_torch_threads()
+    limit_torch_threads(local_ranks() if loading.get("expert_parallel") else 1)
     storage_options(loading["quantize"], None)
     folder = locate(name, weights=False, side_files=True)
-    read_config(folder)
     return load_tokenizer(folder)
 
 

@@ -6,39 +6,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedConfig, TextStreamer
+from transformers import AutoTokenizer, TextStreamer
 
 from moezoo.errors import CheckpointError
 from moezoo.generation.replies import Piece, Reply, ReplyParser
+from moezoo.loaders.config import read_config
+from moezoo.loaders.hub import companion_folder, has_tokenizer
 
 HARMONY_MARKS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"}
 GLM_MARKS = {f"<{slash}{tag}>" for slash in ("", "/") for tag in ("think", "tool_call", "arg_key", "arg_value")}
 
 
 def load_tokenizer(folder: Path) -> Any:
-    # GPT-OSS's original/ folder relies on its parent's tokenizer.
-    homes = [folder, folder.parent] if folder.name == "original" else [folder]
-    home = next(
-        (
-            home
-            for home in homes
-            if any((home / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-        ),
-        None,
-    )
-    if home is None:
-        raise CheckpointError(
-            f"{folder} has no tokenizer (tokenizer.json), which text needs; copy the model's own there"
-        )
+    _, config, _ = read_config(folder)  # transformers picks a tokenizer by it, and would not read every variant
+    home = companion_folder(folder)
+    if not has_tokenizer(home):
+        raise CheckpointError(f"{folder} has no tokenizer (tokenizer.json), which text needs; copy the model's there")
     try:
-        # A blank config: ours may be in a form that transformers rejects, and the tokenizer names its own class.
-        return AutoTokenizer.from_pretrained(
-            home, config=PreTrainedConfig(), trust_remote_code=False, local_files_only=True
-        )
+        return AutoTokenizer.from_pretrained(home, config=config, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # the Rust library raises a bare Exception
-        raise CheckpointError(
-            f"the tokenizer in {home} cannot be read: {' '.join(str(error).split())[:200]}"
-        ) from error
+        reason = " ".join(str(error).split())[:200]
+        raise CheckpointError(f"the tokenizer in {home} cannot be read: {reason}") from error
 
 
 def chat_prompt(tokenizer: Any, messages: list[dict[str, str]]) -> str:
@@ -88,12 +76,14 @@ class ReplyStreamer(TextStreamer):
 class Conversation:
     """Each turn feeds only what the cache lacks.
 
-    Templates rewrite the last reply (they drop its reasoning), so the cache records each reply, to take it back.
+    Templates rewrite the last reply (they drop its reasoning), and a sliding or recurrent state cannot be cut
+    back. So a copy of the cache from before each reply is kept to return to.
     """
 
     def __init__(self, model: Any, tokenizer: Any, system: str | None = None) -> None:
         self.model, self.tokenizer, self.cache = model, tokenizer, model.new_cache()
         self.messages = [] if system is None else [{"role": "system", "content": system}]
+        self.before_reply = self.cache.branch()
         self.reused_tokens = 0  # in the last turn
 
     def say(self, text: str, show: Callable[[Piece], None], **options: Any) -> Reply:
@@ -101,16 +91,17 @@ class Conversation:
         messages = [*self.messages, {"role": "user", "content": text}]
         prompt = chat_prompt(self.tokenizer, messages)
         ids = encode(self.tokenizer, prompt, add_special_tokens=False)
+        if not self.cache.reaches(_shared_start(self.cache.token_ids, ids)):
+            self.cache = self.before_reply.branch()
         self.cache.rewind(_shared_start(self.cache.token_ids, ids))
-        self.cache.stop_recording()
-        self.reused_tokens = self.cache.length
+        self.before_reply, self.reused_tokens = self.cache.branch(), self.cache.length
         # The next prompt will agree with this one up to where the template opens a reply.
         later = chat_prompt(self.tokenizer, [*messages, {"role": "assistant", "content": "."}, messages[-1]])
         lasting = _shared_start(encode(self.tokenizer, later, add_special_tokens=False), ids)
         if lasting > self.cache.length:
             with torch.no_grad():
                 self.model(ids[:, self.cache.length : lasting], cache=self.cache, logits_to_keep=1)
-        self.cache.activate_past_recording()
+        self.before_reply = self.cache.branch()
         parser = ReplyParser(prompt=prompt)
         streamer = ReplyStreamer(self.tokenizer, parser, show)
         try:

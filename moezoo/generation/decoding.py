@@ -45,7 +45,7 @@ class Decoding(GenerationMixin):
             kwargs["cache"] = cache
         self._checked_cache(kwargs.get("cache"))
         if self.ranks:
-            self.ranks.share_random_state()
+            self.ranks.share_random_state(self.device)
         prompt = kwargs.get("input_ids") if inputs is None else inputs
         if prompt is not None:
             refuse_media_tokens(checked_ids(prompt, self.lm_head.shape[0]), self.refused_input)

@@ -12,13 +12,15 @@ from torch.nn.functional import cross_entropy
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import ModelOutput
+from transformers.utils.hub import convert_file_size_to_int
 
 from moezoo.generation.decoding import Decoding
 from moezoo.generation.display import summary_html, summary_text
 from moezoo.generation.inputs import checked_ids, checked_mask, checked_positions, refuse_other_arguments
 from moezoo.generation.ranks import Ranks
 from moezoo.layers import Cache
-from moezoo.loaders.save import Origin, save
+from moezoo.layers.base import needs_torch
+from moezoo.loaders.save import SHARD_BYTES, Origin, save
 from moezoo.loaders.write import write_json
 from moezoo.models import Network
 from moezoo.models.family import Config, Family
@@ -83,6 +85,8 @@ class CausalLM(Decoding, PreTrainedModel):  # type: ignore[misc]
         past = 0 if cache is None else cache.length
         mask = checked_mask(attention_mask, ids, past)
         step = self.model.new_step(checked_positions(position_ids, ids, past, mask), past, mask)
+        if torch.is_grad_enabled() and needs_torch(x, *self.parameters()):
+            step.cache_dtype = torch.float32  # small gradients would vanish in float16
         step.router_logits = [] if output_router_logits else None
         trace: list[Tensor] = []
         hidden = self.model(
@@ -138,10 +142,22 @@ class CausalLM(Decoding, PreTrainedModel):  # type: ignore[misc]
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("moezoo cannot resize a vocabulary; do it in transformers, save, and load the result")
 
-    def save_pretrained(self, save_directory: str | os.PathLike) -> None:  # type: ignore[override]
+    def save_pretrained(  # type: ignore[override]
+        self,
+        save_directory: str | os.PathLike,
+        *,
+        max_shard_size: int | str = SHARD_BYTES,
+        is_main_process: bool = True,
+        **others: Any,
+    ) -> None:
         """Writes the publisher's layout, or the packed format if any weight is quantised. See docs/format.md."""
+        for name, value in others.items():
+            if value is not None and (name, value) not in (("safe_serialization", True), ("push_to_hub", False)):
+                raise ValueError(f"save_pretrained does not support {name}; it writes the model's own safetensors")
+        if not is_main_process:
+            return
         folder = Path(save_directory).expanduser()
-        save(self, self.config, self.origin, folder)
+        save(self, self.config, self.origin, folder, convert_file_size_to_int(max_shard_size))
         write_json(folder / "generation_config.json", self.generation_config.to_diff_dict())
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from moezoo.generation.ranks import Ranks
 from moezoo.kernels.quantize import QUANTIZERS
 from moezoo.layers.base import use_kernels
 from moezoo.loaders.config import read_generation_config
+from moezoo.loaders.files import PACKED_INDEX
 from moezoo.loaders.hub import locate
 from moezoo.loaders.load import load_item, progress
 from moezoo.loaders.memory import check_fits
 from moezoo.loaders.placement import GpuExperts, place, shared_feed_forwards
 from moezoo.loaders.plan import Checkpoint
 from moezoo.loaders.save import Origin
+from moezoo.loaders.summary import summarize
 
 
 def from_pretrained(
@@ -72,8 +75,14 @@ def from_pretrained(
     hub = options.hub_options(revision, cache_dir, token, local_files_only, subfolder)
     ranks = Ranks() if options.flag("expert_parallel", expert_parallel) else None
 
-    checkpoint = Checkpoint(locate(name_or_folder, hub))
-    config = checkpoint.config
+    def check_estimate(folder: Path) -> None:
+        sizes = summarize(folder)["memory_bytes"]
+        if on_cpu and not ranks and not (folder / PACKED_INDEX).exists():
+            needed = sizes.get(storage.quantize or storage.dtype, sizes["as stored"])
+            check_fits(needed, {name: sizes[name] for name in QUANTIZERS})
+
+    checkpoint = Checkpoint(locate(name_or_folder, hub, before_download=check_estimate))
+    config, settings = checkpoint.config, checkpoint.config.to_dict()
     if mtp and not checkpoint.has_draft:
         raise CheckpointError(f"mtp=True, but {checkpoint.folder} has no draft (MTP) layer; load it without mtp")
     if latent_norm_eps is not None:
@@ -84,7 +93,8 @@ def from_pretrained(
     shared = list(shared_feed_forwards(network))
     items = place(network, items, storage, gpu_experts, *((ranks.rank, ranks.size) if ranks else (0, 1)))
 
-    in_memory = [item for item in items if on_cpu or item.on_cpu]
+    # The host's other ranks are about to take as much.
+    in_memory = [item for item in items if on_cpu or item.on_cpu] * (ranks.on_this_host if ranks else 1)
     smaller = {name: sum(map(replace(storage, quantize=name).private_bytes, in_memory)) for name in QUANTIZERS}
     check_fits(sum(map(storage.private_bytes, in_memory)), smaller)
     for item in progress(items, "Loading", show=not ranks or ranks.rank == 0):
@@ -94,7 +104,7 @@ def from_pretrained(
     network.requires_grad_(kernels is None and ranks is None)
 
     config.name_or_path = os.fspath(name_or_folder)
-    origin = Origin(checkpoint.folder, checkpoint.fields, carried, dtypes)
+    origin = Origin(checkpoint.folder, checkpoint.fields, settings, carried, dtypes)
     model = model_class(checkpoint.family.model_type)(network, checkpoint.family, config, generation_config, origin)
     if ranks:
         for name in shared:

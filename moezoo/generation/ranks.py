@@ -26,6 +26,10 @@ LOADING_TIMEOUT = timedelta(hours=6)  # ranks on different disks finish loading 
 SLOT_FLOATS = 1 << 18
 
 
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 class Ranks:
     def __init__(self) -> None:
         setting = os.environ.get("MOEZOO_RANK_TIMEOUT") or str(DEFAULT_TIMEOUT)
@@ -43,7 +47,8 @@ class Ranks:
         with _rank_errors():
             self.patient = dist.new_group(backend="gloo", timeout=LOADING_TIMEOUT)
             self.group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.timeout))
-        bind_to_node(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        self.on_this_host = local_ranks()
+        bind_to_node(int(os.environ.get("LOCAL_RANK", 0)), self.on_this_host)
 
     def meet(self) -> None:
         """Waits until every rank has loaded. If all can open one file in memory, they will sum through it."""
@@ -85,8 +90,10 @@ class Ranks:
     def from_first(self, values: Tensor) -> Tensor:
         return self.sum(values if self.rank == 0 else torch.zeros_like(values))
 
-    def share_random_state(self) -> None:
+    def share_random_state(self, device: torch.device) -> None:
         torch.set_rng_state(self.from_first(torch.get_rng_state().float()).byte())
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(int(torch.randint(1 << 62, ())))
 
 
 class SharedSum:

@@ -2,7 +2,9 @@
 
 cdef str FLOAT32 = "f"
 cdef str INT64 = "lq"
-cdef dict TYPE_NAMES = {"f": "float32", "lq": "int64", "B": "uint8", "H": "uint16", "?": "bool", "fe": "float32 or float16"}
+cdef dict TYPE_NAMES = {  # by the buffer protocol's codes
+    "f": "float32", "lq": "int64", "B": "uint8", "H": "uint16", "?": "bool", "fe": "float32 or float16",
+}
 cdef Py_ssize_t LONGEST_AXIS = 1 << 30  # the kernels index within a row in 32 bits
 
 
@@ -47,7 +49,7 @@ cdef class Array:
     cdef Py_ssize_t rows_of(self, Py_ssize_t width) except -1:
         """How many vectors of this width the array holds along its last axis."""
         if width < 1 or self.size(-1) != width:
-            raise ValueError(f"{self.name} has shape {self.shape()}, expected a last dimension of {width or 'at least 1'}")
+            raise ValueError(f"{self.name} has shape {self.shape()}, expected [..., {width or 'at least 1'}]")
         return self.view.len // self.view.itemsize // width
 
 
@@ -109,10 +111,12 @@ cdef class Matrix:
         self.c.scale_rows, self.c.scale_cols, self.c.row_scales = scale_rows, scale_cols, ceil_div(cols, scale_cols)
         self.scales = self.zeros = Array.__new__(Array)
         if format in FLOAT_TYPES:
-            self.data = array(data, "weight", FLOAT_TYPES[format], strided=True).expect((count, rows, cols)).with_plain_rows()
+            self.data = array(data, "weight", FLOAT_TYPES[format], strided=True)
+            self.data.expect((count, rows, cols)).with_plain_rows()
         elif format == "fp8":
             self.data = array(data, "weight", "B").expect((count, rows, cols))
-            self.scales = array(scales, "scales", FLOAT32).expect((count, ceil_div(rows, scale_rows), self.c.row_scales))
+            self.scales = array(scales, "scales", FLOAT32)
+            self.scales.expect((count, ceil_div(rows, scale_rows), self.c.row_scales))
         else:
             self.hold_packed(format, data, scales, scale_format, zeros)
         self.bias = optional(bias, "bias", FLOAT32, (count, rows))
@@ -151,7 +155,7 @@ cdef class Rotation:
 
 cdef mz_heads cache_ending_with(Array cache, Array new, Py_ssize_t end) except *:
     if cache.view.readonly or (new.size(0), new.size(2)) != (cache.size(0), cache.size(1)) or new.size(1) > end:
-        raise ValueError(f"cannot write {new.name} of shape {new.shape()} before slot {end} of {cache.name} {cache.shape()}")
+        raise ValueError(f"cannot write {new.name} {new.shape()} before slot {end} of {cache.name} {cache.shape()}")
     return heads_of(cache, end)
 
 
@@ -160,7 +164,7 @@ cdef mz_heads heads_of(Array cached, Py_ssize_t end) except *:
     cdef Py_buffer *view = &cached.view
     cdef mz_heads heads
     if view.ndim != 4 or not view.shape[1] or not view.shape[3] or not 1 <= end <= view.shape[2]:
-        raise ValueError(f"{cached.name} must be [batch, heads, keys, width] with {end} keys or more, not {cached.shape()}")
+        raise ValueError(f"{cached.name} must be [batch, heads, keys, width] with {end} keys, not {cached.shape()}")
     cached.with_plain_rows()
     memset(&heads, 0, sizeof(heads))
     heads.first.format = MZ_FLOAT32 if view.itemsize == 4 else MZ_FLOAT16

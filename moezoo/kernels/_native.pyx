@@ -2,7 +2,9 @@
 """The boundary to the C kernels: check the arguments, release the GIL, make one call. Arrays are NumPy's."""
 
 cimport cython
-from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
+from cpython.buffer cimport (
+    PyBUF_RECORDS_RO, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer,
+)
 from cpython.exc cimport PyErr_CheckSignals
 from libc.string cimport memcpy, memset
 
@@ -10,7 +12,6 @@ import numpy
 
 include "_arguments.pxi"
 
-MAX_THREADS = MZ_MAX_THREADS
 cdef object empty = numpy.empty, zeros = numpy.zeros, float32 = numpy.dtype("float32"), int64 = numpy.dtype("int64")
 ctypedef mz_status (*any_op)(mz_host *, const void *) noexcept nogil
 
@@ -184,7 +185,8 @@ cdef class Ops:
         cdef Array ids = array(empty(weights.shape(), int64), "ids", INT64)
         cdef mz_route call
         call.tokens, call.experts, call.top_k = inputs.rows_of(experts), experts, top_k
-        call.groups, call.top_groups, call.sigmoid, call.normalize, call.scale = groups, top_groups, sigmoid, normalize, scale
+        call.groups, call.top_groups = groups, top_groups
+        call.sigmoid, call.normalize, call.scale = sigmoid, normalize, scale
         call.logits, call.selection_bias = inputs.floats(), bias.floats()
         call.ids, call.weights = <int64_t *>ids.view.buf, weights.floats()
         return <object>ids.view.obj, self.run(<any_op>self.isa.route, &call, weights)
@@ -197,7 +199,8 @@ cdef class Ops:
     def cached_attention(self, q, k, v, rotation, keys, values, Py_ssize_t end, float scale, mask, sinks, window):
         """RoPE, the cache write and attention. The new k and v [batch, tokens, kv_heads, width] go to the slots of
         keys and values that lie just before `end`. `rotation` is (cos, sin, interleaved) or None."""
-        cdef Array queries = array(q, "q", FLOAT32), new_keys = array(k, "k", FLOAT32), new_values = array(v, "v", FLOAT32)
+        cdef Array queries = array(q, "q", FLOAT32)
+        cdef Array new_keys = array(k, "k", FLOAT32), new_values = array(v, "v", FLOAT32)
         cdef Array key_cache = array(keys, "keys", "fe"), value_cache = array(values, "values", "fe")
         cdef Rotation turn = None if rotation is None else Rotation(rotation)
         self.turn_into(new_keys, turn, cache_ending_with(key_cache, new_keys, end))
@@ -240,7 +243,8 @@ cdef class Ops:
     def mamba(self, state, x, log_decay, B, C):
         """The shapes are those of `layers.mamba.mamba_scan`. Returns the outputs and a new state."""
         cdef Array inputs = array(x, "x", FLOAT32), writes = array(B, "B", FLOAT32)
-        b, t, g, h, p, n = inputs.size(0), inputs.size(1), inputs.size(2), inputs.size(3), inputs.size(4), writes.size(3)
+        b, t, g, h, p = [inputs.size(axis) for axis in range(5)]
+        n = writes.size(3)
         inputs.expect((b, t, g, h, p))
         cdef Array reads = array(C, "C", FLOAT32).expect(writes.expect((b, t, g, n)).shape())
         cdef Array decays = array(log_decay, "log_decay", FLOAT32).expect((b, t, g, h))
@@ -255,7 +259,8 @@ cdef class Ops:
     def delta(self, state, q, k, v, decay, beta):
         """The shapes are those of `layers.delta_attention.delta_scan`. Returns the outputs and a new state."""
         cdef Array queries = array(q, "q", FLOAT32), values = array(v, "v", FLOAT32)
-        b, t, h, key_width, value_width = queries.size(0), queries.size(1), queries.size(2), queries.size(3), values.size(3)
+        b, t, h, key_width = [queries.size(axis) for axis in range(4)]
+        value_width = values.size(3)
         queries.expect((b, t, h, key_width))
         values.expect((b, t, h, value_width))
         cdef Array keys = array(k, "k", FLOAT32).expect(queries.shape())
@@ -272,17 +277,21 @@ cdef class Ops:
     def read_memory(self, memory):
         """For timing: each thread reads its share of the bytes as one stream."""
         cdef Array source = array(memory, "memory", "B"), out = output((MZ_MAX_THREADS,))
-        cdef mz_limit call = mz_limit(MZ_LIMIT_READ, source.view.len, MZ_MAX_THREADS, <uint8_t *>source.view.buf, out.floats())
+        cdef uint8_t *start = <uint8_t *>source.view.buf
+        cdef mz_limit call = mz_limit(MZ_LIMIT_READ, source.view.len, MZ_MAX_THREADS, start, out.floats())
         self.run(<any_op>self.isa.limit, &call, out)
 
     def multiply_add(self, size_t count, bint int8):
         """For timing: `count` multiply-adds on registers, in float32 or in int8 with 32-bit sums."""
         cdef Array out = output((MZ_MAX_THREADS,))
-        cdef mz_limit call = mz_limit(MZ_LIMIT_INT8 if int8 else MZ_LIMIT_FLOAT, count, MZ_MAX_THREADS, NULL, out.floats())
+        cdef mz_limit_kind kind = MZ_LIMIT_INT8 if int8 else MZ_LIMIT_FLOAT
+        cdef mz_limit call = mz_limit(kind, count, MZ_MAX_THREADS, NULL, out.floats())
         self.run(<any_op>self.isa.limit, &call, out)
 
 
-cdef mz_linear linear_call(Matrix weight, Py_ssize_t index, Py_ssize_t heads, Py_ssize_t start, Py_ssize_t stop) except *:
+cdef mz_linear linear_call(
+    Matrix weight, Py_ssize_t index, Py_ssize_t heads, Py_ssize_t start, Py_ssize_t stop
+) except *:
     cdef mz_linear call
     cdef Py_ssize_t rows = weight.c.rows
     if not 0 <= index < weight.count:

@@ -20,8 +20,12 @@ def thread_counter() -> Callable[[], int]:
     return lambda: min(torch.get_num_threads(), most)
 
 
-def limit_torch_threads() -> None:
+def limit_torch_threads(local_ranks: int = 1) -> None:
     """Gives torch the kernels' count. Only the command line does this: a library should leave the setting alone."""
+    if local_ranks > 1 and torch.get_num_threads() == 1:  # torchrun's default, meant for work on GPUs
+        hardware_threads = 2 if read_words(Path("/sys/devices/system/cpu/smt/active")) == ["1"] else 1
+        cores = min(len(os.sched_getaffinity(0)) // hardware_threads, cpu_quota() or MAX_THREADS)
+        torch.set_num_threads(max(1, cores // local_ranks))
     torch.set_num_threads(thread_counter()())
 
 

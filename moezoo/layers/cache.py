@@ -4,6 +4,7 @@ Every state is addressed by slot (the number of tokens before, padding included)
 whole forward pass has ended. So a pass that is interrupted leaves the cache as it was.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,11 @@ import torch
 from torch import Tensor
 
 SPARE_SLOTS = 64
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Tensor:
+    with torch.inference_mode(False):  # or it could not be written to outside that mode
+        return torch.empty(shape, dtype=dtype, device=device)
 
 
 class TokenBuffer:
@@ -45,7 +51,7 @@ class TokenBuffer:
         end = past - self.first + tokens
         if past == 0 or self.data is None:
             self.capacity = end + SPARE_SLOTS
-            self.data = torch.empty(batch, heads, self.capacity, width, dtype=dtype, device=device)
+            self.data = _empty((batch, heads, self.capacity, width), dtype, device)
         elif end > self.capacity:
             self._move(self.first, past, end + end // 2)
         return self.data, end
@@ -71,7 +77,10 @@ class TokenBuffer:
 
     def select(self, rows: Tensor) -> None:
         if self.data is not None:
-            self.data = self.data[rows.to(self.data.device)]
+            picked = self.data[rows.to(self.data.device)]
+            self.data = (
+                _empty(picked.shape, picked.dtype, picked.device).copy_(picked) if picked.is_inference() else picked
+            )
 
     def tensors(self) -> list[Tensor]:
         return [] if self.data is None else [self.data]
@@ -79,7 +88,7 @@ class TokenBuffer:
     def _move(self, first: int, end: int, capacity: int) -> None:
         assert self.data is not None
         batch, heads, _, width = self.data.shape
-        data = self.data.new_empty(batch, heads, capacity, width)
+        data = _empty((batch, heads, capacity, width), self.data.dtype, self.data.device)
         data[:, :, : end - first] = self.data[:, :, first - self.first : end - self.first]
         self.data, self.first, self.capacity, self._view = data, first, capacity, None
 
@@ -208,6 +217,16 @@ class Cache:
     def rewind(self, length: int) -> None:
         """Goes back to `length` tokens if it can, and else to none."""
         self.crop((length if self.reaches(length) else 0) - self.length)
+
+    def branch(self) -> "Cache":
+        """A cheap copy to return to. It shares the buffers, so only one of the two may go on from here."""
+
+        branch = copy.copy(self)
+        branch.ids, branch.layers = (
+            copy.copy(self.ids),
+            [{n: copy.copy(s) for n, s in layer.items()} for layer in self.layers],
+        )
+        return branch
 
     def _states(self) -> Iterator[State]:
         yield self.ids

@@ -6,6 +6,7 @@ import torch
 from einops import einsum, rearrange
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from torch.utils.checkpoint import checkpoint
 
 from moezoo.kernels.native import Handle, handle
 from moezoo.kernels.weights import FLOAT_FORMATS, GROUP, Weight, dtype_name
@@ -87,6 +88,12 @@ class Linear(Matrix):
             if (order := self._buffers["order"]) is not None:
                 x = x[..., order if index is None else order[index]]
             return kernels.linear(x, self.handle(), index or 0)
+        if self.format != "float32" and torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad):
+            # Otherwise autograd would keep a float32 copy of every matrix until the backward pass.
+            return checkpoint(self._product, x, index, use_reentrant=False, preserve_rng_state=False)
+        return self._product(x, index)
+
+    def _product(self, x: Tensor, index: int | None) -> Tensor:
         if index is None:
             return linear(x, self.stored.dequantize(), self.bias)
         return linear(x, self.stored[index].dequantize(), None if self.bias is None else self.bias[index])

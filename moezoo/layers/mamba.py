@@ -95,6 +95,7 @@ class Mamba2(Layer):
         self.out_proj = Linear(inner, width, bias=out_bias)
 
     @cached_property
+    @torch.inference_mode(False)
     def channel_scales(self) -> Tensor:
         return torch.tensor(self.multipliers, dtype=torch.float32).repeat_interleave(torch.tensor(self.sizes))
 

@@ -73,7 +73,7 @@ class Experts(Gated):
         for expert in ids.unique().tolist():
             if not 0 <= expert < self.count:
                 raise ValueError(f"expert id {expert} is outside 0 to {self.count - 1}")
-            tokens, slots = torch.where(ids == expert)
+            tokens, slots = (index.to(x.device) for index in torch.where(ids == expert))  # ids may be on the CPU
             hidden = self.activation(self.gate_proj(x[tokens], expert), self.up_proj(x[tokens], expert))
             out.index_add_(0, tokens, self.down_proj(hidden, expert) * weights[tokens, slots, None])
         return out

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from moezoo.layers.mlp import Experts
+from moezoo.layers.moe import MoE
 
 # The kernels release the GIL, so they run on this thread while the caller's drives the device.
 _CPU_WORKER = ThreadPoolExecutor(1, thread_name_prefix="moezoo-experts")
@@ -26,23 +27,29 @@ class SplitExperts(nn.Module):
         self.places = torch.tensor([places[expert] for expert in range(self.count)], device="cpu")
         self.is_on_device = torch.tensor([expert in device_ids for expert in range(self.count)], device="cpu")
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """x [token, width], ids and weights [token, top_k] -> the weighted sum of each token's experts"""
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, meanwhile: Callable[[], None] | None = None) -> Tensor:
+        """x [token, width], ids and weights [token, top_k] -> the weighted sum of each token's experts
+
+        `meanwhile` is more work for the device, to start while the CPU is busy.
+        """
         ids, host_x, host_weights = ids.cpu(), x.cpu(), weights.cpu()
         inferring, wants_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
-        def run(part: Experts, chosen: Tensor, x: Tensor, weights: Tensor) -> Tensor:
-            tokens, slots = torch.where(chosen)
+        def run(part: Experts | None, chosen: Tensor, x: Tensor, weights: Tensor) -> Tensor:
             with torch.inference_mode(inferring), torch.set_grad_enabled(wants_grad):  # modes belong to a thread
+                if part is None:
+                    return torch.zeros_like(x)
+                if chosen.all():
+                    return part(x, self.places[ids], weights)
+                tokens, slots = torch.where(chosen)
                 results = part(x[tokens], self.places[ids[tokens, slots], None], weights[tokens, slots, None])
                 return torch.zeros_like(x).index_add(0, tokens.to(x.device), results)
 
-        if self.on_device is None:
-            return self.on_cpu(host_x, self.places[ids], host_weights).to(x.device)  # type: ignore[misc]
-        if self.on_cpu is None:
-            return self.on_device(x, self.places[ids], weights)
         from_cpu = _CPU_WORKER.submit(run, self.on_cpu, ~self.is_on_device[ids], host_x, host_weights)
-        return run(self.on_device, self.is_on_device[ids], x, weights) + from_cpu.result().to(x.device)
+        from_device = run(self.on_device, self.is_on_device[ids], x, weights)
+        if meanwhile:
+            meanwhile()
+        return from_device + from_cpu.result().to(x.device)
 
     def kernel_users(self) -> list[nn.Module]:
         """The device's experts always run their PyTorch definition, even where the device is the CPU."""
@@ -53,6 +60,17 @@ class SplitExperts(nn.Module):
         if self.on_device is not None:
             self.on_device._apply(fn)
         return self
+
+
+class SplitMoE(MoE):
+    """Runs the shared experts on the device while the CPU works on its routed ones."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.shared_experts is None or not isinstance(self.experts, SplitExperts):
+            return super().forward(x)
+        tokens, shared_experts, shared = x.flatten(0, -2), self.shared_experts, []
+        routed = self.experts(tokens, *self.router(tokens), meanwhile=lambda: shared.append(shared_experts(x)))
+        return routed.view_as(x) + shared[0]
 
 
 class NoShare(nn.Module):

@@ -12,6 +12,7 @@ from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from moezoo.errors import CheckpointError
 from moezoo.loaders.files import read_json
+from moezoo.loaders.hub import companion_folder
 from moezoo.models.family import FAMILIES, Config, Family, find_family
 
 # (fields, least, most). docs/loading.md states these.
@@ -107,7 +108,7 @@ def _check(fields: dict[str, Any]) -> None:
 
 
 def read_generation_config(folder: Path, config: Config) -> GenerationConfig:
-    path = folder / "generation_config.json"
+    path = companion_folder(folder) / "generation_config.json"
     if not path.exists():
         return GenerationConfig.from_model_config(config)
     fields = read_json(path)

@@ -12,7 +12,7 @@ from moezoo import __version__
 from moezoo.kernels.weights import Weight
 from moezoo.loaders.config import read_generation_config
 from moezoo.loaders.files import FORMAT_VERSION, PACKED_INDEX, Shard
-from moezoo.loaders.hub import side_files
+from moezoo.loaders.hub import companion_folder, side_files
 from moezoo.loaders.load import Storage, progress, read_weight
 from moezoo.loaders.plan import Checkpoint, Item
 from moezoo.loaders.write import Contents, copy_files, unit_of, write_json
@@ -20,11 +20,18 @@ from moezoo.loaders.write import Contents, copy_files, unit_of, write_json
 JOB_FILE = "unfinished-conversion.json"
 
 
-def convert(source: Path, out: Path, storage: Storage) -> None:
-    """Works in `out`.partial and renames it at the end. A second call keeps the files that the first finished."""
+def unused_folder(out: Path) -> Path:
     out = out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(f"{out} already exists; remove it or choose another name")
+    if out.is_mount():  # the finished folder could not be renamed onto it
+        raise FileExistsError(f"{out} is a mount point; name a folder inside it, such as {out / 'model'}")
+    return out
+
+
+def convert(source: Path, out: Path, storage: Storage) -> None:
+    """Works in `out`.partial and renames it at the end. A second call keeps the files that the first finished."""
+    out = unused_folder(out)
     checkpoint = Checkpoint(source)
     read_generation_config(source, checkpoint.config)
     _, items, carried = checkpoint.plan(draft=checkpoint.has_draft)
@@ -50,7 +57,7 @@ def convert(source: Path, out: Path, storage: Storage) -> None:
         if carried:
             contents.carry(carried)
             contents.write(paths["carried"])
-        copy_files([*side_files(source), *source.glob("generation_config.json")], folder)
+        copy_files([*side_files(source), *companion_folder(source).glob("generation_config.json")], folder)
         files = {name: path.name for path in paths.values() for name in Shard(path).header}
         write_json(folder / PACKED_INDEX, dict(format_version=FORMAT_VERSION, weight_map=files))
         write_json(folder / "config.json", checkpoint.fields)  # last: without it the folder is no checkpoint

@@ -180,7 +180,7 @@ def read_index(path: Path) -> dict[str, Any]:
             or not name.isprintable()
             or len(name) > 200
         ):
-            raise CheckpointError(f"{path} points outside its folder, to {name!r}; shards must lie beside the index")
+            raise CheckpointError(f"{path} points outside its folder, to {name!r}; put shards beside it")
     if path.name == PACKED_INDEX and (version := index.get("format_version")) != FORMAT_VERSION:
         raise CheckpointError(f"{path} has format version {version!r}, and moezoo reads {FORMAT_VERSION}; upgrade it")
     return index
@@ -211,7 +211,5 @@ def read_entries(folder: Path) -> dict[str, Entry]:
                 raise CheckpointError(f"{name} is in both {entries[name].shard.path} and {path}; remove the stale file")
     for name, file in listed.items():
         if name not in entries:
-            raise CheckpointError(
-                f"{name} is missing from {folder / file}, where the index puts it; download both again"
-            )
+            raise CheckpointError(f"{name} is missing from {folder / file}, where the index puts it; fetch it again")
     return entries

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from glob import escape
 from pathlib import Path
@@ -30,7 +30,12 @@ DEFAULT_HUB = HubOptions()
 
 
 def locate(
-    name: str | os.PathLike, hub: HubOptions = DEFAULT_HUB, *, weights: bool = True, side_files: bool = False
+    name: str | os.PathLike,
+    hub: HubOptions = DEFAULT_HUB,
+    *,
+    weights: bool = True,
+    side_files: bool = False,
+    before_download: Callable[[Path], object] = lambda folder: None,  # may refuse the weights, having seen the config
 ) -> Path:
     """From the Hub, only the configs, the index and the files that are asked for are downloaded."""
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
@@ -46,13 +51,14 @@ def locate(
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         raise CheckpointError(f"there is no folder {path}, and it is not a Hub name like 'owner/model'")
     folder = _download(name, hub, [*CONFIG_FILES, PACKED_INDEX, INDEX, *(SIDE_FILES if side_files else ())])
+    if not (folder / "config.json").exists():
+        raise CheckpointError(f"{name} has no config.json; use the model's safetensors release (GGUF is not supported)")
     if weights:
-        if not (folder / "config.json").exists():
-            raise CheckpointError(
-                f"{name} has no config.json; use the model's safetensors release (GGUF is not supported)"
-            )
         entry = entry_point(folder)
-        folder = _download(name, hub, map(escape, shard_names(entry) if entry else [SINGLE_FILE]))
+        shards = shard_names(entry) if entry else [SINGLE_FILE]
+        if not all((folder / shard).exists() for shard in shards):
+            before_download(folder)
+            folder = _download(name, hub, map(escape, shards))
     return folder
 
 
@@ -69,6 +75,8 @@ def _download(name: str, hub: HubOptions, patterns: Iterable[str]) -> Path:
             allow_patterns=[str(Path(hub.subfolder, pattern)) for pattern in patterns],
         )
     except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
+        if snapshot_path := getattr(error, "snapshot_path", None):  # offline and partly cached: see what is needed
+            return Path(snapshot_path, hub.subfolder)
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise CheckpointError(
             f"{name} is not a folder, and it could not be fetched from the Hub ({reason}). "
@@ -77,6 +85,15 @@ def _download(name: str, hub: HubOptions, patterns: Iterable[str]) -> Path:
     return Path(snapshot, hub.subfolder)
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def companion_folder(folder: Path) -> Path:
+    """Where the tokenizer and the generation settings are. GPT-OSS's original/ relies on its parent's."""
+    return folder.parent if folder.name == "original" and not has_tokenizer(folder) else folder
+
+
 def side_files(folder: Path) -> list[Path]:
     """The tokenizer, chat template and licence."""
-    return sorted({path for pattern in SIDE_FILES for path in folder.glob(pattern) if path.is_file()})
+    return sorted({path for pattern in SIDE_FILES for path in companion_folder(folder).glob(pattern) if path.is_file()})

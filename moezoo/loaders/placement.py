@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from moezoo.kernels.weights import GROUP, Codes
 from moezoo.layers import Experts, GatedMLP, MoE
 from moezoo.layers.mlp import Gated
-from moezoo.layers.split_experts import NoShare, SplitExperts
+from moezoo.layers.split_experts import NoShare, SplitExperts, SplitMoE
 from moezoo.loaders.load import Storage
 from moezoo.loaders.plan import Item
 from moezoo.models import Network
@@ -120,6 +120,9 @@ def place(
         replacement, portions = _replacement(module, parts, storage, inner, on_device.get(module))
         network.set_submodule(path, replacement)
         plan |= {f"{path}.{index}": portion for index, portion in enumerate(portions)}
+    for path, moe in list(network.named_modules()):
+        if type(moe) is MoE and isinstance(moe.experts, SplitExperts):
+            network.set_submodule(path, SplitMoE(moe.router, moe.experts, moe.shared_experts))
     return list(plan.values())
 
 

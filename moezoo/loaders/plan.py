@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -144,13 +145,18 @@ class Checkpoint:
                     f"{stored} is missing from {self.folder}{also}; check that the config fits the weights"
                 )
         used = {entry.name for item in items for entry in item.entries}
-        if strays := sorted(self.entries.keys() - used - self.skippable.keys()):
+        if strays := sorted(filterfalse(self.is_empty_bias, self.entries.keys() - used - self.skippable.keys())):
             more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
             raise CheckpointError(
                 f"{strays[0]}{more} in {self.folder} belongs to no part of the model; "
                 "check that the config fits the weights"
             )
         return network, items, {name: entry for name, entry in self.entries.items() if name not in used}
+
+    def is_empty_bias(self, name: str) -> bool:
+        """Older GPTQ writers give every matrix a bias, of zeros if the model has none."""
+        beside_gptq = name.endswith(".bias") and f"{name.removesuffix('bias')}qweight" in self.entries
+        return beside_gptq and self.entries[name].dtype in FLOATS and not self.entries[name].read().any()
 
     def all_names(self, network: Network) -> set[str]:
         """The stored names that resemble one of the model's, for pointing at a renamed tensor."""

@@ -16,7 +16,7 @@ from moezoo.errors import CheckpointError
 from moezoo.kernels.weights import FLOAT_FORMATS
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.files import ENTRY_POINTS, FORMAT_VERSION, INDEX, PACKED_INDEX, SINGLE_FILE, Entry, shard_names
-from moezoo.loaders.hub import side_files
+from moezoo.loaders.hub import has_tokenizer, side_files
 from moezoo.loaders.names import Names, model_tensors, our_rows, stored_rows
 from moezoo.loaders.plan import build
 from moezoo.loaders.write import Contents, Pending, copy_files, unit_of, write_json
@@ -32,14 +32,18 @@ class Origin:
 
     folder: Path
     fields: dict[str, Any]  # of config.json
+    settings: dict[str, Any]  # of the config object as it was loaded, to tell what the user has changed since
     carried: dict[str, Entry]  # the tensors that the load skipped
     dtypes: dict[str, torch.dtype]  # as stored, of the tensors that were widened to float32
 
 
-def save(model: Any, config: Config, origin: Origin, folder: Path) -> None:
+def save(model: Any, config: Config, origin: Origin, folder: Path, shard_bytes: int) -> None:
     family, tensors = find_family(origin.fields["model_type"]), _checked_tensors(model, config, origin)
     formats = {module.format for _, module, _ in tensors if isinstance(module, Matrix)}
-    fields, shards = copy.deepcopy(origin.fields), defaultdict[str, Contents](Contents)
+    fields, shards = (
+        _with_changes(origin.fields, origin.settings, config.to_dict()),
+        defaultdict[str, Contents](Contents),
+    )
     packed = not formats <= FLOAT_FORMATS.keys() or bool(fields.get("quantization_config"))
     if packed:
         for name, module, attribute in tensors:
@@ -55,15 +59,26 @@ def save(model: Any, config: Config, origin: Origin, folder: Path) -> None:
         carried = {name: entry for name, entry in origin.carried.items() if name not in values}
         size = 0
         for name, tensor in (_published(values, Names(family, config)) | carried).items():
-            shards[f"model-{size // SHARD_BYTES + 1:05d}"].tensors[name] = tensor
+            shards[f"model-{size // max(1, shard_bytes) + 1:05d}"].tensors[name] = tensor
             size += tensor.nbytes
         for level in (fields, fields.get("text_config") or {}):
             level.pop("torch_dtype", None)
             level["dtype"] = model.lm_head.format
     folder.mkdir(parents=True, exist_ok=True)
     _replace_weights(folder, shards, packed)
-    copy_files(side_files(origin.folder), folder)
+    if not has_tokenizer(folder):  # the user may have saved a changed one there
+        copy_files(side_files(origin.folder), folder)
     write_json(folder / "config.json", fields)
+
+
+def _with_changes(fields: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    fields = copy.deepcopy(fields)
+    for name, value in after.items():
+        if name == "text_config" and isinstance(fields.get(name), dict):
+            fields[name] = _with_changes(fields[name], before[name], value)
+        elif not name.startswith("_") and (name not in before or value != before[name]):
+            fields[name] = value
+    return fields
 
 
 def _checked_tensors(model: Any, config: Config, origin: Origin) -> list[tuple[str, nn.Module, str]]:

@@ -9,6 +9,7 @@ import torch
 
 from moezoo.layers import Attention, Experts, Indexer, LatentAttention, Router
 from moezoo.loaders.config import read_config
+from moezoo.loaders.encodings import Encodings
 from moezoo.loaders.files import entry_point, shard_names
 from moezoo.loaders.load import BITS, Storage
 from moezoo.loaders.memory import available_memory
@@ -22,15 +23,16 @@ CACHE_BYTES = 2  # a cached value, on the native backend without `exact`
 def summarize(folder: Path) -> dict[str, Any]:
     """If no weights are in the folder, as for a Hub model that is not downloaded, the config alone speaks."""
     entry = entry_point(folder)
-    has_weights = (
-        any((folder / name).exists() for name in shard_names(entry)) if entry else any(folder.glob("*.safetensors"))
-    )
+    shards = [folder / name for name in shard_names(entry)] if entry else list(folder.glob("*.safetensors"))
+    in_hub_cache = "snapshots" in folder.parts  # where a download may be under way
+    has_weights = bool(shards) and (all if in_hub_cache else any)(path.exists() for path in shards)
     if has_weights:
         checkpoint = Checkpoint(folder)
         family, config, (network, items, _) = checkpoint.family, checkpoint.config, checkpoint.plan()
         tensors = [(item.name, item.module, prod(item.shape), item.format) for item in items]
     else:
         family, config, fields = read_config(folder)
+        Encodings({}, fields.get("quantization_config"))  # refuses a format that could not be loaded
         network = build(family, config, folder)
         tensors = [
             (name, module, getattr(module, attribute).numel(), _declared_format(name, config, fields))
