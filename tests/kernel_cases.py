@@ -93,6 +93,14 @@ def linear_cases(ops, handle, format, exact, shapes):
         )
 
 
+def precise_cases(ops, handle, format):
+    rng = np.random.default_rng(7)
+    for tokens in (1, 8, 9, 40):
+        (weight, values), x = random_matrix(rng, format, 33, 70, tokens), floats(rng, tokens, 70)
+        bound = product_bound(x, values, format, True) + product_bound(x, values, format, False) / 100
+        yield f"precise {tokens}", ops.linear(x, handle(weight), 0, True), x @ values.T, bound
+
+
 def head_cases(ops, handle, format, exact):
     rng = np.random.default_rng(2)
     for variant, (tokens, heads, step, start, stop, cols) in enumerate(
@@ -303,6 +311,7 @@ def format_cases(ops, handle, format, exact):
     yield from linear_cases(
         ops, handle, format, exact, [(tokens, *next(sizes)) for tokens in [*TILE_EDGES, 35, 40, 41, 193]]
     )
+    yield from precise_cases(ops, handle, format)
     yield from head_cases(ops, handle, format, exact)
     yield from expert_cases(
         ops, handle, format, exact, [(1, 64, 48), (7, 33, 31), (22, 40, 65), (110, 32, 32), (0, 32, 32)]

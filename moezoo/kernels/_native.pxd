@@ -17,7 +17,7 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct mz_linear:
         mz_matrix weight
         size_t tokens, heads, first_row, head_rows, head_step
-        int transposed, exact
+        int transposed, exact, precise
         const float *x
         float *out
         const void *joined

@@ -68,11 +68,11 @@ cdef class Ops:
                 raise MemoryError("no memory for the kernels' scratch space; pass fewer tokens at a time")
         return <object>out.view.obj
 
-    def linear(self, x, Matrix weight not None, Py_ssize_t index=0):
+    def linear(self, x, Matrix weight not None, Py_ssize_t index=0, bint precise=False):
         """x [..., cols] -> [..., rows], with the index-th matrix of the stack."""
         cdef Array inputs = array(x, "x", FLOAT32)
         cdef mz_linear call = linear_call(weight, index, 1, 0, weight.c.rows)
-        call.tokens = inputs.rows_of(weight.c.cols)
+        call.tokens, call.precise = inputs.rows_of(weight.c.cols), precise
         cdef Array out = output(inputs.shape()[:-1] + (weight.c.rows,))
         call.exact, call.x, call.out = self.exact, inputs.floats(), out.floats()
         return self.run(<any_op>self.isa.linear, &call, out)
@@ -298,7 +298,7 @@ cdef mz_linear linear_call(
         raise ValueError(f"matrix {index} is outside 0 to {weight.count - 1}")
     if heads < 1 or rows % heads or not 0 <= start < stop <= rows // heads:
         raise ValueError(f"cannot take rows {start} to {stop} of each of {heads} heads from {rows} rows")
-    call.weight, call.transposed, call.joined = weight.c, False, NULL
+    call.weight, call.transposed, call.precise, call.joined = weight.c, False, False, NULL
     call.heads, call.first_row, call.head_rows, call.head_step = heads, start, stop - start, rows // heads
     call.weight.data += index * weight.c.data_step
     if call.weight.scales:

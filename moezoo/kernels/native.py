@@ -50,8 +50,8 @@ class Kernels:
     def __reduce__(self) -> tuple:
         return Kernels, (self.exact,)  # a copy may wake on another CPU
 
-    def linear(self, x: Tensor, weight: Handle, index: int = 0) -> Tensor:
-        return from_numpy(self.ops.linear(_array(x), weight, index))
+    def linear(self, x: Tensor, weight: Handle, index: int = 0, precise: bool = False) -> Tensor:
+        return from_numpy(self.ops.linear(_array(x), weight, index, precise))
 
     def head_linear(self, x: Tensor, weight: Handle, start: int, stop: int, transposed: bool) -> Tensor:
         return from_numpy(self.ops.head_linear(_array(x), weight, start, stop, transposed))

@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 
 from moezoo.kernels.weights import GROUP, ZERO_STEPS, Codes
 
-INT4_OVERHANG = 0.3  # of a step, at each end: the least squared error on Granite's weights
+INT4_OVERHANG = 0.2  # of a step, at each end: the least squared error on Granite's weights
 CHUNK_VALUES = 1 << 18  # worked on at a time, so that the temporaries stay in cache
 
 

@@ -77,6 +77,8 @@ class Matrix(Layer):
 
 
 class Linear(Matrix):
+    precise = False  # whether the kernels must keep more than 8 bits of the input
+
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool = False, count: int | None = None, quantizable: bool = True
     ) -> None:
@@ -87,7 +89,7 @@ class Linear(Matrix):
         if kernels := self.native(x):
             if (order := self._buffers["order"]) is not None:
                 x = x[..., order if index is None else order[index]]
-            return kernels.linear(x, self.handle(), index or 0)
+            return kernels.linear(x, self.handle(), index or 0, self.precise)
         if self.format != "float32" and torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad):
             # Otherwise autograd would keep a float32 copy of every matrix until the backward pass.
             return checkpoint(self._product, x, index, use_reentrant=False, preserve_rng_state=False)
@@ -123,6 +125,8 @@ class Embedding(Matrix):
 
 
 class Head(Linear):
+    precise = True  # its input has outliers: rounding it would add a tenth to int8's KL divergence
+
     def __init__(self, width: int, vocabulary: int, scale: float = 1.0) -> None:
         super().__init__(width, vocabulary)
         self.scale = scale

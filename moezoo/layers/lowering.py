@@ -70,7 +70,7 @@ def _handle(module: nn.Module) -> Any:
 
 def _linear(linear: Linear, ops: Any) -> Lowered | None:
     handle = _handle(linear)
-    return handle and (lambda x: ops.linear(x, handle))
+    return handle and (lambda x: ops.linear(x, handle, 0, linear.precise))
 
 
 def _rms_norm(norm: RMSNorm, ops: Any) -> Lowered | None:

@@ -90,10 +90,10 @@ class Guest:
             first=first | dict(data_step=array.strides[1], row_bytes=array.strides[2]), batch_step=array.strides[0]
         )
 
-    def linear(self, x, weight):
-        return self.head_linear(x[:, None], weight, 0, weight["rows"], False)[:, 0]
+    def linear(self, x, weight, index=0, precise=False):
+        return self.head_linear(x[:, None], weight, 0, weight["rows"], False, precise)[:, 0]
 
-    def head_linear(self, x, weight, start, stop, transposed):
+    def head_linear(self, x, weight, start, stop, transposed, precise=False):
         tokens, heads, _ = x.shape
         out, pointer = self.output(tokens, heads, weight["cols"] if transposed else stop - start)
         rows = dict(heads=heads, first_row=start, head_rows=stop - start, head_step=weight["rows"] // heads)
@@ -103,6 +103,7 @@ class Guest:
             tokens=tokens,
             **rows,
             transposed=transposed,
+            precise=precise,
             exact=self.exact,
             x=self.put(x),
             out=pointer,

@@ -34,10 +34,11 @@ typedef struct mz_host {
 typedef struct mz_linear {
     mz_matrix weight;
     size_t tokens, heads, first_row, head_rows, head_step;
-    int transposed;                 /* swaps the widths of x and out, and adds no bias */
-    int exact;                      /* 0 lets a kernel round the input to 8 or 16 bits */
-    const float *x;                 /* [tokens, heads, cols] */
-    float *out;                     /* [tokens, heads, head_rows] */
+    int transposed; /* swaps the widths of x and out, and adds no bias */
+    int exact;      /* 0 lets a kernel round the input to 8 or 16 bits */
+    int precise;    /* keeps at least 14 bits of the input even so; for an ordinary projection, not joined */
+    const float *x; /* [tokens, heads, cols] */
+    float *out;     /* [tokens, heads, head_rows] */
     const struct mz_linear *joined; /* another projection of the same x, or NULL */
 } mz_linear;
 

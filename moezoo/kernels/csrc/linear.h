@@ -2,8 +2,11 @@
 #pragma once
 #include "matmul.h"
 
+enum { RESIDUAL_LIMIT = 8 }; /* tokens up to which a precise product rounds twice; beyond, float32 is faster */
+
 typedef struct {
     const mz_linear *call;
+    int residuals; /* after the rounded tokens come their rounding errors, as further tokens */
     size_t blocks; /* a task is one block of tokens by one strip of one head's outputs */
     token_rows inputs;
     workspace *spaces;
@@ -51,7 +54,11 @@ static void linear_task(const void *context, size_t task, int thread) {
                                  : call->joined
                                      ? find_strip(&call->joined->weight, 0, 0)
                                      : find_strip(w, 0, head + 1 < call->heads ? head_row + call->head_step : row);
-        multiply(w, row, job->inputs.form, space, count, products, next);
+        const size_t extra = job->residuals ? count : 0;
+        for (size_t t = 0; t < extra; t++) space->tokens[count + t] = token_row(&job->inputs, count + t);
+        multiply(w, row, job->inputs.form, space, count + extra, products, next);
+        for (size_t i = 0; i < extra * MZ_STRIP; i += LANES)
+            vf_store(products + i, vf_load(products + i) + vf_load(products + count * MZ_STRIP + i));
     }
     for (size_t t = 0; t < count; t++)
         for (size_t i = start; i < end; i += LANES)
@@ -64,8 +71,21 @@ static void carve_linear(linear_job *job, arena *memory, int threads) {
     token_form form = form_for(&call->weight, call->exact || call->transposed, call->tokens);
     for (const mz_linear *part = call->joined; part; part = part->joined)
         form = common_form(form, form_for(&part->weight, call->exact, call->tokens));
-    job->inputs = carve_tokens(memory, input_width(call), form, call->tokens * call->heads);
+    job->residuals = call->precise && form == AS_INT8 && call->tokens <= RESIDUAL_LIMIT && !call->weight.bias;
+    if (call->precise && !job->residuals) form = AS_FLOAT32;
+    job->inputs = carve_tokens(memory, input_width(call), form, call->tokens * call->heads * (1 + job->residuals));
     job->spaces = carve(memory, threads * sizeof(workspace));
+}
+
+static void fill_residuals(const token_rows *rows, const float *x, size_t count) {
+    for (size_t token = 0; token < count; token++)
+        for (size_t col = 0; col < rows->cols; col += MZ_GROUP) {
+            const rounded_group *group = (const rounded_group *)token_row(rows, token) + col / MZ_GROUP;
+            float errors[MZ_GROUP];
+            for (size_t i = 0; i < min_size(MZ_GROUP, rows->cols - col); i++)
+                errors[i] = x[token * rows->cols + col + i] - group->codes[i] * group->scale;
+            put_group(rows, count + token, col, errors);
+        }
 }
 
 static mz_status linear(mz_host *host, const mz_linear *call) {
@@ -77,6 +97,7 @@ static mz_status linear(mz_host *host, const mz_linear *call) {
     if (!reserve_counted(host, &memory)) return MZ_NO_MEMORY;
     carve_linear(&job, &memory, host->threads);
     fill_tokens(host, &job.inputs, call->x, call->tokens * call->heads);
+    if (job.residuals) fill_residuals(&job.inputs, call->x, call->tokens);
     host->run(host, linear_task, &job, tasks);
     return MZ_OK;
 }
