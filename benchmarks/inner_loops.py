@@ -9,7 +9,7 @@ from moezoo.kernels import _native
 CPUS = ["icelake-server", "sapphirerapids", "znver4"]
 # name: (function, the instruction that multiplies, how many of it the widest tile's loop has, multiply-adds in each)
 LOOPS = {
-    "float32 (vfmadd)": ("multiply_slice", "vfmadd231ps", 80, 16),
+    "float32 (vfmadd)": ("multiply_slice", "vfmadd", 80, 16),
     "int8 without VNNI": ("multiply_int", "vpmaddubsw", 96, 64),
     "int8 with VNNI": ("multiply_int", "vpdpbusd", 96, 64),
     "bfloat16 (vdpbf16ps)": ("multiply_bf16", "vdpbf16ps", 80, 32),

@@ -43,7 +43,7 @@ class Output(ModelOutput):
         return None
 
 
-class CausalLM(Decoding, PreTrainedModel):  # type: ignore[misc]
+class CausalLM(Decoding, PreTrainedModel):
     base_model_prefix = "model"
 
     def __init__(

@@ -85,7 +85,7 @@ class Reference:
         """Loads the module's weights, except its experts'."""
         for path, child in module.named_modules():
             if path.rpartition(".")[2] == "experts":
-                child.forward = partial(self.run_experts, child, f"{prefix}.{self.our_name(path)}")  # type: ignore[method-assign]
+                child.forward = partial(self.run_experts, child, f"{prefix}.{self.our_name(path)}")
             elif ".experts." not in f".{path}":
                 for attribute, tensor in (child._parameters | child._buffers).items():
                     if tensor is not None and attribute not in child._non_persistent_buffers_set:
@@ -156,7 +156,7 @@ class Reference:
                 inspect(trace)
             return out
 
-        module.forward = traced  # type: ignore[method-assign]
+        module.forward = traced
         hooks.callback(delattr, module, "forward")
 
     @contextmanager

@@ -58,7 +58,7 @@ class FolderSubject(Subject):
         use_kernels(network, kernels)
         for path, module in network.named_modules():
             if isinstance(module, Experts):
-                module.register_forward_pre_hook(lambda _, inputs, path=path: self.need_experts(path, inputs[1]))  # type: ignore[misc]
+                module.register_forward_pre_hook(lambda _, inputs, path=path: self.need_experts(path, inputs[1]))
 
     @contextmanager
     def holding(self, prefix: str) -> Iterator[None]:

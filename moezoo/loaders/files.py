@@ -153,7 +153,8 @@ class Entry:
         if self.shape not in shapes:
             wanted = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
             raise CheckpointError(
-                f"{self.name} in {self.shard.path.name} has shape {list(self.shape)}, but config.json implies {wanted}; "
+                f"{self.name} in {self.shard.path.name} has shape {list(self.shape)}, "
+                f"but config.json implies {wanted}; "
                 "check that the config belongs to these weights"
             )
         if self.dtype not in dtypes:
@@ -202,8 +203,8 @@ def read_entries(folder: Path) -> dict[str, Entry]:
     if not paths:
         for kind, patterns in OTHER_FORMATS.items():
             if found := [path.name for pattern in patterns for path in folder.glob(pattern)]:
-                raise CheckpointError(f"{folder} holds {kind} ({found[0]}); use the model's safetensors release")
-        raise CheckpointError(f"{folder} has no {SINGLE_FILE} and no {INDEX}; download the model's safetensors weights")
+                raise CheckpointError(f"{folder} holds {kind} ({found[0]}); use the safetensors release")
+        raise CheckpointError(f"{folder} has no {SINGLE_FILE} and no {INDEX}; download the safetensors weights")
     entries: dict[str, Entry] = {}
     for path in paths:
         for name, tensor in Shard(path).entries().items():
