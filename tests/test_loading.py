@@ -356,3 +356,9 @@ def test_a_hub_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeyp
     monkeypatch.setattr(memory, "available_memory", lambda: 1 << 30)
     with pytest.raises(error, match=message):
         moezoo.from_pretrained("owner/model")
+
+
+@pytest.mark.parametrize(("vendor", "expected"), [("GenuineIntel", "avx512_vnni"), ("AuthenticAMD", "avx512_bf16")])
+def test_bfloat16_products_are_the_default_only_where_they_are_faster(monkeypatch, vendor, expected):
+    monkeypatch.setattr(native, "read_words", lambda path: ["vendor_id", ":", vendor])
+    assert [native.fastest(list(native.ISAS[:count])) for count in range(1, 6)] == [*native.ISAS[:4], expected]

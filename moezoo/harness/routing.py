@@ -67,13 +67,17 @@ class Routing:
             raise ValueError(f"layer {layer} has no router; these have: {layers}")
         ids = self.ids[layer][:limit]
         grid = torch.zeros(len(ids), self._counts[layer]).scatter(1, ids, self.weights[layer][:limit])
+        darkest = float(grid.amax(1).median())  # the first token often has one weight that would wash out the rest
         figure, axes = new_figure(2.5 + 0.16 * len(ids), 4.5)
         figure.colorbar(
-            axes.imshow(grid.T, aspect="auto", cmap="Blues", vmin=0, interpolation="nearest"), label="weight"
+            axes.imshow(grid.T, aspect="auto", cmap="Blues", vmin=0, vmax=darkest, interpolation="nearest"),
+            label="weight",
+            extend="max",
         )
         if len(self.tokens) == len(self.ids[layer]):  # not so after inputs_embeds
             texts = [
-                str(token) if tokenizer is None else tokenizer.decode([token]) for token in self.tokens[:limit].tolist()
+                str(token) if tokenizer is None else tokenizer.decode([token], clean_up_tokenization_spaces=False)
+                for token in self.tokens[:limit].tolist()
             ]
             axes.set_xticks(range(len(ids)), map(plain_text, texts), rotation=90, fontsize=8, parse_math=False)
         axes.set(xlabel="token", ylabel="expert", title=f"Experts chosen in layer {layer}")

@@ -3,6 +3,7 @@
 import os
 from importlib import import_module
 from math import prod
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch  # before the extension, which then shares torch's OpenMP pool
 from torch import Tensor, from_numpy
 
-from moezoo.kernels.threads import thread_counter
+from moezoo.kernels.threads import read_words, thread_counter
 from moezoo.kernels.weights import Weight, dtype_name
 
 ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
@@ -30,10 +31,16 @@ def extension() -> ModuleType:
         raise KernelsMissing(f"moezoo's kernels are not available ({error}). {cure}") from error
 
 
+def fastest(usable: list[str]) -> str:
+    """Intel's product of bfloat16 pairs is no faster than float32, so there it would round inputs for nothing."""
+    is_intel = "GenuineIntel" in read_words(Path("/proc/cpuinfo"))
+    return usable[-2] if usable[-1] == "avx512_bf16" and is_intel else usable[-1]
+
+
 def choose_isa() -> str:
     """MOEZOO_ISA if it is set; else the fastest that this machine can run."""
     usable = extension().usable_isas()
-    isa = os.environ.get("MOEZOO_ISA", "").strip().lower() or usable[-1]
+    isa = os.environ.get("MOEZOO_ISA", "").strip().lower() or fastest(usable)
     if isa not in usable:
         reason = "this machine cannot run it" if isa in ISAS else "there is no such instruction set"
         raise ValueError(f"MOEZOO_ISA is {isa!r}, but {reason}; choose from {', '.join(usable)}")
