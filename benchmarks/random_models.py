@@ -68,6 +68,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--no-transformers", action="store_true", help="only the cost of drafting")
     options = parser.parse_args()
     print_machine()
     for name in options.models:
@@ -77,4 +78,5 @@ if __name__ == "__main__":
             ours = moezoo.from_pretrained(folder, quantize="int8", mtp="draft" in MODELS[name])
             if ours.mtp:
                 cost_of_drafting(ours)
-            against_transformers(ours, folder, options.repeats)
+            if not options.no_transformers:
+                against_transformers(ours, folder, options.repeats)

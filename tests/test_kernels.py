@@ -37,9 +37,10 @@ def test_other_ops(make_ops, case):
 
 @pytest.mark.parametrize("format", cases.FORMATS)
 def test_odd_widths_give_the_same_bits_on_any_number_of_threads(make_ops, format):
-    shapes = [(0, 96, 360), (1, 2880, 96), (33, 96, 1408), (33, 360, 96), (1, 96, 2880), (2050, 64, 48)]
+    shapes = [(0, 96, 360), (1, 2880, 96), (33, 96, 1408), (33, 360, 96), (1, 96, 2880)]
     runs = [list(cases.expert_cases(make_ops(False, threads), handle, format, False, shapes)) for threads in (1, 3, 8)]
     cases.check(runs[0])
+    cases.check(list(cases.expert_cases(make_ops(), handle, format, True, [*shapes, (2050, 64, 48)])))  # two passes
     for one, *others in zip(*runs, strict=True):
         assert all(np.array_equal(one[1], other[1]) for other in others)
 

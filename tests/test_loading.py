@@ -129,6 +129,7 @@ def test_ordinary_variants_of_a_config_and_a_path(own_checkpoint, tmp_path, monk
         b"\xef\xbb\xbf" + json.dumps(fields, indent=2).replace("\n", "\r\n").encode(),
         json.dumps(fields).encode("utf-16"),
         json.dumps(older).encode(),
+        json.dumps(json.loads(json.dumps(fields), parse_int=float)).encode(),
         json.dumps(fields | extra).encode(),
     ):
         (folder / "config.json").write_bytes(text)
@@ -251,27 +252,37 @@ def test_what_is_not_a_folder(checkpoint):
             moezoo.from_pretrained(name)
 
 
-def test_a_cached_model_needs_no_network_and_only_its_own_files(sharded, tmp_path, monkeypatch):
+def test_a_cached_model_needs_no_network(sharded, tmp_path, monkeypatch):
     repository, revision = tmp_path / "cache/models--owner--model", "a" * 40
     shutil.copytree(sharded, repository / "snapshots" / revision)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(revision)
-    asked, download = [], huggingface_hub.snapshot_download
-
-    def recording(*args, allow_patterns, **kwargs):
-        asked.extend(patterns := list(allow_patterns))
-        return download(*args, allow_patterns=patterns, **kwargs)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", recording)
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("the network was touched"))
     offline = dict(cache_dir=tmp_path / "cache", local_files_only=True)
     assert torch.equal(
         moezoo.from_pretrained("owner/model", **offline)(prompt()).logits,
         moezoo.from_pretrained(sharded)(prompt()).logits,
     )
-    assert set(asked) == {path.name for path in sharded.iterdir()} | {"moezoo.safetensors.index.json"}
     with pytest.raises(CheckpointError, match="owner/other is not a folder"):
         moezoo.from_pretrained("owner/other", **offline)
+
+
+def test_only_the_files_that_the_load_needs_are_fetched(sharded, tmp_path, monkeypatch):
+    needed, fetched = {path.name for path in sharded.iterdir()}, tmp_path / "fetched"
+    for extra in ("original/model.safetensors", "pytorch_model.bin", "extra.safetensors", "tokenizer.json", "code.py"):
+        (sharded / extra).parent.mkdir(exist_ok=True)
+        (sharded / extra).touch()
+    fetched.mkdir()
+
+    def download(name, allow_patterns, **_):
+        files = [str(path.relative_to(sharded)) for path in sharded.rglob("*") if path.is_file()]
+        for file in huggingface_hub.utils.filter_repo_objects(files, allow_patterns=allow_patterns):
+            shutil.copy(sharded / file, fetched / file)
+        return fetched
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    moezoo.from_pretrained("owner/model")
+    assert {path.name for path in fetched.iterdir()} == needed
 
 
 def test_a_load_that_cannot_fit_says_so_first(checkpoint, tmp_path, monkeypatch):

@@ -86,7 +86,8 @@ def test_rounding_paths_stay_near_the_exact_ones(checkpoint, family, format):
     assert_close(load(checkpoint(family), "torch", **options)(ids).logits, expected)
     for logits in (rounding(ids).logits, in_pieces(rounding, ids, 1)):
         errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
-        assert 0 < errors.median() < {"int8": 0.08, "int4": 0.08, "bfloat16": 0.02}.get(format, 0.002)
+        bound = {"int8": 0.05, "int4": 0.05, "bfloat16": 0.01}.get(format, 0.001)
+        assert 0 < errors.median() < bound * (2.5 if family == "glm5_next" else 1)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

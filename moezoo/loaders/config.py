@@ -72,6 +72,8 @@ def _usable(fields: dict[str, Any], config_class: type) -> dict[str, Any]:
         settable = member.fset is not None if isinstance(member, property) else not callable(member)
         return settable and not IGNORED_FIELDS.fullmatch(name)
 
+    is_real = {name for name in fields if isinstance(getattr(config_class, name, None), float)}
+    fields = {name: _real(value) if name in is_real else _whole(value) for name, value in fields.items()}
     _check(fields)
     usable = {name: value for name, value in fields.items() if is_setting(name)}
     for name, value in usable.items():
@@ -84,6 +86,13 @@ def _usable(fields: dict[str, Any], config_class: type) -> dict[str, Any]:
 
 def _plain(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if not IGNORED_FIELDS.fullmatch(name)}
+
+
+def _whole(value: Any) -> Any:
+    """Some JSON writers turn 4 into 4.0."""
+    if isinstance(value, list):
+        return [_whole(item) for item in value]
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
 def _real(value: Any) -> Any:

@@ -18,9 +18,14 @@
 #pragma once
 #include "kernels.h"
 
-#define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
+#ifdef __SANITIZE_ADDRESS__ /* the same accesses; instrumenting every unrolled copy takes the compiler many minutes */
+#define INLINE static inline
+#define UNROLLED _Pragma("GCC unroll 1") for
+#else
+#define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16") for
+#endif
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
