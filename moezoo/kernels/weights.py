@@ -4,7 +4,9 @@
 laid out for the kernels (docs/kernels.md). Both are plain PyTorch, so every format works without compiled code.
 """
 
+import mmap
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import ceil, gcd, prod
 
@@ -32,6 +34,16 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     memory = np.empty(size + 63, np.uint8)
     start = -memory.ctypes.data % 64
     return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
+
+
+def allocate_lasting(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Pages of its own. On the heap, weights would pin the holes that the quantiser's temporaries leave."""
+    if prod(shape) * dtype.itemsize < 1 << 16:
+        return allocate(shape, dtype)
+    memory = mmap.mmap(-1, prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # not every system has huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 @dataclass(frozen=True)
@@ -115,7 +127,9 @@ class Weight:
         """Copies each matrix in as it arrives, so that only one is held beside the stack."""
         for index, weight in enumerate(weights):
             if index == 0:
-                stack = weight.map(lambda part: allocate((count, *part.shape), part.dtype), (count, *weight.shape))
+                stack = weight.map(
+                    lambda part: allocate_lasting((count, *part.shape), part.dtype), (count, *weight.shape)
+                )
             if stack[index].layout != weight.layout:
                 raise MixedLayouts
             for name, part in weight.parts.items():

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from moezoo.errors import CheckpointError
 from moezoo.kernels.quantize import quantize
-from moezoo.kernels.weights import FLOAT_FORMATS, PANEL, STRIP, Codes, MixedLayouts, Weight, allocate
+from moezoo.kernels.weights import FLOAT_FORMATS, PANEL, STRIP, Codes, MixedLayouts, Weight, allocate_lasting
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.plan import Item
 
@@ -121,7 +121,7 @@ def _read_in_bands(item: Item, format: str) -> Weight:
     for start in range(0, rows, height):
         band = encode(item, entry[start : start + height].read(), format)
         if start == 0:
-            whole = band.map(lambda part: allocate((units, *part.shape[1:]), part.dtype), item.shape)
+            whole = band.map(lambda part: allocate_lasting((units, *part.shape[1:]), part.dtype), item.shape)
         for name, part in band.parts.items():
             whole.parts[name][start // unit :][: len(part)] = part
     return whole
