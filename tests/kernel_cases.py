@@ -262,6 +262,16 @@ def small_op_cases(ops, handle):
         yield "convolution", ops.convolution(x, weight, bias if biased else None), sums / (1 + np.exp(-sums)), 1e-5
 
 
+def combine_cases(ops, handle):
+    rng = np.random.default_rng(8)
+    functions = dict(identity=lambda x: x, silu=lambda x: x / (1 + np.exp(-x)), softplus=lambda x: np.logaddexp(x, 0))
+    for (name, function), width in itertools.product(functions.items(), (1, 16, 37)):
+        x = floats(rng, 2, 3, 2, width + 3, scale=9)[..., 2 : 2 + width]
+        gain, offset = floats(rng, 3, 2, 1), floats(rng, width) * (name == "identity")
+        scaled = function(x.astype(float)).clip(-4, 11) * gain
+        yield name, ops.combine(x, gain, offset, name, -4, 11), scaled + offset, 1e-6 * (abs(scaled) + abs(offset))
+
+
 def mamba_by_token(state, x, log_decay, B, C):
     state, out = state.astype(float), np.zeros(x.shape)
     for b, t, g, h in np.ndindex(log_decay.shape):
@@ -318,7 +328,7 @@ def format_cases(ops, handle, format, exact):
     )
 
 
-OTHER_CASES = [saturation_cases, silu_cases, attention_cases, small_op_cases, recurrent_cases]
+OTHER_CASES = [saturation_cases, silu_cases, attention_cases, small_op_cases, combine_cases, recurrent_cases]
 
 
 def check(cases):

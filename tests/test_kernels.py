@@ -72,8 +72,8 @@ def test_the_cache_write_rounds_to_float16_as_numpy_does(make_ops):
     rng = np.random.default_rng(0)
     values = np.float32([0, -0.0, 1e-8, 3e-8, 6e-5, 1 + 2**-11, 1 + 3 * 2**-11, 65519, 65520, -1e9, np.inf, np.nan])
     values = np.concatenate([values, cases.floats(rng, 999) * 10 ** rng.uniform(-9, 5, 999).astype(np.float32)])
-    new, keys, cache = values.reshape(1, 1, 1, -1), *np.zeros((2, 1, 1, 3, len(values)), np.float16)
-    make_ops().cached_attention(new, new, new, None, keys, cache, 2, 1.0, None, None, None)
+    cache = np.zeros((1, 1, 3, len(values)), np.float16)
+    make_ops().store(values.reshape(1, 1, 1, -1), None, cache, 2)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(
             cache[0, 0], np.stack([np.zeros_like(values), values, np.zeros_like(values)]).astype(np.float16)
@@ -130,21 +130,10 @@ def good_calls():
         "rms_norm": [x, x[0], 0.1],
         "rope": [heads, angles, angles, False],
         "route": [x, x[0], 2, True, True, 1.0, 2, 1],
-        "attention": [heads, cache, cache, 1.0, mask, x[0, :2], 3],
-        "cached_attention": [
-            heads,
-            heads,
-            heads,
-            (angles, angles, True),
-            cache,
-            cache.copy(),
-            5,
-            1.0,
-            mask,
-            x[0, :2],
-            3,
-        ],
-        "convolution": [cache[0], cases.floats(rng, 8, 1, 4), x[0]],
+        "attention": [heads, cache, cache, 1.0, mask, x[0, :2], 3, 5],
+        "store": [heads, (angles, angles, True), cache.copy(), 5],
+        "combine": [heads, x[0], x, "silu", -1.0, 1.0, heads.copy()],
+        "convolution": [cache[0], cases.floats(rng, 8, 1, 4), x[0], (1, 5)],
         "mamba": list(cases.mamba_inputs(rng, 2, 4, 4)),
         "delta": list(cases.delta_inputs(rng, 2, 4, 4)),
     }

@@ -10,7 +10,7 @@ import torch
 from moezoo.errors import CheckpointError
 from moezoo.generation import options
 from moezoo.generation.model import CausalLM, model_class
-from moezoo.generation.ranks import Ranks
+from moezoo.generation.ranks import CompleteOutput, Ranks
 from moezoo.kernels.quantize import QUANTIZERS
 from moezoo.layers.base import use_kernels
 from moezoo.loaders.config import read_generation_config
@@ -108,7 +108,7 @@ def from_pretrained(
     model = model_class(checkpoint.family.model_type)(network, checkpoint.family, config, generation_config, origin)
     if ranks:
         for name in shared:
-            model.get_submodule(name).register_forward_hook(ranks.complete_output)
+            model.get_submodule(name).register_forward_hook(CompleteOutput(ranks))
         ranks.meet()
         model.ranks = ranks
     return model.eval()

@@ -83,10 +83,6 @@ class Ranks:
             dist.all_reduce(total, group=self.group)
         return total.to(part.device)
 
-    def complete_output(self, module: Any, inputs: Any, output: Tensor) -> Tensor:
-        """A forward hook for a module that holds only this rank's share."""
-        return self.sum(output)
-
     def from_first(self, values: Tensor) -> Tensor:
         return self.sum(values if self.rank == 0 else torch.zeros_like(values))
 
@@ -94,6 +90,20 @@ class Ranks:
         torch.set_rng_state(self.from_first(torch.get_rng_state().float()).byte())
         if device.type != "cpu":
             torch.get_device_module(device).manual_seed(int(torch.randint(1 << 62, ())))
+
+
+class CompleteOutput:
+    """A forward hook for a module that holds only this rank's share."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+
+    def __call__(self, module: Any, inputs: Any, output: Tensor) -> Tensor:
+        return self.ranks.sum(output)
+
+    def on_array(self, output: np.ndarray) -> np.ndarray:
+        shared = self.ranks.shared
+        return shared.sum(output) if shared else self.ranks.sum(torch.from_numpy(output)).numpy()
 
 
 class SharedSum:

@@ -18,6 +18,7 @@ from moezoo.harness.report import Check
 from moezoo.kernels.native import Kernels
 from moezoo.layers.base import Layer
 from moezoo.layers.lowering import lower
+from moezoo.layers.tape import Tape
 from moezoo.layers.step import Step
 
 EXACT_TOLERANCE = 3e-4  # float32 sums in another order differ by about 1e-6
@@ -152,11 +153,12 @@ class BlockChecker:
         out = keeping_selection(step, mixer, batch, block.new_cache())
         yield "padded", relative_error(out[mask], whole.repeat(2, 1, 1))
 
-    def call_lowered(self, module: nn.Module, *inputs: Any) -> Tensor:
+    def call_lowered(self, module: Any, *inputs: Any) -> Tensor:
         """As a decode step calls it."""
-        if self.decoder.kernels is None or self.device.type != "cpu":
+        if getattr(module, "kernels", None) is None or self.device.type != "cpu":
             return module(*inputs)
-        return torch.from_numpy(lower(module)(*(x.numpy() if isinstance(x, Tensor) else x for x in inputs)))
+        tape = Tape(module.kernels, next((x for x in inputs if isinstance(x, Step)), Step()))
+        return torch.from_numpy(lower(module, tape)(*(x.numpy() if isinstance(x, Tensor) else x for x in inputs)))
 
 
 def _parts(block: nn.Module, names: tuple[str, ...]) -> list[tuple[str, nn.Module]]:

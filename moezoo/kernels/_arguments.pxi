@@ -79,6 +79,31 @@ cdef Array optional(object source, str name, str types, tuple shape):
     return Array.__new__(Array) if source is None else array(source, name, types).expect(shape)
 
 
+cdef dict FUNCTIONS = {"identity": MZ_IDENTITY, "silu": MZ_SILU, "softplus": MZ_SOFTPLUS}
+
+
+cdef Array operand(object source, str name):
+    """A number, or a float32 view of up to four axes."""
+    if isinstance(source, (int, float)):
+        source = numpy.array([source], float32)
+    cdef Array result = array(source, name, FLOAT32, strided=True).with_plain_rows()
+    if not 1 <= result.view.ndim <= 4:
+        raise ValueError(f"{name} must have 1 to 4 dimensions, not shape {result.shape()}")
+    return result
+
+
+cdef mz_operand broadcast(Array source, size_t sizes[4]) except *:
+    cdef mz_operand result
+    cdef int missing = 4 - source.view.ndim
+    result.data = source.floats()
+    for axis in range(4):
+        size = 1 if axis < missing else source.view.shape[axis - missing]
+        if size != 1 and (size != <Py_ssize_t>sizes[axis] or source.view.strides[axis - missing] % 4):
+            raise ValueError(f"{source.name} has shape {source.shape()}, which does not fit the result's")
+        result.steps[axis] = 0 if size == 1 else source.view.strides[axis - missing] // 4
+    return result
+
+
 cdef Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) except -1:
     return (a + b - 1) // b
 

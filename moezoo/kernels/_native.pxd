@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint8_t
 cdef extern from "kernels.h" nogil:
     enum: MZ_PANEL, MZ_GROUP, MZ_STRIP, MZ_MAX_THREADS, MZ_MAX_TAPS
     ctypedef enum mz_format: MZ_FLOAT32, MZ_BFLOAT16, MZ_FLOAT16, MZ_FP8, MZ_INT8, MZ_INT4, MZ_MXFP4
-    ctypedef enum mz_status: MZ_OK, MZ_NO_MEMORY
+    ctypedef enum mz_status: MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT
     ctypedef struct mz_host:
         pass
     ctypedef struct mz_matrix:
@@ -17,10 +17,9 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct mz_linear:
         mz_matrix weight
         size_t tokens, heads, first_row, head_rows, head_step
-        int transposed, exact, precise
+        int transposed, exact, precise, joined
         const float *x
         float *out
-        const void *joined
     ctypedef struct mz_activation:
         float gate_scale, alpha, limit, up_offset
     ctypedef struct mz_experts:
@@ -38,6 +37,15 @@ cdef extern from "kernels.h" nogil:
         const float *x
         const float *weight
         float *out
+    ctypedef struct mz_operand:
+        float *data
+        size_t steps[4]
+    ctypedef enum mz_function: MZ_IDENTITY, MZ_SILU, MZ_SOFTPLUS
+    ctypedef struct mz_combine:
+        size_t sizes[4]
+        mz_function function
+        float low, high
+        mz_operand x, gain, offset, out
     ctypedef struct mz_heads:
         mz_matrix first
         size_t batch_step
@@ -65,7 +73,7 @@ cdef extern from "kernels.h" nogil:
         const float *sinks
         float *out
     ctypedef struct mz_convolution:
-        size_t batch, tokens, channels, taps
+        size_t batch, tokens, channels, taps, slots, end
         const float *x
         const float *weight
         const float *bias
@@ -100,6 +108,7 @@ cdef extern from "kernels.h" nogil:
         mz_status (*linear)(mz_host *, const mz_linear *) noexcept nogil
         mz_status (*experts)(mz_host *, const mz_experts *) noexcept nogil
         mz_status (*rms_norm)(mz_host *, const mz_rms_norm *) noexcept nogil
+        mz_status (*combine)(mz_host *, const mz_combine *) noexcept nogil
         mz_status (*rope)(mz_host *, const mz_rope *) noexcept nogil
         mz_status (*route)(mz_host *, const mz_route *) noexcept nogil
         mz_status (*attention)(mz_host *, const mz_attention *) noexcept nogil

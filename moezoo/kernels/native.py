@@ -57,6 +57,12 @@ class Kernels:
     def __reduce__(self) -> tuple:
         return Kernels, (self.exact,)  # a copy may wake on another CPU
 
+    def recording_ops(self) -> Any:
+        """Ops of their own, which note each call that they make."""
+        ops = extension().Ops(self.isa, self.exact, self.threads)
+        ops.start_recording()
+        return ops
+
     def linear(self, x: Tensor, weight: Handle, index: int = 0, precise: bool = False) -> Tensor:
         return from_numpy(self.ops.linear(_array(x), weight, index, precise))
 

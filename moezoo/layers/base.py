@@ -48,10 +48,10 @@ def use_kernels(module: nn.Module, kernels: Kernels | None) -> None:
         use_kernels(child, kernels)
 
 
-def is_plain(module: nn.Module, kind: type) -> bool:
+def is_plain(module: nn.Module, kind: type, known_hooks: int = 0) -> bool:
     """Whether a fused kernel may stand in for calling the module: nobody has replaced it or hooked into it."""
     return module.__class__ == kind and not (
-        module._forward_hooks
+        len(module._forward_hooks) > known_hooks
         or module._forward_pre_hooks
         or nn.modules.module._global_forward_hooks
         or nn.modules.module._global_forward_pre_hooks

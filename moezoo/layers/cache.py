@@ -31,7 +31,6 @@ class TokenBuffer:
         self.window = window
         self.data: Tensor | None = None  # [batch, head, capacity, width]
         self.first = self.capacity = 0  # `first` is the slot of data[:, :, 0]
-        self._view: tuple[Tensor, np.ndarray] | None = None
 
     def append(self, new: Tensor, past: int, dtype: torch.dtype) -> Tensor:
         """new [batch, token, head, width] -> a view [batch, head, kept + token, width] that ends with it."""
@@ -42,9 +41,7 @@ class TokenBuffer:
     def reserve(self, past: int, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[np.ndarray, int]:
         """Like `append`, but a kernel fills the new slots. Returns the whole buffer and the end of those slots."""
         data, end = self._make_room(past, shape, dtype, "cpu")
-        if self._view is None or self._view[0] is not data:
-            self._view = data, data.numpy(force=True)
-        return self._view[1], end
+        return data.numpy(force=True), end
 
     def _make_room(self, past: int, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> tuple[Any, int]:
         batch, tokens, heads, width = shape
@@ -55,9 +52,6 @@ class TokenBuffer:
         elif end > self.capacity:
             self._move(self.first, past, end + end // 2)
         return self.data, end
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_view": None}  # a copy of the view would not share the copied data
 
     def settle(self, length: int, recording: bool) -> None:
         if self.window is None or self.data is None or recording:
@@ -90,7 +84,7 @@ class TokenBuffer:
         batch, heads, _, width = self.data.shape
         data = _empty((batch, heads, capacity, width), self.data.dtype, self.data.device)
         data[:, :, : end - first] = self.data[:, :, first - self.first : end - self.first]
-        self.data, self.first, self.capacity, self._view = data, first, capacity, None
+        self.data, self.first, self.capacity = data, first, capacity
 
 
 Scan = Callable[..., tuple[Tensor, Tensor]]  # (state or None, *inputs [batch, token, ...]) -> (outputs, new state)
@@ -110,8 +104,12 @@ class RecurrentState:
         if past != self.length:  # an earlier pass was interrupted after this layer
             self._replay(past)
         outputs, state = self.scan(self.state, *inputs)
-        self.state, self.length, self.log = state, past + inputs[0].shape[1], [*self.log, inputs]
+        self.adopt(state, inputs)
         return outputs
+
+    def adopt(self, state: Tensor, inputs: tuple[Tensor, ...]) -> None:
+        """`state` is the scan's result for these inputs."""
+        self.state, self.length, self.log = state, self.length + inputs[0].shape[1], [*self.log, inputs]
 
     def settle(self, length: int, recording: bool) -> None:
         if not recording:

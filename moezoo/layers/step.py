@@ -30,10 +30,6 @@ class Step:
             )
         return self.mask.int().argmax(1)
 
-    @cached_property
-    def rotation_arrays(self) -> tuple | None:
-        return self.rotation and (self.rotation.cos.numpy(), self.rotation.sin.numpy(), self.rotation.interleaved)
-
     def zero_padding(self, x: Tensor) -> Tensor:
         """x [batch, token, channel] with zeros for the padding tokens."""
         return x if self.padding is None or self.mask is None else x * self.mask[:, self.past :, None]

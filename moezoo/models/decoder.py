@@ -11,7 +11,7 @@ from moezoo.layers import Cache, Embedding, Head, Linear, MoE, RMSNorm, Rope
 from moezoo.layers.base import Layer
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.linear import scaled
-from moezoo.layers.lowering import Lowered, lower
+from moezoo.layers.lowering import LoweredBlocks
 from moezoo.layers.step import Step
 
 FEW_TOKENS = 16  # up to here the cost of calling PyTorch matters
@@ -23,7 +23,7 @@ class Block(nn.Module):
     A mixer has `new_cache()` and is called with (x, step, cache). A feed-forward is called with x alone.
     """
 
-    only_connects = True  # `forward` just calls children and adds, so it runs on NumPy arrays too. Not inherited.
+    only_connects = True  # `forward` just calls children, scales and adds, so a tape can record it. Not inherited.
 
     def __init__(
         self, self_attn: Any, mlp: nn.Module, width: int, norm_eps: float, residual_scale: float = 1.0
@@ -78,11 +78,11 @@ class Decoder(Layer):
         rotation = self.rope(positions) if self.rope else None
         return Step(past, mask, rotation, torch.float16 if rounds else torch.float32)
 
-    def lowered_blocks(self) -> list[Lowered] | None:
+    def lowered_blocks(self) -> LoweredBlocks | None:
         """The blocks as functions on arrays, if the kernels may run them now."""
         if self.kernels is None or not self.embed_tokens.weight.is_cpu or torch.is_grad_enabled():
             return None
-        return [lower(block) for block in self.layers]
+        return LoweredBlocks(list(self.layers), self.kernels)
 
     def forward(
         self,
@@ -90,19 +90,20 @@ class Decoder(Layer):
         step: Step,
         cache: Cache | None,
         trace: list[Tensor] | None = None,  # collects each block's input
-        lowered: list[Lowered] | None = None,  # `lowered_blocks()`, if the caller has them from an earlier step
+        lowered: LoweredBlocks | None = None,  # `lowered_blocks()`, if the caller has them from an earlier step
     ) -> Tensor:
         """-> the head's input"""
-        residual: Any = self.enter(scaled(x, self.input_scale))
+        residual = self.enter(scaled(x, self.input_scale))
         brief = x.shape[0] * x.shape[1] <= FEW_TOKENS and trace is None and step.router_logits is None
         lowered = (lowered or self.lowered_blocks()) if brief else None
+        caches = cache.layers if cache else self.new_cache().layers
         if lowered:
-            residual = residual.contiguous().numpy()
-        for index, block in enumerate(lowered or self.layers):
+            return self.norm(self.leave(lowered(residual, step, caches)))
+        for block, layer_cache in zip(self.layers, caches, strict=True):
             if trace is not None:
                 trace.append(residual)
-            residual = block(residual, step, cache.layers[index] if cache else self.layers[index].new_cache())  # type: ignore[operator]
-        return self.norm(self.leave(torch.from_numpy(residual) if lowered else residual))
+            residual = block(residual, step, layer_cache)
+        return self.norm(self.leave(residual))
 
     def enter(self, x: Tensor) -> Tensor:
         """From embeddings to the form of the residual that the blocks pass on."""

@@ -42,6 +42,8 @@ def library_image():
 def literal(value):
     if isinstance(value, dict):
         return "{" + ", ".join(f".{name} = {literal(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "{" + ", ".join(map(literal, value)) + "}"
     return "__builtin_inff()" if value == np.inf else str(int(value) if isinstance(value, bool) else value)
 
 
@@ -126,6 +128,18 @@ class Guest:
         )
         return out
 
+    def combine(self, x, gain, offset, function, low, high):
+        def operand(array, pointer=None):
+            steps = [stride // 4 for stride in np.broadcast_to(array, x.shape).strides]
+            return dict(data=pointer or self.put(array), steps=steps)
+
+        out, pointer = self.output(*x.shape)
+        self.call(
+            "combine", sizes=list(x.shape), function=f"MZ_{function.upper()}", low=low, high=high,
+            x=operand(x), gain=operand(gain), offset=operand(offset), out=operand(out, pointer),
+        )  # fmt: skip
+        return out
+
     def rope(self, x, cos, sin, interleaved):
         out, pointer = self.output(*x.shape)
         sizes = dict(
@@ -170,7 +184,7 @@ class Guest:
     def convolution(self, x, weight, bias):
         channels, _, taps = weight.shape
         out, pointer = self.output(len(x), x.shape[1] - taps + 1, channels)
-        sizes = dict(batch=len(x), tokens=out.shape[1], channels=channels, taps=taps)
+        sizes = dict(batch=len(x), tokens=out.shape[1], channels=channels, taps=taps, slots=x.shape[1], end=x.shape[1])
         self.call("convolution", **sizes, x=self.put(x), weight=self.put(weight), bias=self.put(bias), out=pointer)
         return out
 

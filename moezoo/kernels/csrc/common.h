@@ -6,11 +6,13 @@
 
 INLINE size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 INLINE size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
+/* Before Ice Lake, Intel divides 64-bit numbers four times as slowly. */
+INLINE size_t quotient(size_t a, size_t b) { return (uint64_t)(a | b) >> 32 ? a / b : (uint32_t)a / (uint32_t)b; }
 INLINE size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 INLINE size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }
 
 /* Where the index-th of `parts` nearly equal shares of `total` starts: 13 in two is 6 + 7, not 12 + 1. */
-INLINE size_t share_start(size_t total, size_t parts, size_t index) { return total * index / parts; }
+INLINE size_t share_start(size_t total, size_t parts, size_t index) { return quotient(total * index, parts); }
 
 /* Turns a count from 1 to `most` into a constant, so that CALL(count) keeps its sums in registers. */
 #define COUNT_CASE(n, most, CALL)                                                                                      \

@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     mz_experts call; /* narrowed to one pass */
     token_rows inputs, hidden;
+    size_t *ids;           /* [choices], checked; another thread could change the caller's */
     size_t *cursors;       /* [experts] */
     size_t *choice_tokens; /* [choices] */
     float *choice_weights; /* [choices] */
@@ -28,10 +29,14 @@ typedef struct {
     workspace *spaces;
 } experts_job;
 
-static void sort_choices(experts_job *job) {
+static mz_status sort_choices(experts_job *job) {
     const mz_experts *call = &job->call;
     for (size_t expert = 0; expert < call->experts; expert++) job->cursors[expert] = 0;
-    for (size_t i = 0; i < call->tokens * call->top_k; i++) job->cursors[call->ids[i]]++;
+    for (size_t i = 0; i < call->tokens * call->top_k; i++) {
+        job->ids[i] = (size_t)call->ids[i];
+        if (job->ids[i] >= call->experts) return MZ_BAD_EXPERT;
+        job->cursors[job->ids[i]]++;
+    }
     job->batch_count = 0;
     for (size_t expert = 0, first = 0; expert < call->experts; expert++) {
         const size_t count = job->cursors[expert], parts = ceil_div(count, BLOCK);
@@ -44,10 +49,11 @@ static void sort_choices(experts_job *job) {
     }
     for (size_t token = 0, i = 0; token < call->tokens; token++)
         for (size_t slot = 0; slot < call->top_k; slot++, i++) {
-            const size_t choice = job->cursors[call->ids[i]]++;
+            const size_t choice = job->cursors[job->ids[i]]++;
             job->choice_tokens[choice] = token;
             job->choice_weights[choice] = call->weights[i];
         }
+    return MZ_OK;
 }
 
 INLINE vf activate(mz_activation activation, vf gate, vf up) {
@@ -71,7 +77,8 @@ static void gate_up_task(const void *context, size_t task, int thread) {
     const experts_job *job = context;
     const mz_experts *call = &job->call;
     workspace *space = job->spaces + thread;
-    const size_t strips = ceil_div(call->gate.rows, MZ_STRIP), index = task / strips, row = task % strips * MZ_STRIP;
+    const size_t strips = ceil_div(call->gate.rows, MZ_STRIP), index = quotient(task, strips),
+                 row = (task - index * strips) * MZ_STRIP;
     const batch work = job->batches[index];
     const mz_matrix gate = stack_item(&call->gate, work.expert), up = stack_item(&call->up, work.expert);
     for (size_t t = 0; t < work.count; t++)
@@ -126,8 +133,8 @@ static void down_task(const void *context, size_t task, int thread) {
 static void down_strip_task(const void *context, size_t task, int thread) {
     const experts_job *job = context;
     workspace *space = job->spaces + thread;
-    const size_t strips = ceil_div(job->call.down.rows, MZ_STRIP), index = task / strips,
-                 row = task % strips * MZ_STRIP;
+    const size_t strips = ceil_div(job->call.down.rows, MZ_STRIP), index = quotient(task, strips),
+                 row = (task - index * strips) * MZ_STRIP;
     const batch work = job->batches[index];
     const mz_matrix down = stack_item(&job->call.down, work.expert);
     for (size_t t = 0; t < work.count; t++) space->tokens[t] = token_row(&job->hidden, work.first + t);
@@ -156,6 +163,7 @@ static void carve_experts(experts_job *job, arena *memory, int threads) {
         common_form(form_for(&call->gate, call->exact, tokens), form_for(&call->up, call->exact, tokens));
     job->inputs = carve_tokens(memory, call->gate.cols, form, tokens);
     job->hidden = carve_tokens(memory, call->down.cols, form_for(&call->down, call->exact, tokens), choices);
+    job->ids = carve(memory, choices * sizeof(size_t));
     job->cursors = carve(memory, call->experts * sizeof(size_t));
     job->choice_tokens = carve(memory, choices * sizeof(size_t));
     job->choice_weights = carve(memory, choices * sizeof(float));
@@ -178,7 +186,7 @@ static mz_status experts(mz_host *host, const mz_experts *call) {
         job.call.ids = call->ids + first * call->top_k;
         job.call.weights = call->weights + first * call->top_k;
         job.call.out = call->out + first * width;
-        sort_choices(&job);
+        if (sort_choices(&job) != MZ_OK) return MZ_BAD_EXPERT;
         fill_tokens(host, &job.inputs, call->x + first * width, job.call.tokens);
         host->run(host, gate_up_task, &job, job.batch_count * ceil_div(call->gate.rows, MZ_STRIP));
         if (job.results) {

@@ -2,16 +2,28 @@
 #include <omp.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "kernels.h"
 
 static const double POLL_SECONDS = 0.1;
 
+/* Read before every task, so the cheap clock that moves in ticks. */
+static double now(void) {
+    struct timespec time;
+#ifdef CLOCK_MONOTONIC_COARSE
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+#else
+    clock_gettime(CLOCK_MONOTONIC, &time);
+#endif
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
 /* Only the calling thread asks; the others see its answer. */
 static int should_stop(mz_process_host *host, int thread) {
-    if (thread == 0 && !host->stopped && omp_get_wtime() > host->next_poll) {
+    if (thread == 0 && !host->stopped && now() > host->next_poll) {
         __atomic_store_n(&host->stopped, host->interrupted() != 0, __ATOMIC_RELAXED);
-        host->next_poll = omp_get_wtime() + POLL_SECONDS;
+        host->next_poll = now() + POLL_SECONDS;
     }
     return __atomic_load_n(&host->stopped, __ATOMIC_RELAXED);
 }
@@ -47,12 +59,15 @@ static void run(mz_host *base, mz_task *function, const void *job, size_t tasks)
 
 static void *reserve(mz_host *base, size_t bytes) {
     mz_process_host *host = (mz_process_host *)base;
-    host->memory = malloc(bytes + 63);
+    if (!host->memory || bytes > host->memory_bytes) {
+        free(host->memory);
+        host->memory = malloc(bytes + 63), host->memory_bytes = bytes;
+    }
     return host->memory ? (void *)(((uintptr_t)host->memory + 63) & ~(uintptr_t)63) : NULL;
 }
 
 mz_process_host mz_open_host(int threads, int (*interrupted)(void)) {
-    return (mz_process_host){{threads, run, reserve}, interrupted, omp_get_wtime() + POLL_SECONDS, 0, NULL};
+    return (mz_process_host){{threads, run, reserve}, interrupted, now() + POLL_SECONDS, 0, NULL, 0};
 }
 
 void mz_close_host(mz_process_host *host) { free(host->memory); }

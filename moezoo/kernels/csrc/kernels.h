@@ -1,4 +1,4 @@
-/* The C interface of the kernels. Callers check every argument; nothing here does. */
+/* The C interface of the kernels. Callers check every shape and size; only expert ids are checked here. */
 #ifndef MOEZOO_KERNELS_H
 #define MOEZOO_KERNELS_H
 #include <stddef.h>
@@ -27,19 +27,19 @@ typedef void mz_task(const void *job, size_t task, int thread);
 typedef struct mz_host {
     int threads;
     void (*run)(struct mz_host *, mz_task *, const void *job, size_t tasks);
-    void *(*reserve)(struct mz_host *, size_t bytes); /* once a call; aligned to 64 bytes, or NULL */
+    void *(*reserve)(struct mz_host *, size_t bytes); /* once an op; aligned to 64 bytes, or NULL */
 } mz_host;
 
 /* Head h uses head_rows rows from first_row + h * head_step. An ordinary projection is one head with every row. */
-typedef struct mz_linear {
+typedef struct {
     mz_matrix weight;
     size_t tokens, heads, first_row, head_rows, head_step;
     int transposed; /* swaps the widths of x and out, and adds no bias */
     int exact;      /* 0 lets a kernel round the input to 8 or 16 bits */
     int precise;    /* keeps at least 14 bits of the input even so; for an ordinary projection, not joined */
+    int joined;     /* the next struct in memory is another projection of the same x */
     const float *x; /* [tokens, heads, cols] */
     float *out;     /* [tokens, heads, head_rows] */
-    const struct mz_linear *joined; /* another projection of the same x, or NULL */
 } mz_linear;
 
 /* g = min(gate * gate_scale, limit); u = clamp(up, -limit, limit); result g * sigmoid(alpha * g) * (u + up_offset) */
@@ -64,6 +64,21 @@ typedef struct {
     const float *x, *weight;
     float *out;
 } mz_rms_norm;
+
+/* Steps count floats, and are 0 along a broadcast axis. The last is 0 or 1. */
+typedef struct {
+    float *data;
+    size_t steps[4];
+} mz_operand;
+
+/* out = clamp(function(x), low, high) * gain + offset */
+typedef enum { MZ_IDENTITY, MZ_SILU, MZ_SOFTPLUS } mz_function;
+typedef struct {
+    size_t sizes[4];
+    mz_function function;
+    float low, high;
+    mz_operand x, gain, offset, out;
+} mz_combine;
 
 /* float32 or float16 [batch, heads, rows, cols], with any strides but the last. */
 typedef struct {
@@ -103,7 +118,8 @@ typedef struct {
 
 typedef struct {
     size_t batch, tokens, channels, taps;
-    const float *x;      /* [batch, taps - 1 + tokens, channels] */
+    size_t slots, end;   /* the tokens lie just before `end`, after taps - 1 older ones */
+    const float *x;      /* [batch, slots, channels] */
     const float *weight; /* [channels, taps] */
     const float *bias;   /* [channels], or NULL */
     float *out;          /* [batch, tokens, channels], after SiLU */
@@ -137,12 +153,13 @@ typedef struct {
 } mz_limit;
 
 /* The ops, compiled for one instruction set. */
-typedef enum { MZ_OK, MZ_NO_MEMORY } mz_status;
+typedef enum { MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT } mz_status;
 typedef struct {
     const char *name;
     mz_status (*linear)(mz_host *, const mz_linear *);
     mz_status (*experts)(mz_host *, const mz_experts *);
     mz_status (*rms_norm)(mz_host *, const mz_rms_norm *);
+    mz_status (*combine)(mz_host *, const mz_combine *);
     mz_status (*rope)(mz_host *, const mz_rope *);
     mz_status (*route)(mz_host *, const mz_route *);
     mz_status (*attention)(mz_host *, const mz_attention *);
@@ -163,6 +180,7 @@ typedef struct {
     double next_poll;
     int stopped;
     void *memory;
+    size_t memory_bytes;
 } mz_process_host;
 
 mz_process_host mz_open_host(int threads, int (*interrupted)(void));

@@ -27,11 +27,11 @@ INLINE size_t task_count(const linear_job *job, const mz_linear *call) {
 static void linear_task(const void *context, size_t task, int thread) {
     const linear_job *job = context;
     const mz_linear *call = job->call;
-    for (; call->joined && task >= task_count(job, call); call = call->joined) task -= task_count(job, call);
+    for (; call->joined && task >= task_count(job, call); call++) task -= task_count(job, call);
     const mz_matrix *w = &call->weight;
     workspace *space = job->spaces + thread;
-    const size_t strips = strip_count(call), strip = task % strips, block = task / strips % job->blocks,
-                 head = task / strips / job->blocks;
+    const size_t strips = strip_count(call), pass = quotient(task, strips), strip = task - pass * strips;
+    const size_t head = quotient(pass, job->blocks), block = pass - head * job->blocks;
     const size_t first = share_start(call->tokens, job->blocks, block);
     const size_t count = share_start(call->tokens, job->blocks, block + 1) - first;
     const size_t head_row = call->first_row + head * call->head_step, width = output_width(call);
@@ -52,7 +52,7 @@ static void linear_task(const void *context, size_t task, int thread) {
         const strip_place next = strip + 1 < strips        ? find_strip(w, 0, row + MZ_STRIP)
                                  : block + 1 < job->blocks ? find_strip(w, 0, head_row - skipped)
                                  : call->joined
-                                     ? find_strip(&call->joined->weight, 0, 0)
+                                     ? find_strip(&call[1].weight, 0, 0)
                                      : find_strip(w, 0, head + 1 < call->heads ? head_row + call->head_step : row);
         const size_t extra = job->residuals ? count : 0;
         for (size_t t = 0; t < extra; t++) space->tokens[count + t] = token_row(&job->inputs, count + t);
@@ -69,8 +69,8 @@ static void linear_task(const void *context, size_t task, int thread) {
 static void carve_linear(linear_job *job, arena *memory, int threads) {
     const mz_linear *call = job->call;
     token_form form = form_for(&call->weight, call->exact || call->transposed, call->tokens);
-    for (const mz_linear *part = call->joined; part; part = part->joined)
-        form = common_form(form, form_for(&part->weight, call->exact, call->tokens));
+    for (const mz_linear *part = call; part->joined; part++)
+        form = common_form(form, form_for(&part[1].weight, call->exact, call->tokens));
     job->residuals = call->precise && form == AS_INT8 && call->tokens <= RESIDUAL_LIMIT && !call->weight.bias;
     if (call->precise && !job->residuals) form = AS_FLOAT32;
     job->inputs = carve_tokens(memory, input_width(call), form, call->tokens * call->heads * (1 + job->residuals));
@@ -90,8 +90,8 @@ static void fill_residuals(const token_rows *rows, const float *x, size_t count)
 
 static mz_status linear(mz_host *host, const mz_linear *call) {
     linear_job job = {.call = call, .blocks = ceil_div(call->tokens, BLOCK)};
-    size_t tasks = 0;
-    for (const mz_linear *part = call; part; part = part->joined) tasks += task_count(&job, part);
+    size_t tasks = task_count(&job, call);
+    for (const mz_linear *part = call; part->joined; part++) tasks += task_count(&job, part + 1);
     arena memory = {0};
     carve_linear(&job, &memory, host->threads);
     if (!reserve_counted(host, &memory)) return MZ_NO_MEMORY;

@@ -80,9 +80,11 @@ typedef struct {
    `next` is the strip that this thread will probably read next. */
 static void multiply(const mz_matrix *w, size_t row, token_form form, workspace *space, size_t count, float *out,
                      strip_place next) {
-    if (next.scales) prefetch(next.scales, MZ_STRIP * w->row_scales * scale_bytes(w));
-    if (next.zeros) prefetch(next.zeros, MZ_STRIP * w->row_scales);
-    if (form == AS_INT8) multiply_int(w, row, space->tokens, count, out, next.data);
+    if (form != AS_INT8 || count > STREAM_TOKENS) { /* a streaming tile paces these itself */
+        if (next.scales) prefetch(next.scales, MZ_STRIP * w->row_scales * scale_bytes(w));
+        if (next.zeros) prefetch(next.zeros, MZ_STRIP * w->row_scales);
+    }
+    if (form == AS_INT8) multiply_int(w, row, space->tokens, count, out, next);
 #ifdef HAS_PAIR_DOT
     else if (form == AS_BFLOAT16) multiply_bf16(w, row, space->tokens, count, out, space->slice, next.data);
 #endif

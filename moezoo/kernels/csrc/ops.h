@@ -8,5 +8,5 @@
 #include "route.h"
 #include "rowwise.h"
 
-const mz_isa ISA_SYMBOL = {ISA_NAME,  linear,      experts, rms_norm, rope, route,
-                           attention, convolution, mamba,   delta,    limit};
+const mz_isa ISA_SYMBOL = {ISA_NAME, linear,    experts,     rms_norm, combine, rope,
+                           route,    attention, convolution, mamba,    delta,   limit};

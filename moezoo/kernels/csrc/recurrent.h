@@ -16,7 +16,8 @@ static void convolution_task(const void *context, size_t task, int thread) {
     for (size_t c = 0; c < width; c++)
         for (size_t tap = 0; tap < call.taps; tap++) weights[tap][c] = call.weight[(start + c) * call.taps + tap];
     for (size_t t = 0; t < call.tokens; t++) {
-        const float *x = call.x + (sequence * (call.tokens + call.taps - 1) + t) * call.channels + start;
+        const float *x =
+            call.x + (sequence * call.slots + call.end - (call.tokens + call.taps - 1) + t) * call.channels + start;
         for (size_t c = 0; c < width; c += LANES) {
             vf sum = call.bias ? vf_load_upto(call.bias + start + c, width - c) : vf_set(0);
             for (size_t tap = 0; tap < call.taps; tap++)

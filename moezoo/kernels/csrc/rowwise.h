@@ -1,4 +1,4 @@
-/* Ops that treat each token alone: RMS norm and RoPE. */
+/* Ops that treat each token alone: RMS norm, elementwise arithmetic and RoPE. */
 #pragma once
 #include "formats.h"
 
@@ -21,6 +21,47 @@ static void rms_norm_task(const void *context, size_t row, int thread) {
 
 static mz_status rms_norm(mz_host *host, const mz_rms_norm *call) {
     run_light(host, rms_norm_task, call, call->rows, call->rows * call->width);
+    return MZ_OK;
+}
+
+/* log(1 + u) is twice the inverse tanh of s = u / (2 + u), whose series is short for u up to 1. */
+INLINE vf vf_softplus(vf x) {
+    const vf u = vf_exp((vf)((vu)x | 0x80000000)), s = u / (2 + u);
+    vf series = vf_set(0);
+    UNROLLED (int power = 13; power > 0; power -= 2) series = vf_fma(series, s * s, vf_set(2.f / power));
+    return vf_fma(series, s, vf_max(vf_set(0), x));
+}
+
+INLINE float *operand_row(const mz_operand *operand, size_t i, size_t j, size_t k) {
+    return operand->data + i * operand->steps[0] + j * operand->steps[1] + k * operand->steps[2];
+}
+
+INLINE vf load_operand(const mz_operand *operand, const float *row, size_t col, size_t left) {
+    return operand->steps[3] ? vf_load_upto(row + col, left) : vf_set(*row);
+}
+
+static void combine_row(const mz_combine *call, size_t i, size_t j, size_t k) {
+    const float *x = operand_row(&call->x, i, j, k), *gain = operand_row(&call->gain, i, j, k),
+                *offset = operand_row(&call->offset, i, j, k);
+    float *out = operand_row(&call->out, i, j, k);
+    for (size_t col = 0; col < call->sizes[3]; col += LANES) {
+        const size_t left = call->sizes[3] - col;
+        vf values = load_operand(&call->x, x, col, left);
+        if (call->function == MZ_SILU) values *= vf_sigmoid(values);
+        if (call->function == MZ_SOFTPLUS) values = vf_softplus(values);
+        values = vf_min(vf_set(call->high), vf_max(vf_set(call->low), values));
+        values =
+            vf_fma(values, load_operand(&call->gain, gain, col, left), load_operand(&call->offset, offset, col, left));
+        vf_store_upto(out + col, values, left);
+    }
+}
+
+/* Only decode calls this, on a few tokens, so one thread does it all. */
+static mz_status combine(mz_host *host, const mz_combine *call) {
+    (void)host;
+    for (size_t i = 0; i < call->sizes[0]; i++)
+        for (size_t j = 0; j < call->sizes[1]; j++)
+            for (size_t k = 0; k < call->sizes[2]; k++) combine_row(call, i, j, k);
     return MZ_OK;
 }
 
