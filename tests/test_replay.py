@@ -83,7 +83,7 @@ def test_a_replay_checks_its_room_and_its_expert_ids():
     ops.store(x, None, cache := torch.zeros(1, 1, 3, 8).numpy(), 1)
     ops.experts(x[0, 0], ids, x[0, 0, :, :1], *[handle(Weight.of(torch.randn(2, 8, 8)))] * 3, (1, 1, 7, 0))
     recording = ops.take_recording()
-    recording.replay(2)
+    recording.play(0), recording.play(2)
     assert cache[0, 0, :, 0].tolist() == [1, 0, 1]
     for slots, ids[0, 0], message in [
         (3, 1, "room for 0 to 2"),
@@ -92,4 +92,4 @@ def test_a_replay_checks_its_room_and_its_expert_ids():
         (0, -1, "expert id"),
     ]:
         with pytest.raises(ValueError, match=message):
-            recording.replay(slots)
+            recording.play(slots)

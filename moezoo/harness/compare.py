@@ -158,7 +158,9 @@ class BlockChecker:
         if getattr(module, "kernels", None) is None or self.device.type != "cpu":
             return module(*inputs)
         tape = Tape(module.kernels, next((x for x in inputs if isinstance(x, Step)), Step()))
-        return torch.from_numpy(lower(module, tape)(*(x.numpy() if isinstance(x, Tensor) else x for x in inputs)))
+        out = lower(module, tape)(*(x.numpy() if isinstance(x, Tensor) else x for x in inputs))
+        tape.flush()
+        return torch.from_numpy(out)
 
 
 def _parts(block: nn.Module, names: tuple[str, ...]) -> list[tuple[str, nn.Module]]:

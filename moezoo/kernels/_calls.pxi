@@ -1,4 +1,4 @@
-# Making checked calls: one, or a recorded run of them again.
+# Making checked calls: one at a time, or a recorded run of them.
 
 ctypedef mz_status (*any_op)(mz_host *, const void *) noexcept nogil
 
@@ -35,7 +35,7 @@ cdef close_host(mz_process_host *host, mz_status status):
 @cython.final
 @cython.auto_pickle(False)
 cdef class Recording:
-    """Calls that were made, to make again on the same memory. It keeps that memory alive."""
+    """Calls to make any number of times, on the same memory. It keeps that memory alive."""
 
     cdef bytearray calls
     cdef list held
@@ -67,25 +67,26 @@ cdef class Recording:
         self.cache_ends.append((self.offset_of(call, size, end), end[0]))
         self.room = min(self.room, capacity - <Py_ssize_t>end[0])
 
-    def replay(self, Py_ssize_t slots):
+    def play(self, Py_ssize_t slots):
         """With every cache `slots` longer than it was in the recording."""
         if not 0 <= slots <= self.room:
             raise ValueError(f"the caches have room for 0 to {self.room} more slots, not {slots}")
-        cdef char *place = self.calls
-        cdef char *stop = place + len(self.calls)
+        cdef char *start = self.calls
+        cdef char *place = start
+        cdef char *stop = start + len(self.calls)
         cdef Header *header
         cdef mz_status status = MZ_OK
         cdef Py_ssize_t offset, end, old, new
         for offset, end in self.cache_ends:
-            (<size_t *>(place + offset))[0] = end + slots
-        for state in self.states:
-            old, new, spare = state
-            (<size_t *>(place + old))[0] = state[2] = (<size_t *>(place + new))[0]
-            (<size_t *>(place + new))[0] = spare
+            (<size_t *>(start + offset))[0] = end + slots
         cdef mz_process_host host = open_host(self.threads())
         with nogil:
             while place < stop and status == MZ_OK and not host.stopped:
                 header = <Header *>place
                 status = header.op(&host.base, header + 1)
                 place += sizeof(Header) + header.size
+        for state in self.states:
+            old, new, spare = state
+            (<size_t *>(start + old))[0] = state[2] = (<size_t *>(start + new))[0]
+            (<size_t *>(start + new))[0] = spare
         close_host(&host, status)

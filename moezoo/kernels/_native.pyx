@@ -46,6 +46,7 @@ cdef class Ops:
         self.isa, self.exact, self.threads = mz_usable_isa(names.index(isa)), exact, threads
 
     def start_recording(self):
+        """From now on a call is only noted: its result is not filled in until the recording is played."""
         self.recording = Recording(self.threads)
 
     def take_recording(self):
@@ -57,14 +58,15 @@ cdef class Ops:
 
     cdef run(self, any_op op, const void *call, size_t size, Array out, tuple used):
         """`used` has every other object that the call points into."""
-        cdef mz_process_host host = open_host(self.threads())
+        cdef mz_process_host host
         cdef mz_status status
-        if out.view.len:
+        if out.view.len and self.recording is not None:
+            self.recording.add(op, call, size, (out, used))
+        elif out.view.len:
+            host = open_host(self.threads())
             with nogil:
                 status = op(&host.base, call)
             close_host(&host, status)
-            if self.recording is not None:
-                self.recording.add(op, call, size, (out, used))
         return <object>out.view.obj
 
     def linear(self, x, Matrix weight not None, Py_ssize_t index=0, bint precise=False):
@@ -117,7 +119,7 @@ cdef class Ops:
         given.expect(inputs.shape()[:-1] + (call.top_k,))
         cdef Array shares = array(weights, "weights", FLOAT32).expect(given.shape())
         call.ids = <int64_t *>given.view.buf
-        for i in range(call.tokens * call.top_k):  # the op checks too, but cannot say which
+        for i in range(call.tokens * call.top_k if self.recording is None else 0):  # the op checks too, but names none
             if not 0 <= call.ids[i] < gate.count:
                 raise ValueError(f"expert id {call.ids[i]} is outside 0 to {gate.count - 1}")
         cdef Array out = output(inputs.shape())
@@ -261,7 +263,7 @@ cdef class Ops:
     def mamba(self, state, x, log_decay, B, C, spare=None):
         """The shapes are those of `layers.mamba.mamba_scan`. Returns the outputs and a new state.
 
-        With `spare`, each replay starts from the state of the pass before, and writes to whichever of the two is free."""
+        With `spare`, each later play of a recording starts from the last one's state, and writes to the other array."""
         cdef Array inputs = array(x, "x", FLOAT32), writes = array(B, "B", FLOAT32)
         b, t, g, h, p = [inputs.size(axis) for axis in range(5)]
         n = writes.size(3)

@@ -58,7 +58,7 @@ class Kernels:
         return Kernels, (self.exact,)  # a copy may wake on another CPU
 
     def recording_ops(self) -> Any:
-        """Ops of their own, which note each call that they make."""
+        """Ops of their own, which only note each call, to be played later."""
         ops = extension().Ops(self.isa, self.exact, self.threads)
         ops.start_recording()
         return ops

@@ -65,8 +65,10 @@ class Tape:
         return out
 
     def flush(self) -> None:
+        """Makes the calls that are pending. Until then their results hold nothing."""
         if recording := self.ops.take_recording():
-            self.entries.append(recording.replay)
+            recording.play(0)
+            self.entries.append(recording.play)
             self.room = min(self.room, recording.room)
 
     def can_replay(self, step: Step) -> bool:
