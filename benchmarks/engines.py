@@ -17,21 +17,22 @@ from common import GRANITE, alternate, print_machine, spread
 import moezoo
 from moezoo.harness.speed import Limits, bytes_per_token, random_prompt, seconds, time_generate
 
-PROMPT, NEW, VOCABULARY = 512, 64, 49152
+PROMPT, NEW = 512, 64
 PEER_FORMATS = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_K_M"}
 Run = Callable[[], dict[str, float]]  # {"prefill": tokens a second, "decode": the same}
 
 
 def through_generate(model: Any, context: int) -> Run:
     """Serves moezoo and transformers alike. With a context, only decode is timed."""
-    time_generate(model, random_prompt(VOCABULARY, 8), 2)
+    vocabulary = model.config.vocab_size
+    time_generate(model, random_prompt(vocabulary, 8), 2)
     if context:
-        prompt = random_prompt(VOCABULARY, context + 1)
+        prompt = random_prompt(vocabulary, context + 1)
         cache = model(prompt[:, :-1], logits_to_keep=1).cache
         return lambda: dict(decode=time_generate(model, prompt, NEW + 1, cache=copy.deepcopy(cache)).decode_speed)
     return lambda: dict(
-        prefill=time_generate(model, random_prompt(VOCABULARY, PROMPT), 1).prefill_speed,
-        decode=time_generate(model, random_prompt(VOCABULARY, 1), NEW + 1).decode_speed,
+        prefill=time_generate(model, random_prompt(vocabulary, PROMPT), 1).prefill_speed,
+        decode=time_generate(model, random_prompt(vocabulary, 1), NEW + 1).decode_speed,
     )
 
 
@@ -41,7 +42,7 @@ def llama_cpp(path: Path, context: int, flash_attention: bool) -> Run:
 
     threads = dict(n_threads=torch.get_num_threads(), n_threads_batch=torch.get_num_threads())
     llama = Llama(str(path), n_ctx=max(context + NEW, PROMPT), flash_attn=flash_attention, verbose=False, **threads)
-    ids = random_prompt(VOCABULARY, max(context, PROMPT))[0].tolist()
+    ids = random_prompt(llama.n_vocab(), max(context, PROMPT))[0].tolist()
     llama.eval(ids[: context or 64])
 
     def speed(batches: list[list[int]]) -> float:
@@ -71,7 +72,6 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=PEER_FORMATS, default=list(PEER_FORMATS))
     parser.add_argument("--gguf", type=Path, help="a folder with BF16.gguf, Q8_0.gguf and Q4_K_M.gguf")
     parser.add_argument("--llama-bench", action="append", default=[], help="a binary and its flags; may be repeated")
-    parser.add_argument("--no-flash-attention", action="store_true", help="for llama.cpp")
     parser.add_argument("--no-transformers", action="store_true", help="it otherwise runs beside int8")
     parser.add_argument("--context", type=int, default=0, help="time only decode, after this many tokens")
     parser.add_argument("--repeats", type=int, default=3)
@@ -89,7 +89,8 @@ def main() -> None:
             runs[f"transformers {dtype}"] = through_generate(stock, options.context)
         if options.gguf:
             path = options.gguf / f"{PEER_FORMATS[format]}.gguf"
-            runs["llama.cpp"] = llama_cpp(path, options.context, not options.no_flash_attention)
+            runs["llama.cpp"] = llama_cpp(path, options.context, flash_attention=False)
+            runs["llama.cpp, flash"] = llama_cpp(path, options.context, flash_attention=True)
             for command in options.llama_bench:
                 runs[" ".join(["llama-bench", *shlex.split(command)[1:]])] = llama_bench(command, path, options.context)
         results = alternate(runs | dict(bandwidth=Limits(ours.model.kernels).memory_bandwidth), options.repeats)

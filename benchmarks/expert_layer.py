@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import time
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -105,6 +106,7 @@ def measure(name: str, format: str, repeats: int) -> None:
         if (peer(x[:2], ids[:2], weights[:2]) - expected).norm() > 0.05 * expected.norm():
             raise SystemExit("kt-kernel computes something else, so its time would mean nothing")
         runs["kt"] = partial(seconds, partial(peer, x, ids, weights))
+        runs["rest"] = partial(time.sleep, 0.3)  # its workers spin for a while after a call
     times = alternate(runs, repeats)
     ours, peak = median(times["ours"]), median(times["peak"])
     share = 6 * width * inner * chosen * TOKENS / ours / peak
@@ -114,7 +116,7 @@ def measure(name: str, format: str, repeats: int) -> None:
     # Each call takes the experts that were used longest ago, so none is in cache.
     turns = torch.arange(count).view(-1, 1, chosen)
     sweep = partial(seconds, lambda: [experts(x[:1], turn, weights[:1]) for turn in turns])
-    times = alternate(dict(ours=sweep, bandwidth=limits.memory_bandwidth), repeats)
+    times = alternate(dict(ours=sweep, bandwidth=limits.memory_bandwidth), 2 * repeats)
     rate, bandwidth = (
         sum(t.nbytes for t in experts.state_dict().values()) / median(times["ours"]),
         median(times["bandwidth"]),
@@ -125,7 +127,7 @@ def measure(name: str, format: str, repeats: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", help="only these")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     print_machine()
     for name, (*_, formats) in LAYERS.items():

@@ -1,4 +1,4 @@
-"""Families with no trained weights at hand, at published shapes in int8: against transformers, and with drafts."""
+"""Families with no trained weights at hand, at published shapes in int8: against peers, and with drafts."""
 
 import argparse
 import tempfile
@@ -9,31 +9,30 @@ from typing import Any
 
 import transformers
 from common import alternate, print_machine, random_checkpoint, spread
+from engines import llama_cpp, through_generate
 
 import moezoo
-from moezoo.harness.speed import random_prompt, seconds, time_generate
+from moezoo.harness.speed import random_prompt, seconds
 
 MODELS = {"Falcon-H1-0.5B": {}, "GLM-4.7-Flash": dict(num_hidden_layers=4, draft=True)}
 DRAFTS = 3
 
 
-def against_transformers(ours: Any, folder: Path, repeats: int) -> None:
+def against_peers(ours: Any, folder: Path, repeats: int) -> None:
+    """One peer at a time, since together they need more than 24 GiB."""
     load = transformers.AutoModelForCausalLM.from_pretrained
-    models = {"moezoo int8": ours} | {
-        f"transformers {dtype}": load(folder, dtype=dtype) for dtype in ("bfloat16", "float32")
+    peers = {
+        f"transformers {dtype}": lambda dtype=dtype: through_generate(load(folder, dtype=dtype), 0)
+        for dtype in ("bfloat16", "float32")
     }
-    for work, length, new in (("decode", 1, 17), ("prefill", 512, 1)):
-        runs = {
-            name: partial(time_generate, model, random_prompt(30000, length), new) for name, model in models.items()
-        }
-        speeds = {
-            name: [getattr(c, f"{work}_speed") for c in clocks] for name, clocks in alternate(runs, repeats).items()
-        }
-        for name, values in speeds.items():
-            print(
-                f"  {work:8}{name:22}{spread(values):26} ours {median(speeds['moezoo int8']) / median(values):.2f} x",
-                flush=True,
-            )
+    if (gguf := folder / "Q8_0.gguf").exists():
+        peers["llama.cpp"] = partial(llama_cpp, gguf, 0, True)
+    for name, peer in peers.items():
+        results = alternate(dict(ours=through_generate(ours, 0), peer=peer()), repeats)
+        for work in ("prefill", "decode"):
+            mine, theirs = ([run[work] for run in rounds] for rounds in results.values())
+            ratio = median(mine) / median(theirs)
+            print(f"  {work:8}ours {spread(mine):24}{name:22}{spread(theirs):24}{ratio:.2f} x", flush=True)
 
 
 def cost_of_drafting(model: Any) -> None:
@@ -41,8 +40,10 @@ def cost_of_drafting(model: Any) -> None:
     ids = random_prompt(30000, DRAFTS + 1, seed=1)
     x = model.get_input_embeddings()(ids[:, :1])
 
+    replayed = {count: model.model.lowered_blocks() for count in (1, DRAFTS + 1)}  # as in `generate`
+
     def check(count: int) -> None:
-        model(ids[:, :count], cache=cache)
+        model(ids[:, :count], cache=cache, _lowered=replayed[count])
         cache.crop(-count)
 
     work = dict(decode=partial(check, 1), check=partial(check, DRAFTS + 1), head=partial(model.lm_head, x))
@@ -68,15 +69,17 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--no-transformers", action="store_true", help="only the cost of drafting")
+    parser.add_argument("--no-peers", action="store_true", help="only the cost of drafting")
+    parser.add_argument("--keep", type=Path, help="keep the checkpoints here; llama.cpp runs any Q8_0.gguf put in one")
     options = parser.parse_args()
     print_machine()
     for name in options.models:
         print(name, MODELS[name])
         with tempfile.TemporaryDirectory() as scratch:
-            folder = random_checkpoint(Path(scratch), name, **MODELS[name])
+            if not (folder := Path(options.keep or scratch, name)).exists():
+                random_checkpoint(folder, name, **MODELS[name])
             ours = moezoo.from_pretrained(folder, quantize="int8", mtp="draft" in MODELS[name])
             if ours.mtp:
                 cost_of_drafting(ours)
-            if not options.no_transformers:
-                against_transformers(ours, folder, options.repeats)
+            if not options.no_peers:
+                against_peers(ours, folder, options.repeats)

@@ -26,10 +26,13 @@ def stock_sample(warpers: list, scores: torch.Tensor) -> torch.Tensor:
 
 print_machine()
 model = moezoo.from_pretrained(sys.argv[1] if sys.argv[1:] else GRANITE, quantize="int8")
-step = 1 / median(time_generate(model, random_prompt(49000, 1), 33).decode_speed for _ in range(3))
+decode = partial(time_generate, model, random_prompt(49000, 1))
+step = 1 / median(decode(65).decode_speed for _ in range(3))
 print(f"a step takes {1e3 * step:.1f} ms")
 for name, warpers in SETTINGS.items():
-    sampler, rows = Sampler(warpers, sample=True, keep_scores=False), 3 * torch.randn(200, 1, 200_000)
-    ours = mean(seconds(partial(sampler, None, row)) for row in rows)
-    stock = median(seconds(partial(stock_sample, warpers, row)) for row in rows[:9])
+    sampler, times = Sampler(warpers, sample=True, keep_scores=False), []
+    for row in (rows := 3 * torch.randn(61, 1, 200_000)):
+        decode(1)  # as in real use, a step has just emptied the CPU's caches, and the scores are fresh
+        times.append(seconds(partial(sampler, None, row.clone())))
+    ours, stock = mean(times[1:]), median(seconds(partial(stock_sample, warpers, row)) for row in rows[:9])
     print(f"{name:38}{1e3 * ours:.2f} ms, {ours / step:.1%} of a step; transformers {1e3 * stock:.1f} ms")

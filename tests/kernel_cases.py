@@ -104,7 +104,7 @@ def precise_cases(ops, handle, format):
 def head_cases(ops, handle, format, exact):
     rng = np.random.default_rng(2)
     for variant, (tokens, heads, step, start, stop, cols) in enumerate(
-        [(1, 3, 44, 0, 24, 40), (13, 3, 44, 24, 44, 70), (2, 2, 192, 32, 192, 33)]
+        [(1, 3, 44, 0, 24, 40), (13, 3, 44, 24, 44, 70), (2, 2, 320, 32, 320, 33)]
     ):
         weight, values = random_matrix(rng, format, heads * step, cols, variant)
         parts = values.reshape(heads, step, cols)[:, start:stop]
@@ -317,7 +317,7 @@ def recurrent_cases(ops, handle):
 
 
 def format_cases(ops, handle, format, exact):
-    sizes = itertools.cycle([(33, 70), (1, 1), (32, 128), (17, 31), (70, 161), (31, 32), (16, 290)])
+    sizes = itertools.cycle([(33, 70), (1, 1), (32, 128), (17, 31), (70, 161), (31, 32), (16, 546)])
     yield from linear_cases(
         ops, handle, format, exact, [(tokens, *next(sizes)) for tokens in [*TILE_EDGES, 35, 40, 41, 193]]
     )

@@ -103,6 +103,11 @@ def test_packing_keeps_every_value(format):
             (weight.unpack().take_columns(span).pack().dequantize(), values[:, span]),
         ]:
             np.testing.assert_allclose(ours, expected, rtol=2e-7)
+        if format != "fp8":
+            view, place = weight.around_columns(span := slice(span.start, min(cols, span.start + 32)))
+            np.testing.assert_allclose(
+                view.unpack().take_columns(place).pack().dequantize(), values[:, span], rtol=2e-7
+            )
 
 
 @pytest.mark.parametrize(("format", "steps", "bits"), [("int8", 254, 8.5), ("int4", 14, 4.75)])

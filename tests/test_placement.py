@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import quantized
 import torch
 from helpers import ROOT, assert_close, in_pieces, load, prompt, python
 from quantized import quantized_pair
@@ -14,7 +15,9 @@ from quantized import quantized_pair
 import moezoo
 from moezoo.generation import numa
 from moezoo.loaders.convert import convert
+from moezoo.loaders.files import Shard
 from moezoo.loaders.load import Storage
+from moezoo.loaders.plan import Checkpoint
 
 LOOPBACK = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 FAILING_RANK = """
@@ -41,7 +44,8 @@ def every_format(checkpoint, tmp_path_factory):
         for source in ("fp8-128", "fp8-channel", "gptq-v2", "gptq-ordered")
     ]
     convert(jobs[-1][0], converted := scratch("converted"), Storage())
-    return [*jobs, (converted, {}), (checkpoint("granitemoe"), dict(dtype="float16"))]
+    convert(glm, int4 := scratch("int4"), Storage("int4"))
+    return [*jobs, (converted, {}), (int4, {}), (checkpoint("granitemoe"), dict(dtype="float16"))]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +92,19 @@ def test_tensors_go_to_the_device_and_the_cpus_experts_stay(checkpoint):
 def test_bad_placements_are_refused(checkpoint, value, message):
     with pytest.raises(ValueError, match=f"gpu_experts.*{message}"):
         load(checkpoint("glm4_moe"), gpu_experts=value)
+
+
+@pytest.mark.parametrize("source", quantized.SOURCES)
+def test_a_rank_reads_only_its_rows(checkpoint, tmp_path, monkeypatch, source):
+    folder = quantized_pair(source, checkpoint("glm4_moe", moe_intermediate_size=512), tmp_path)[0]
+    item = next(item for item in Checkpoint(folder).plan()[1] if item.name.endswith(".experts.up_proj.weight"))
+    sizes, read_into = [], Shard.read_into
+    monkeypatch.setattr(
+        Shard, "read_into", lambda s, buffer, at: sizes.append(buffer.nbytes) or read_into(s, buffer, at)
+    )
+    whole, whole_bytes = item.read_matrix(3).values(), sum(sizes)
+    assert torch.equal(item.read_matrix(3, torch.arange(160, 320)).values(), whole[160:320])
+    assert sum(sizes) - whole_bytes < 0.6 * whole_bytes or source.startswith(("gptq", "awq"))  # stored transposed
 
 
 def free_port():

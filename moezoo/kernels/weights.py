@@ -99,8 +99,8 @@ class Codes:
             return Weight("fp8", (rows, cols), self.codes.contiguous(), scales, block=(self.block[0], width))
         codes = _pad_to(_pad_to(self.codes, 0, STRIP), 1, GROUP)
         if self.format != "int8":  # a byte holds inputs i and i + 4, so one shift gives the next quad
-            low, high = rearrange(codes, "out (line half input) -> half out line input", half=2, input=4)
-            codes = (low | high << 4).flatten(1)
+            eights = codes.contiguous().view(torch.int64)
+            codes = (eights | eights >> 28).int()
         quads = codes.contiguous().view(torch.int32)  # moved four bytes at a time
         data, scales = _into_panels(quads).view(torch.uint8), _into_panels(self.scales)
         zeros = None if self.zeros is None else _into_panels(self.zeros)
@@ -151,6 +151,22 @@ class Weight:
     def __getitem__(self, index: int) -> "Weight":
         return self.map(lambda part: part[index], self.shape[1:])
 
+    def around_columns(self, span: slice) -> tuple["Weight", slice]:
+        """A view of one packed matrix's whole scale groups around these stored columns, and their place in it."""
+        assert self.scales is not None
+        width, per_line = self.block[1], 4 if self.format == "int8" else 8
+        start, stop = span.start - span.start % width, min(_round_up(span.stop, width), self.shape[1])
+        groups, lines = slice(start // width, ceil(stop / width)), slice(start // per_line, ceil(stop / per_line))
+        zeros = None if self.zeros is None else self.zeros[:, groups]
+        view = replace(
+            self,
+            shape=(self.shape[0], stop - start),
+            data=self.data[:, lines],
+            scales=self.scales[:, groups],
+            zeros=zeros,
+        )
+        return view, slice(span.start - start, span.stop - start)
+
     def dequantize(self) -> Tensor:
         """float32, in the logical shape."""
         if self.format in FLOAT_FORMATS:
@@ -175,10 +191,10 @@ class Weight:
         if self.format == "fp8":
             return Codes("fp8", self.data[rows], self.scales[rows // self.block[0]], (1, self.block[1]))
         index = (rows // PANEL, slice(None), rows % PANEL)
-        codes = self.data.view(torch.int32)[index].contiguous().view(torch.uint8)
+        quads = self.data.view(torch.int32)[index].contiguous()
         if self.format != "int8":
-            halves = torch.stack([codes & 15, codes >> 4])
-            codes = rearrange(halves, "half out (line input) -> out (line half input)", input=4)
+            quads = (quads & 0x0F0F0F0F).long() | (quads >> 4 & 0x0F0F0F0F).long() << 32
+        codes = quads.view(torch.uint8)
         zeros = None if self.zeros is None else self.zeros[index]
         return Codes(self.format, codes[:, : self.shape[1]], self.scales[index], self.block, zeros, self.order)
 

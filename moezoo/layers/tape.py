@@ -37,7 +37,7 @@ class Tape:
     def append(
         self, buffer: TokenBuffer, x: Array, dtype: torch.dtype, rotation: tuple | None = None
     ) -> tuple[Array, int]:
-        """`buffer.append`, after RoPE. Returns the whole buffer and its length. The tape is good until it is full or moves."""
+        """`buffer.append`, after RoPE. Returns the whole buffer and its length. Replays end when it fills or moves."""
         slots, end = buffer.reserve(self.past, x.shape, dtype)
         self.ops.store(x, rotation, slots, end)
         self.buffers.append((buffer, buffer.data))

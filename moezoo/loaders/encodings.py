@@ -10,7 +10,6 @@ from math import ceil
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from moezoo.errors import CheckpointError
@@ -28,7 +27,8 @@ Shape = tuple[int, ...]
 class Encoded:
     format: str
     entries: list[Entry]
-    read: Callable[[int | None], Tensor | Codes]  # one matrix [out, in]; the argument picks it from a stack
+    read: Callable[[int | None, slice], Tensor | Codes]  # (index in a stack, span of rows) -> [out, in]
+    row_step: int = 1  # a span starts at a multiple of this
 
 
 class Encodings:
@@ -59,7 +59,9 @@ class Encodings:
         if plain:
             plain.expect((*shape[:-2], shape[-1], shape[-2]) if transposed else shape, dtypes=FLOATS)
             format = "float32" if plain.dtype == torch.float64 else dtype_name(plain.dtype)
-            return Encoded(format, [plain], lambda i: plain[i].read().mT if transposed else plain[i].read())
+            return Encoded(
+                format, [plain], lambda i, span: plain[i].read().mT[span] if transposed else plain[i][span].read()
+            )
         for joint in "_.":
             if blocks := self.entries.get(f"{name}{joint}blocks"):
                 return mxfp4(blocks, self.partner(blocks, f"{name}{joint}scales"), shape)
@@ -97,14 +99,15 @@ class Encodings:
             blocks |= {(*stack, *grid): (1, cols) for grid in [(rows,), (rows, 1)]}
         height, width = blocks[scales.expect(*blocks, dtypes=FLOATS).shape]
 
-        def read(index: int | None) -> Codes:
-            values = codes[index].read().view(torch.uint8)
+        def read(index: int | None, span: slice) -> Codes:
+            values = codes[index][span].read().view(torch.uint8)
             if values.max() == 0xFF or values.view(torch.int8).max() == 0x7F:
                 raise CheckpointError(f"{codes.name} holds a value that is not a number; the file is damaged")
             grid = _finite(scales, index).float().view(ceil(rows / height), -1)
-            return Codes("fp8", values, grid, (min(height, rows), min(width, cols)))
+            own = grid[span.start // height : ceil(span.stop / height)]
+            return Codes("fp8", values, own, (min(height, len(values)), min(width, cols)))
 
-        return Encoded("fp8", [codes, scales], read)
+        return Encoded("fp8", [codes, scales], read, height if height < rows else 1)
 
     def group_size(self, scales: Entry, groups: int, cols: int) -> int:
         declared = [size for size in (*self.declared("group_size"), *self.declared("q_group_size")) if _is_size(size)]
@@ -149,13 +152,14 @@ class Encodings:
         if group_ids:
             group_ids.expect((*stack, cols), dtypes=INDICES)
 
-        def read(index: int | None) -> Codes:
-            values = _unpack(codes[index].read(), bits)[:, :cols] if packed else _offset(codes[index].read(), bits)
-            grid, points = _finite(scales, index).view(-1, groups).expand(rows, -1), None
+        def read(index: int | None, span: slice) -> Codes:
+            stored = codes[index][span].read()
+            values = _unpack(stored, bits)[:, :cols] if packed else _offset(stored, bits)
+            grid, points = _finite(scales, index).view(-1, groups).expand(rows, -1)[span], None
             if zeros and zeros.dtype == torch.int32:
-                points = _unpack(zeros[index].read().T, bits)[:, :rows].T
+                points = _unpack(zeros[index].read().T, bits)[:, :rows].T[span]
             elif zeros:
-                points = _offset(zeros[index].read(), bits).view(-1, groups).expand(rows, -1)
+                points = _offset(zeros[index].read(), bits).view(-1, groups).expand(rows, -1)[span]
             return _integers(bits, values, grid, size, points, group_ids[index] if group_ids else None)
 
         return Encoded(f"int{bits}", [entry for entry in (codes, scales, zeros, group_ids, true_shape) if entry], read)
@@ -187,10 +191,10 @@ class Encodings:
             values = _unpack(entry.read(), bits)
             return (values.unflatten(1, (-1, 8))[..., AWQ_PLACES].flatten(1) if awq else values)[:, :rows].T
 
-        def read(index: int | None) -> Codes:
+        def read(index: int | None, span: slice) -> Codes:
             values = along_outputs(codes) if awq else _unpack(codes.read().T, bits)[:, :cols]
             points = along_outputs(zeros) + (variant == "gptq")  # version 1 stores each zero point less one
-            return _integers(bits, values, _finite(scales).T, size, points, group_ids)
+            return _integers(bits, values[span], _finite(scales).T[span], size, points[span], group_ids)
 
         return Encoded(f"int{bits}", [entry for entry in (codes, scales, zeros, group_ids) if entry], read)
 
@@ -200,11 +204,11 @@ def mxfp4(blocks: Entry, scales: Entry, shape: Shape) -> Encoded:
     blocks.expect((*grid, GROUP // 2), dtypes=BYTES)
     scales.expect(grid, dtypes=(torch.uint8, torch.float8_e8m0fnu))
 
-    def read(index: int | None) -> Codes:
-        exponents = scales[index].read().view(torch.uint8)
+    def read(index: int | None, span: slice) -> Codes:
+        exponents = scales[index][span].read().view(torch.uint8)
         if exponents.max() == 0xFF:
             raise CheckpointError(f"{scales.name} holds a scale that is not a number; the file is damaged")
-        return Codes("mxfp4", _unpack(blocks[index].read().flatten(1), 4)[:, : shape[-1]], exponents)
+        return Codes("mxfp4", _unpack(blocks[index][span].read().flatten(1), 4)[:, : shape[-1]], exponents)
 
     return Encoded("mxfp4", [blocks, scales], read)
 
@@ -223,7 +227,10 @@ def _finite(scales: Entry, index: int | None = None) -> Tensor:
 def _unpack(words: Tensor, bits: int) -> Tensor:
     """[rows, words] -> uint8 [rows, codes], counting from the low end of each word."""
     data = words.reshape(-1).view(torch.uint8).view(len(words), -1)
-    return data if bits == 8 else rearrange([data & 15, data >> 4], "half row byte -> row (byte half)")
+    if bits == 8:
+        return data
+    pairs = data.short()
+    return (pairs | pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
 def _offset(signed: Tensor, bits: int) -> Tensor:

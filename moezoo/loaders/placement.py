@@ -48,7 +48,11 @@ class Portion(Item):
         expert = index if self.experts is None or index is None else self.experts[index]
         if self.inner is None or ".down_proj." not in self.name:
             return self.whole.read_matrix(expert, self.channels(expert) if self.inner else None)
-        matrix = self.whole.read_matrix(expert)
+        if self.whole.packed and self.format in ("int8", "int4", "mxfp4") and self.whole.mapping.order is None:
+            weight = self.whole.mapping if expert is None else self.whole.mapping[expert]
+            view, span = weight.around_columns(self.inner)
+            return view.unpack().take_columns(span)
+        matrix = self.whole.read_matrix(expert)  # a row is shorter than a few pages, so its parts cannot be read apart
         if not isinstance(matrix, Codes):
             return matrix[:, self.inner]
         return (

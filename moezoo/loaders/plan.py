@@ -77,15 +77,17 @@ class Item:
         """The matrix, or the index-th of the stack; and of that, all rows or some."""
         if self.packed:
             weight = self.mapping if index is None else self.mapping[index]
-            return _take(weight.data if weight.format in FLOAT_FORMATS else weight.unpack(), rows)
+            if weight.format in FLOAT_FORMATS:
+                return _take(weight.data, rows)
+            return _take(weight.unpack(), rows) if weight.format == "fp8" else weight.unpack(rows)
         piece, index = (self.pieces[index or 0], None) if "{expert}" in self.source.theirs else (self.pieces[0], index)
         if len(self.source.shares) > 1:
             rows = our_rows(self.source, self.shape[-2])[slice(None) if rows is None else rows]
-        if rows is None or piece.format not in FLOAT_FORMATS or self.source.transposed:
-            return _take(piece.read(index), rows)
-        first, last = int(rows.min()), int(rows.max())  # plain rows: only their span is read
-        span = piece.entries[0][index][first : last + 1].read()
-        return span if torch.equal(rows, torch.arange(first, last + 1)) else span[rows - first]
+        if rows is None:
+            return piece.read(index, slice(0, self.shape[-2]))
+        start, stop = int(rows.min()) // piece.row_step * piece.row_step, int(rows.max()) + 1
+        span = piece.read(index, slice(start, stop))
+        return span if torch.equal(rows, torch.arange(start, stop)) else _take(span, rows - start)
 
     def read_floats(self) -> Tensor:
         """A tensor that is no matrix."""
@@ -195,7 +197,7 @@ class Checkpoint:
         if item.is_matrix:
             return self.encodings.find(name, shape, transposed)
         if entry := self.entries.get(name):
-            return Encoded(dtype_name(entry.dtype), [entry.expect(shape, dtypes=FLOATS)], lambda index: entry.read())
+            return Encoded(dtype_name(entry.dtype), [entry.expect(shape, dtypes=FLOATS)], lambda *_: entry.read())
         return None
 
 

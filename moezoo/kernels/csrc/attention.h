@@ -5,7 +5,7 @@
 #pragma once
 #include "matmul_float.h"
 
-enum { QUERY_BLOCK = 96, KEY_BLOCK = SLICE, SCORE_STRIDE = KEY_BLOCK + 16 };
+enum { QUERY_BLOCK = 96, KEY_BLOCK = SLICE / 2, SCORE_STRIDE = KEY_BLOCK + 16 };
 /* With few queries, as in decode, the keys are shared out too. The shares depend on the sizes alone. */
 enum { TASKS_WANTED = 128, LEAST_KEY_SHARE = 2 * KEY_BLOCK };
 
