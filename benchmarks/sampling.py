@@ -30,7 +30,7 @@ decode = partial(time_generate, model, random_prompt(49000, 1))
 step = 1 / median(decode(65).decode_speed for _ in range(3))
 print(f"a step takes {1e3 * step:.1f} ms")
 for name, warpers in SETTINGS.items():
-    sampler, times = Sampler(warpers, sample=True, keep_scores=False), []
+    sampler, times = Sampler(warpers, sample=True, keep_scores=False, kernels=model.model.kernels), []
     for row in (rows := 3 * torch.randn(61, 1, 200_000)):
         decode(1)  # as in real use, a step has just emptied the CPU's caches, and the scores are fresh
         times.append(seconds(partial(sampler, None, row.clone())))

@@ -272,6 +272,15 @@ def combine_cases(ops, handle):
         yield name, ops.combine(x, gain, offset, name, -4, 11), scaled + offset, 1e-6 * (abs(scaled) + abs(offset))
 
 
+def chance_cases(ops, handle):
+    scores = floats(np.random.default_rng(9), 150, scale=3) - 20
+    scores[7] = -np.inf
+    for block, floor in [(1, -21.0), (37, float(scores[3])), (64, -99.0)]:
+        weights = np.exp(1.5 * (scores.astype(float) + 12)) * (scores > floor)
+        sums = np.array([weights[start : start + block].sum() for start in range(0, 150, block)])
+        yield "chances", ops.chances(scores, block, -12.0, 1.5, floor), sums, 1e-5 * sums
+
+
 def mamba_by_token(state, x, log_decay, B, C):
     state, out = state.astype(float), np.zeros(x.shape)
     for b, t, g, h in np.ndindex(log_decay.shape):
@@ -328,7 +337,15 @@ def format_cases(ops, handle, format, exact):
     )
 
 
-OTHER_CASES = [saturation_cases, silu_cases, attention_cases, small_op_cases, combine_cases, recurrent_cases]
+OTHER_CASES = [
+    saturation_cases,
+    silu_cases,
+    attention_cases,
+    small_op_cases,
+    combine_cases,
+    chance_cases,
+    recurrent_cases,
+]
 
 
 def check(cases):

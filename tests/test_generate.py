@@ -9,6 +9,7 @@ import transformers
 from helpers import EXACT_BACKENDS, FAMILIES, assert_close, left_padded, load, prompt, stock
 
 from moezoo.generation.sampling import Sampler
+from moezoo.kernels.native import Kernels
 
 NEW = 12
 
@@ -176,10 +177,12 @@ def test_two_threads_share_a_model(checkpoint, monkeypatch):
         dict(min_p=0.1),
         dict(top_p=0.8, min_p=0.02, temperature=0.8),
         dict(top_k=9000),
+        dict(top_k=40, top_p=0.9, min_p=0.05, temperature=1.5),
     ],
     ids=str,
 )
-def test_sampling_a_large_vocabulary_keeps_transformers_distribution(settings):
+@pytest.mark.parametrize("kernels", [None, Kernels()], ids=["numpy", "native"])
+def test_sampling_a_large_vocabulary_keeps_transformers_distribution(settings, kernels):
     kinds = dict(temperature="Temperature", top_k="TopK", top_p="TopP", min_p="MinP")
     warpers = [
         getattr(transformers, f"{kind}LogitsWarper")(settings[name]) for name, kind in kinds.items() if name in settings
@@ -187,10 +190,19 @@ def test_sampling_a_large_vocabulary_keeps_transformers_distribution(settings):
     scores, draws = 3 * torch.randn(1, 5003), 3000
     scores[0, -1], scores[0, :200] = scores.max() - 0.5, -torch.inf
     expected = transformers.LogitsProcessorList(warpers)(None, scores)[0].softmax(-1) * draws
-    counts = Sampler(warpers, sample=True, keep_scores=False)(None, scores.expand(draws, -1))[0].bincount(
-        minlength=5003
-    )
+    counts = Sampler(warpers, True, False, kernels)(None, scores.expand(draws, -1))[0].bincount(minlength=5003)
     assert not counts[expected == 0].any()
     common = expected > 5  # the others are pooled, for a chi-squared test
     observed, expected = (torch.cat([x[common], x[~common].sum()[None] + 1e-9]) for x in (counts.float(), expected))
     assert ((observed - expected) ** 2 / expected).sum() < len(expected) + 5 * (2 * len(expected)) ** 0.5
+
+
+@pytest.mark.parametrize("warper", [transformers.TopKLogitsWarper(50), transformers.TopPLogitsWarper(0.0)])
+def test_sampling_with_one_allowed_token_or_none(warper):
+    sampler, scores = Sampler([warper], True, False, Kernels()), torch.full((20, 5003), -torch.inf)
+    scores[:, 5002] = -1e30
+    assert sampler(None, scores)[0].tolist() == [5002] * 20
+    for value in (-torch.inf, torch.inf, torch.nan):
+        scores[3, 5002] = value
+        with pytest.raises(ValueError, match="cannot sample"):
+            sampler(None, scores)

@@ -136,6 +136,7 @@ def good_calls():
         "rope": [heads, angles, angles, False],
         "route": [x, x[0], 2, True, True, 1.0, 2, 1],
         "attention": [heads, cache, cache, 1.0, mask, x[0, :2], 3, 5],
+        "chances": [x[0], 3, 1.0, 1.0, 0.0],
         "store": [heads, (angles, angles, True), cache.copy(), 5],
         "combine": [heads, x[0], x, "silu", -1.0, 1.0, heads.copy()],
         "convolution": [cache[0], cases.floats(rng, 8, 1, 4), x[0], (1, 5)],

@@ -125,7 +125,7 @@ class Decoding(GenerationMixin):
             name for name in STEP_OUTPUTS if getattr(config, f"output_{name}", None) or options.get(f"output_{name}")
         ]
         records: dict[str, tuple] = dict.fromkeys(wanted if config.return_dict_in_generate else (), ())
-        sampler = Sampler(logits_processor, config.do_sample, keep_scores="scores" in records)
+        sampler = Sampler(logits_processor, config.do_sample, "scores" in records, self.model.kernels)
         pads_finished = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
         finished = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
         ids, drafts, any_finished, proposed, accepted = input_ids, input_ids[:, :0], False, 0, 0
@@ -138,6 +138,8 @@ class Decoding(GenerationMixin):
                 for kept in range(drafts.shape[1] + 1):  # out has logits for the last token and for each draft
                     logits = out.logits[:, kept].to(ids.device)
                     token, scores = sampler(ids, logits.clone() if "logits" in records else logits)
+                    if self.ranks and config.do_sample:  # unlike CPUs round the chances differently
+                        token = self.ranks.from_first(token.float()).long()
                     if any_finished and pads_finished:
                         token = token.masked_fill(finished, config._pad_token_tensor)
                     ids = torch.cat([ids, token[:, None]], 1)

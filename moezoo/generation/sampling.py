@@ -2,18 +2,26 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, threshold
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-BLOCK = 128  # tokens summarised by one maximum or one sum
+from moezoo.kernels.native import Kernels
+
+BLOCK, TOP_K_GROUP = 512, 64  # tokens summarised by one sum, and by one maximum
 SMALL_VOCABULARY = 4096  # up to here transformers' way is cheap, and a seed then gives the same text in both
-WARPERS = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)  # in transformers' order
+WARPERS: dict[type, tuple[str, Any]] = {  # in transformers' order, with the name of the setting and its neutral value
+    TemperatureLogitsWarper: ("temperature", 1),
+    TopKLogitsWarper: ("top_k", 0),
+    TopPLogitsWarper: ("top_p", 1),
+    MinPLogitsWarper: ("min_p", 0),
+}
 
 
 class Sampler:
-    def __init__(self, processors: Any, sample: bool, keep_scores: bool) -> None:
+    def __init__(self, processors: Any, sample: bool, keep_scores: bool, kernels: Kernels | None = None) -> None:
+        self.chances = kernels.ops.chances if kernels else chances
         self.processors, self.sample, self.keep_scores = list(processors), sample, keep_scores
         self.warpers: dict[type, Any] = {}  # those that end the list
         for kind in reversed(WARPERS if sample else ()):
@@ -21,6 +29,9 @@ class Sampler:
             settings = getattr(last, "min_tokens_to_keep", 1), getattr(last, "filter_value", -torch.inf)
             if type(last) is kind and settings == (1, -torch.inf):
                 self.warpers = {kind: self.processors.pop()} | self.warpers
+        self.temperature, self.top_k, self.top_p, self.min_p = (
+            getattr(self.warpers.get(kind), name, neutral) for kind, (name, neutral) in WARPERS.items()
+        )
 
     def __call__(self, ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor | None]:
         """scores [batch, vocabulary] -> tokens [batch], and the processed scores if they are kept"""
@@ -31,8 +42,9 @@ class Sampler:
         if scores.shape[1] <= SMALL_VOCABULARY:
             scores = self.warp(scores)
             return torch.multinomial(scores.softmax(-1), 1)[:, 0], scores
-        pick = self.among_top_k if TopKLogitsWarper in self.warpers else self.by_rejection
-        tokens = torch.tensor([pick(_in_blocks(row)) for row in scores], device=scores.device)
+        tokens = torch.tensor(
+            [self.pick(row) for row in scores.float().contiguous().numpy(force=True)], device=scores.device
+        )
         return tokens, self.warp(scores) if self.keep_scores else None
 
     def warp(self, scores: Tensor) -> Tensor:
@@ -40,37 +52,37 @@ class Sampler:
             scores = warper(None, scores)
         return scores
 
-    def among_top_k(self, blocks: Tensor) -> int:
-        """The k best tokens lie in the k blocks with the best maxima."""
-        maxima, k = blocks.amax(1), self.warpers[TopKLogitsWarper].top_k
-        _refuse_nan(maxima.max())
-        bound = maxima.topk(k).values[-1] if k <= len(maxima) else -torch.inf
-        chosen = (maxima >= bound).nonzero()[:, 0]
-        scores = blocks[chosen].flatten()
-        places = (scores >= bound).nonzero()[:, 0]
-        block, offset = divmod(int(places[_draw(self.warp(scores[places][None])[0].softmax(-1))]), BLOCK)
-        return int(chosen[block]) * BLOCK + offset
-
-    def by_rejection(self, blocks: Tensor) -> int:
-        """Draws from all tokens, then tests the draw: it is in the nucleus if the likelier tokens sum to under top_p.
+    def pick(self, scores: np.ndarray) -> int:
+        """Draws a token, then tests the draw: it is in the nucleus if the likelier tokens sum to under top_p.
 
         If it is not, neither is any token as unlikely, so the next draw is among the likelier ones.
+        This is in NumPy, whose calls cost less than torch's when a step has just emptied the CPU's caches.
         """
-        if warper := self.warpers.get(TemperatureLogitsWarper):
-            blocks = blocks / warper.temperature
-        weights = (blocks - _refuse_nan(blocks.amax())).exp_()  # the best token has weight 1
-        sums = weights.sum(1)
-        nucleus = sums.sum() * (self.warpers[TopPLogitsWarper].top_p if TopPLogitsWarper in self.warpers else torch.inf)
-        least = self.warpers[MinPLogitsWarper].min_p if MinPLogitsWarper in self.warpers else 0.0
+        if not np.isfinite(best := scores.max()):
+            raise ValueError(f"cannot sample: the best score is {best}, so no token is allowed or the model overflowed")
+        tokens = _top_k(scores, self.top_k) if self.top_k else None
+        sharpness = min(1 / self.temperature, 1e30)  # finite in float32
+        scores, rule, floor = scores if tokens is None else scores[tokens], (best, sharpness), -np.inf
+        sums = self.chances(scores, BLOCK, *rule, floor)
+        nucleus = self.top_p * sums.sum()
         while True:
-            block = _draw(sums)
-            offset = _draw(weights[block])
-            weight = float(weights[block, offset])
-            if weight == 1 or (nucleus == torch.inf and weight >= least):
-                return block * BLOCK + offset
-            sums = threshold(weights, weight, 0.0, inplace=True).sum(1)
-            if sums.sum() < nucleus and weight >= least:
-                return block * BLOCK + offset
+            start = BLOCK * _draw(sums)
+            weights = self.chances(scores[start : start + BLOCK], 1, *rule, floor)  # the best token's is 1
+            place = start + (offset := _draw(weights))
+            floor, likely = scores[place], weights[offset] >= self.min_p
+            if floor == best or (likely and self.top_p == 1):
+                break
+            sums = self.chances(scores, BLOCK, *rule, floor)
+            if likely and sums.sum() < nucleus:
+                break
+        return place if tokens is None else int(tokens[place])
+
+
+def chances(scores: np.ndarray, block: int, best: float, sharpness: float, floor: float) -> np.ndarray:
+    """For each block of scores, the sum of the unnormalised chances of those above `floor`."""
+    with np.errstate(over="ignore"):  # towards a chance of zero
+        weights = np.exp((scores - best) * sharpness) * (scores > floor)
+    return np.add.reduceat(weights, np.arange(0, len(scores), block))
 
 
 def _argmax(scores: Tensor) -> Tensor:
@@ -79,19 +91,15 @@ def _argmax(scores: Tensor) -> Tensor:
     return scores.argmax(-1)
 
 
-def _in_blocks(scores: Tensor) -> Tensor:
-    return (pad(scores, (0, missing), value=-torch.inf) if (missing := -len(scores) % BLOCK) else scores).view(
-        -1, BLOCK
-    )
+def _top_k(scores: np.ndarray, k: int) -> np.ndarray:
+    """The places of the k best, and of any that tie with the last. The k-th best of some groups' maxima bounds them."""
+    maxima = scores[: len(scores) // TOP_K_GROUP * TOP_K_GROUP].reshape(TOP_K_GROUP, -1).max(0)
+    places = np.flatnonzero(scores >= (np.partition(maxima, -k)[-k] if k <= len(maxima) else -np.inf))
+    kept, k = scores[places], min(k, len(places))
+    return places[kept >= np.partition(kept, -k)[-k]]
 
 
-def _draw(weights: Tensor) -> int:
-    return int(torch.multinomial(weights, 1))
-
-
-def _refuse_nan(largest: Tensor) -> Tensor:
-    if not largest.isfinite():
-        raise ValueError(
-            f"cannot sample: the best score is {float(largest)}, so no token is allowed or the model overflowed"
-        )
-    return largest
+def _draw(weights: np.ndarray) -> int:
+    """A place, with a chance in proportion to its weight. The random number is torch's, so its seed decides."""
+    sums = weights.cumsum(dtype=np.float64)
+    return int(sums.searchsorted(torch.rand((), dtype=torch.float64, device="cpu").item() * sums[-1], "right"))

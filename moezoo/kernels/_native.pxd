@@ -97,6 +97,11 @@ cdef extern from "kernels.h" nogil:
         const float *beta
         float *out
         float *new_state
+    ctypedef struct mz_chances:
+        size_t count, block
+        float best, sharpness, floor
+        const float *scores
+        float *out
     ctypedef enum mz_limit_kind: MZ_LIMIT_READ, MZ_LIMIT_FLOAT, MZ_LIMIT_INT8
     ctypedef struct mz_limit:
         mz_limit_kind kind
@@ -115,6 +120,7 @@ cdef extern from "kernels.h" nogil:
         mz_status (*convolution)(mz_host *, const mz_convolution *) noexcept nogil
         mz_status (*mamba)(mz_host *, const mz_mamba *) noexcept nogil
         mz_status (*delta)(mz_host *, const mz_delta *) noexcept nogil
+        mz_status (*chances)(mz_host *, const mz_chances *) noexcept nogil
         mz_status (*limit)(mz_host *, const mz_limit *) noexcept nogil
     const mz_isa *mz_usable_isa(int index)
     ctypedef struct mz_process_host:

@@ -301,6 +301,16 @@ cdef class Ops:
         self.run(<any_op>self.isa.delta, &call, sizeof(call), out, (old, queries, keys, values, decays, rates, new))
         return <object>out.view.obj, <object>new.view.obj if out.view.len else state
 
+    def chances(self, scores, Py_ssize_t block, float best, float sharpness, float floor):
+        """scores [vocabulary] -> [blocks], as in `generation.sampling.chances`."""
+        cdef Array inputs = array(scores, "scores", FLOAT32)
+        cdef Py_ssize_t count = inputs.expect((inputs.size(0),)).size(0)
+        if not 1 <= block <= LONGEST_AXIS:
+            raise ValueError(f"cannot sum blocks of {block} scores")
+        cdef Array out = output((ceil_div(count, block),))
+        cdef mz_chances call = mz_chances(count, block, best, sharpness, floor, inputs.floats(), out.floats())
+        return self.run(<any_op>self.isa.chances, &call, sizeof(call), out, (inputs,))
+
     def read_memory(self, memory):
         """For timing: each thread reads its share of the bytes as one stream."""
         cdef Array source = array(memory, "memory", "B"), out = output((MZ_MAX_THREADS,))

@@ -204,6 +204,12 @@ class Guest:
         sizes = dict(zip(("batch", "tokens", "heads", "key_width"), q.shape, strict=True), value_width=v.shape[3])
         return self.recurrence("delta", sizes, v, state=state, q=q, k=k, v=v, decay=decay, beta=beta)
 
+    def chances(self, scores, block, best, sharpness, floor):
+        out, pointer = self.output(-(-len(scores) // block))
+        rule = dict(best=best, sharpness=sharpness, floor=floor)
+        self.call("chances", count=len(scores), block=block, **rule, scores=self.put(scores), out=pointer)
+        return out
+
     def run(self, folder, bochs, model, force=None):
         """Returns the name of the kernels that the dispatcher chose, and whether every call finished."""
         library, symbols = library_image()

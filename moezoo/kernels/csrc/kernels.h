@@ -143,6 +143,14 @@ typedef struct {
     float *out, *new_state;     /* like v and like state */
 } mz_delta;
 
+/* For sampling: in each block of scores, the sum of exp((score - best) * sharpness) over those above `floor`. */
+typedef struct {
+    size_t count, block;
+    float best, sharpness, floor;
+    const float *scores;
+    float *out; /* [blocks]; the last may be partial */
+} mz_chances;
+
 typedef enum { MZ_LIMIT_READ, MZ_LIMIT_FLOAT, MZ_LIMIT_INT8 } mz_limit_kind;
 typedef struct {
     mz_limit_kind kind;
@@ -166,6 +174,7 @@ typedef struct {
     mz_status (*convolution)(mz_host *, const mz_convolution *);
     mz_status (*mamba)(mz_host *, const mz_mamba *);
     mz_status (*delta)(mz_host *, const mz_delta *);
+    mz_status (*chances)(mz_host *, const mz_chances *);
     mz_status (*limit)(mz_host *, const mz_limit *);
 } mz_isa;
 
