@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import FAMILIES, assert_close, load, prompt
+from helpers import FAMILIES, assert_close, left_padded, load, prompt
 
 from moezoo.kernels import _native
 from moezoo.kernels.native import handle
@@ -30,6 +30,15 @@ def test_replays_give_the_same_bits_while_the_caches_grow_and_slide(checkpoint, 
     assert len(replays) > 35
     exact = load(checkpoint(family))
     assert_close(decode(exact, ids[:, :40], 2), exact(ids[:, :40]).logits)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe_lite", "falcon_h1"])
+def test_padded_batches_are_replayed(checkpoint, family, replays):
+    model, (ids, mask) = load(checkpoint(family)), left_padded((37, 40, 22))
+    cache, lowered = model.new_cache(), model.model.lowered_blocks()
+    steps = [model(ids[:, i : i + 1], mask[:, : i + 1], cache=cache, _lowered=lowered).logits for i in range(40)]
+    assert_close(torch.cat(steps, 1)[mask.bool()], model(ids, mask).logits[mask.bool()])
+    assert replays[-20:] == list(range(20, 40))
 
 
 def test_hooks_fire_at_every_step_and_may_keep_what_they_get(checkpoint, replays):

@@ -65,7 +65,7 @@ cdef extern from "kernels.h" nogil:
         int64_t *ids
         float *weights
     ctypedef struct mz_attention:
-        size_t batch, tokens, heads, kv_heads, window
+        size_t batch, tokens, heads, kv_heads, window, mask_step
         float scale
         mz_heads keys, values
         const float *queries

@@ -212,7 +212,7 @@ cdef class Ops:
     def attention(self, queries, keys, values, float scale, mask=None, sinks=None, window=None, length=None):
         """queries [batch, tokens, heads, width], keys and values [batch, kv_heads, keys, width], mask [batch, keys].
 
-        With `length`, keys and values are caches, of which that many slots are filled."""
+        With `length`, keys and values are caches, and only that many of their slots count."""
         cdef Array q = array(queries, "queries", FLOAT32)
         cdef Array k = array(keys, "keys", "fe", strided=True), v = array(values, "values", "fe", strided=True)
         cdef Py_ssize_t end = k.size(2) if length is None else length
@@ -225,17 +225,16 @@ cdef class Ops:
             raise ValueError(f"queries of shape {q.shape()} do not fit {end} keys of shape {k.shape()}")
         if window is not None and window < 1:
             raise ValueError(f"window must be at least 1, not {window}")
-        cdef Array real = optional(mask, "mask", "?", (call.batch, end))
+        cdef Array real = optional(mask, "mask", "?", (call.batch, k.size(2)))
         cdef Array sink_logits = optional(sinks, "sinks", FLOAT32, (call.heads,))
         cdef Array out = output(q.shape()[:3] + (v.size(3),))
         call.window, call.scale = min(window or LONGEST_AXIS, LONGEST_AXIS), scale
         call.queries, call.out = q.floats(), out.floats()
-        call.mask, call.sinks = <uint8_t *>real.view.buf, sink_logits.floats()
+        call.mask, call.mask_step, call.sinks = <uint8_t *>real.view.buf, k.size(2), sink_logits.floats()
         self.run(<any_op>self.isa.attention, &call, sizeof(call), out, (q, k, v, real, sink_logits))
         if out.view.len and length is not None and self.recording is not None:
-            capacity = k.size(2) if mask is None else end  # a mask has no slots to spare
-            self.recording.follow(&call, sizeof(call), &call.keys.first.rows, capacity)
-            self.recording.follow(&call, sizeof(call), &call.values.first.rows, capacity)
+            self.recording.follow(&call, sizeof(call), &call.keys.first.rows, k.size(2))
+            self.recording.follow(&call, sizeof(call), &call.values.first.rows, k.size(2))
         return <object>out.view.obj
 
     def convolution(self, x, weight, bias, span=None):
@@ -263,7 +262,7 @@ cdef class Ops:
     def mamba(self, state, x, log_decay, B, C, spare=None):
         """The shapes are those of `layers.mamba.mamba_scan`. Returns the outputs and a new state.
 
-        With `spare`, each later play of a recording starts from the last one's state, and writes to the other array."""
+        With `spare`, each later play of a recording reads the last one's state, and writes to the other array."""
         cdef Array inputs = array(x, "x", FLOAT32), writes = array(B, "B", FLOAT32)
         b, t, g, h, p = [inputs.size(axis) for axis in range(5)]
         n = writes.size(3)

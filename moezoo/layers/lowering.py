@@ -24,7 +24,7 @@ from moezoo.layers.mlp import Experts, GatedMLP
 from moezoo.layers.moe import MoE, Router
 from moezoo.layers.norm import RMSNorm
 from moezoo.layers.step import Step
-from moezoo.layers.tape import Array, Tape, Value, as_array
+from moezoo.layers.tape import Array, Tape, Value, as_array, slot_mask
 
 Lowered = Callable[..., Any]
 
@@ -54,7 +54,7 @@ class LoweredBlocks:
 
 def lower(module: nn.Module, tape: Tape) -> Lowered:
     """A forward hook need not stop this, if it offers `on_array`: the same change of the output, in NumPy."""
-    hooks = [hook.on_array for hook in module._forward_hooks.values() if hasattr(hook, "on_array")]
+    hooks = [hook.on_array for hook in module._forward_hooks.values() if hasattr(type(hook), "on_array")]
     body = _body(module, tape) if is_plain(module, type(module), known_hooks=len(hooks)) else None
     if body is None or len(hooks) > 1:
         return lambda *inputs: tape.call(_on_arrays(module), *inputs)
@@ -134,7 +134,7 @@ def _attention(attention: Attention, tape: Tape) -> Lowered | None:
         q = tape.ops.rope(q, *tape.rotation) if tape.rotation else q
         keys, end = tape.append(cache["keys"], k, step.cache_dtype, tape.rotation)
         values, _ = tape.append(cache["values"], v, step.cache_dtype)
-        mask = as_array(step.mask if attention.window is None else step.last_mask(end))
+        mask = slot_mask(step.mask if attention.window is None else step.last_mask(end), keys)
         sinks = as_array(attention.sinks)
         out = tape.ops.attention(q, keys, values, attention.scale, mask, sinks, attention.window, end)
         return lower(attention.o_proj, tape)(out.reshape(*x.shape[:2], -1))
@@ -161,7 +161,7 @@ def _latent_attention(attention: LatentAttention, tape: Tape) -> Lowered | None:
         kv = through(x, attention.kv_a_proj_with_mqa)[:, :, None]
         new = with_rotary(through(ops.combine(kv[..., :rank]), attention.kv_a_layernorm), kv[..., rank:])
         keys, end = tape.append(cache["latents"], new, step.cache_dtype)
-        mixed = ops.attention(queries, keys, keys[..., :rank], attention.scale, as_array(step.mask), length=end)
+        mixed = ops.attention(queries, keys, keys[..., :rank], attention.scale, slot_mask(step.mask, keys), length=end)
         values = ops.head_linear(mixed, expansion, plain, plain + attention.value_width, False)
         return through(values.reshape(*x.shape[:2], -1), attention.o_proj)
 
@@ -169,26 +169,23 @@ def _latent_attention(attention: LatentAttention, tape: Tape) -> Lowered | None:
 
 
 def _mamba(mamba: Mamba2, tape: Tape) -> Lowered | None:
+    """`Mamba2.forward`, line by line. A bare `combine` makes a contiguous copy."""
     ops, conv, (inner, _, shared, _, heads) = tape.ops, mamba.conv1d, mamba.sizes
 
     def run(u: Array, step: Step, cache: LayerCache) -> Array:
-        if step.mask is not None or step.past < conv.taps or cache["recurrent"].length != step.past:
+        batch, tokens, _ = u.shape
+        real = step.last_mask(tokens)
+        if (real is not None and not real.all()) or step.past < conv.taps or cache["recurrent"].length != step.past:
             tape.room = -1  # padding, the first tokens and an interrupted pass are left to PyTorch, for this pass only
             return tape.call(_on_arrays(mamba.forward), u, step, cache)
-        batch, tokens, _ = u.shape
         projected = ops.combine(lower(mamba.in_proj, tape)(u), as_array(mamba.channel_scales))
         z, xBC, dt = np.split(projected, [inner, -heads], -1)
         history, end = tape.append(cache["convolution"], ops.combine(xBC[:, :, None]), torch.float32)
-        xBC = ops.convolution(
-            history[:, 0], as_array(conv.weight), as_array(conv.bias), (end - tokens - conv.taps + 1, end)
-        )
+        recent = end - tokens - conv.taps + 1, end
+        xBC = ops.convolution(history[:, 0], as_array(conv.weight), as_array(conv.bias), recent)
         x, B, C = np.split(xBC, [inner, inner + shared], -1)
-        dt = ops.combine(
-            ops.combine(dt, offset=as_array(mamba.dt_bias)),
-            function="softplus",
-            low=mamba.least_step,
-            high=mamba.most_step,
-        )
+        dt = ops.combine(dt, offset=as_array(mamba.dt_bias))
+        dt = ops.combine(dt, function="softplus", low=mamba.least_step, high=mamba.most_step)
         x, by_head = ops.combine(x).reshape(batch, tokens, heads, -1), (batch, tokens, *mamba.heads_shape)
         y = tape.advance(
             cache["recurrent"],

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, from_numpy
+from torch.nn.functional import pad
 
 from moezoo.kernels.native import Kernels
 from moezoo.layers.cache import RecurrentState, TokenBuffer
@@ -32,7 +33,7 @@ class Tape:
         self.entries: list[Callable[[int], None]] = []  # each takes the slots that the caches have gained
         self.buffers: list[tuple[TokenBuffer, Tensor | None]] = []
         self.recurrences: list[tuple[RecurrentState, list[Tensor], tuple[Tensor, ...]]] = []
-        self.room = 1 << 30 if step.mask is None else -1  # a padding mask changes its size at every step
+        self.mask, self.room = step.mask, 1 << 30  # a replay may lie up to `room` slots further on
 
     def append(
         self, buffer: TokenBuffer, x: Array, dtype: torch.dtype, rotation: tuple | None = None
@@ -47,9 +48,8 @@ class Tape:
         """`kept.advance`. Replays write to two states in turn, so an interrupted one leaves the last whole."""
         old = as_array(kept.state)
         out, new = op(old, *inputs, spare := np.empty_like(old))
-        self.recurrences.append(
-            (kept, pair := [from_numpy(new), from_numpy(spare)], log := tuple(map(from_numpy, inputs)))
-        )
+        pair, log = [from_numpy(new), from_numpy(spare)], tuple(map(from_numpy, inputs))  # the newer state first
+        self.recurrences.append((kept, pair, log))
         kept.adopt(pair[0], log)
         return out
 
@@ -72,7 +72,7 @@ class Tape:
             self.room = min(self.room, recording.room)
 
     def can_replay(self, step: Step) -> bool:
-        if step.mask is not None or not 0 <= step.past - self.past <= self.room:
+        if not (0 <= step.past - self.past <= self.room and _continues(step.mask, self.mask)):
             return False
         settled = all(kept.state is kept.base is pair[0] for kept, pair, _ in self.recurrences)
         return settled and all(buffer.data is data for buffer, data in self.buffers)
@@ -104,6 +104,17 @@ class Value:
 
     def __add__(self, other: "Value") -> "Value":
         return Value(self.tape, self.tape.ops.combine(self.array, offset=other.array))
+
+
+def _continues(mask: Tensor | None, earlier: Tensor | None) -> bool:
+    if mask is None or earlier is None:
+        return mask is earlier
+    return torch.equal(mask, pad(earlier, (0, mask.shape[1] - earlier.shape[1]), value=True))
+
+
+def slot_mask(mask: Tensor | None, cache: Array) -> Array | None:
+    """A mask for all of a cache's slots. Those still to be filled will hold real tokens."""
+    return None if mask is None else pad(mask, (0, cache.shape[2] - mask.shape[1]), value=True).contiguous().numpy()
 
 
 def as_array(tensor: Tensor | None) -> Any:

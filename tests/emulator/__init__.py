@@ -177,7 +177,7 @@ class Guest:
         self.call(
             "attention", batch=len(q), tokens=q.shape[1], heads=q.shape[2], kv_heads=k.shape[1], scale=scale,
             window=window or k.shape[2], keys=self.heads(k, self.put(k)), values=self.heads(v, self.put(v)),
-            queries=self.put(q), mask=self.put(mask), sinks=self.put(sinks), out=pointer,
+            queries=self.put(q), mask=self.put(mask), mask_step=k.shape[2], sinks=self.put(sinks), out=pointer,
         )  # fmt: skip
         return out
 

@@ -104,7 +104,7 @@ static void attention_task(const void *context, size_t shared_task, int thread) 
         const size_t depth = min_size(KEY_BLOCK, stop - key);
         for (size_t k = 0; k < KEY_BLOCK; k += LANES) vf_store(space->padding + k, vf_set(0));
         if (call->mask)
-            for (size_t k = 0; k < depth; k++) space->padding[k] = !call->mask[sequence * keys.rows + key + k];
+            for (size_t k = 0; k < depth; k++) space->padding[k] = !call->mask[sequence * call->mask_step + key + k];
         for (size_t k = 0; k < depth; k += MZ_STRIP)
             multiply_float(&keys, key + k, space->queries, count, space->scores + k, SCORE_STRIDE, space->slice,
                            float_row(&values, key + k));

@@ -111,6 +111,7 @@ typedef struct {
     float scale;
     mz_heads keys, values;
     const float *queries; /* [batch, tokens, heads, key width] */
+    size_t mask_step;     /* from one sequence's mask to the next */
     const uint8_t *mask;  /* [batch, keys], 0 for padding; or NULL */
     const float *sinks;   /* [heads], or NULL */
     float *out;           /* [batch, tokens, heads, value width] */
