@@ -1,4 +1,5 @@
-/* Loops that find the machine's limits, for benchmarks to measure against. Each thread runs one task. */
+/* Loops that find the machine's limits, for benchmarks to measure against.
+   The work is in many tasks, as the ops' is: with one a thread, a slow core would hide the others' speed. */
 #pragma once
 #include "matmul_int.h"
 
@@ -39,7 +40,7 @@ static void limit_task(const void *context, size_t task, int thread) {
 }
 
 static mz_status limit(mz_host *host, const mz_limit *call) {
-    const size_t tasks = min_size(call->outputs, host->threads);
+    const size_t tasks = min_size(call->outputs, 16 * (size_t)host->threads);
     host->run(host, limit_task, &(limit_job){call, tasks}, tasks);
     return MZ_OK;
 }
