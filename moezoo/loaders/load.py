@@ -13,6 +13,7 @@ from moezoo.errors import CheckpointError
 from moezoo.kernels.quantize import quantize
 from moezoo.kernels.weights import FLOAT_FORMATS, PANEL, STRIP, Codes, MixedLayouts, Weight, allocate_lasting
 from moezoo.layers.linear import Matrix
+from moezoo.loaders.memory import release_free_heap
 from moezoo.loaders.plan import Item
 
 BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "fp8": 8, "int8": 8.5, "int4": 4.75, "mxfp4": 4.25}  # with scales
@@ -68,6 +69,7 @@ def load_item(item: Item, storage: Storage, device: torch.device) -> None:
     if isinstance(item.module, Matrix) and item.is_matrix:
         weight = read_weight(item, storage)
         item.module.store(weight.map(lambda part: part.to(device), weight.shape))
+        release_free_heap()
     else:
         values, is_parameter = item.read_floats().to(device), item.attribute in item.module._parameters
         setattr(item.module, item.attribute, nn.Parameter(values) if is_parameter else values)

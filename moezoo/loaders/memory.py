@@ -1,5 +1,7 @@
-"""Whether a model fits this machine."""
+"""Whether a model fits this machine, and keeping a load to the model's size."""
 
+import ctypes
+from contextlib import suppress
 from pathlib import Path
 
 from moezoo.kernels.threads import control_groups, read_words
@@ -37,3 +39,9 @@ def gibibytes(size: float) -> str:
 def _kilobytes(path: Path, label: str) -> int | None:
     words = read_words(path)
     return int(words[words.index(label) + 1]) * 1024 if label in words else None
+
+
+def release_free_heap() -> None:
+    """glibc keeps the pages of freed temporaries that lie below a live block: a hundred MiB over a quantised load."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
