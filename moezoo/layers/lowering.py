@@ -52,7 +52,7 @@ class LoweredBlocks:
         return from_numpy(out.copy())
 
 
-def lower(module: nn.Module, tape: Tape) -> Lowered:
+def lower(module: Any, tape: Tape) -> Lowered:
     """A forward hook need not stop this, if it offers `on_array`: the same change of the output, in NumPy."""
     hooks = [hook.on_array for hook in module._forward_hooks.values() if hasattr(type(hook), "on_array")]
     body = _body(module, tape) if is_plain(module, type(module), known_hooks=len(hooks)) else None
