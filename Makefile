@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile -c constraints.txt
+# Modules are compiled as they are first imported. Unless that is kept, each new process compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
 BUILT_FROM := constraints.txt pyproject.toml setup.py $(wildcard moezoo/kernels/csrc/* moezoo/kernels/*.px[di] moezoo/kernels/*.pyx)
 # Idle OpenMP threads must sleep: the test workers share the cores.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
