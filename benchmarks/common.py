@@ -17,11 +17,11 @@ import transformers
 from shapes import SHAPES
 
 from moezoo.harness.speed import cpu_name
-from moezoo.kernels.native import Kernels
 from moezoo.loaders.config import read_config
 from moezoo.loaders.names import Names, model_tensors, stored_rows
 from moezoo.loaders.plan import build
 from moezoo.loaders.write import Contents, Pending, unit_of
+from moezoo.ops.native import Kernels
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

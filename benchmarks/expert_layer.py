@@ -11,12 +11,12 @@ from statistics import median
 import torch
 from common import alternate, print_machine, random_values, spread
 
+from moezoo.formats.quantize import quantize
+from moezoo.formats.weights import FP4_VALUES, Codes, Weight
 from moezoo.harness.speed import Limits, seconds
-from moezoo.kernels.native import Kernels
-from moezoo.kernels.quantize import quantize
-from moezoo.kernels.weights import FP4_VALUES, Codes, Weight
 from moezoo.layers import Experts
 from moezoo.layers.base import use_kernels
+from moezoo.ops.native import Kernels
 
 TOKENS = 512
 # name: (experts, chosen, width, inner width, formats)

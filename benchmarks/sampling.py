@@ -9,7 +9,7 @@ from common import GRANITE, print_machine
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import moezoo
-from moezoo.generation.sampling import Sampler
+from moezoo.engine.sampling import Sampler
 from moezoo.harness.speed import random_prompt, seconds, time_generate
 
 SETTINGS = {

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from moezoo.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from moezoo.generation.pretrained import AutoModelForCausalLM, from_pretrained
-    from moezoo.generation.replies import ReplyParser, parse_reply
-    from moezoo.harness.plugin import register_experts
     from moezoo.harness.routing import record_routing
     from moezoo.harness.verification import verify
+    from moezoo.hf.plugin import register_experts
+    from moezoo.hf.pretrained import AutoModelForCausalLM, from_pretrained
+    from moezoo.text.replies import ReplyParser, parse_reply
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,11 +26,11 @@ __all__ = [
 
 # Imported on first use: torch and transformers take seconds.
 _HOMES = {
-    "AutoModelForCausalLM": "generation.pretrained",
-    "from_pretrained": "generation.pretrained",
-    "ReplyParser": "generation.replies",
-    "parse_reply": "generation.replies",
-    "register_experts": "harness.plugin",
+    "AutoModelForCausalLM": "hf.pretrained",
+    "from_pretrained": "hf.pretrained",
+    "ReplyParser": "text.replies",
+    "parse_reply": "text.replies",
+    "register_experts": "hf.plugin",
     "record_routing": "harness.routing",
     "verify": "harness.verification",
 }

@@ -10,7 +10,7 @@ import math
 import numpy as np
 import torch
 
-from moezoo.kernels.weights import Codes, Weight
+from moezoo.formats.weights import Codes, Weight
 
 FORMATS = ["float32", "bfloat16", "float16", "fp8", "int8", "int4", "mxfp4"]
 TILE_EDGES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 33]  # tokens

@@ -12,9 +12,9 @@ from helpers import FAMILIES, load, python, stock
 
 from moezoo import cli
 from moezoo.cli.text import Printer
-from moezoo.generation.chat import Conversation, ReplyStreamer, load_tokenizer
-from moezoo.generation.replies import ReplyParser
 from moezoo.kernels import _native
+from moezoo.text.chat import Conversation, ReplyStreamer, load_tokenizer
+from moezoo.text.replies import ReplyParser
 
 
 @pytest.fixture

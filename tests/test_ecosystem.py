@@ -6,7 +6,7 @@ import transformers
 from helpers import FAMILIES, assert_close, load, load_stock, prompt, stock
 
 import moezoo
-from moezoo.kernels.native import Kernels
+from moezoo.ops.native import Kernels
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "falcon_h1"])

@@ -8,8 +8,8 @@ import torch
 import transformers
 from helpers import EXACT_BACKENDS, FAMILIES, assert_close, left_padded, load, prompt, stock
 
-from moezoo.generation.sampling import Sampler
-from moezoo.kernels.native import Kernels
+from moezoo.engine.sampling import Sampler
+from moezoo.ops.native import Kernels
 
 NEW = 12
 

@@ -11,10 +11,11 @@ import pytest
 import torch
 from helpers import python
 
+from moezoo.formats.quantize import quantize
+from moezoo.formats.weights import Weight
 from moezoo.kernels import _native
-from moezoo.kernels.native import ISAS, handle
-from moezoo.kernels.quantize import quantize
-from moezoo.kernels.weights import Weight
+from moezoo.kernels.isas import ISAS
+from moezoo.ops.native import handle
 
 
 @pytest.fixture(params=ISAS)

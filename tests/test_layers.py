@@ -12,13 +12,13 @@ import torch
 from helpers import EXACT_BACKENDS, FAMILIES, assert_close, in_pieces, load, prompt
 
 import moezoo
-from moezoo.kernels.native import Kernels
 from moezoo.layers import Indexer, Rope, Router
 from moezoo.layers.base import use_kernels
 from moezoo.layers.delta_attention import delta_scan
 from moezoo.layers.mamba import mamba_scan
 from moezoo.layers.rope import yarn_ramp
 from moezoo.layers.step import Step
+from moezoo.ops.native import Kernels
 
 
 @pytest.mark.parametrize("backend", EXACT_BACKENDS)

@@ -16,8 +16,8 @@ from quantized import quantized_pair
 
 import moezoo
 from moezoo import CheckpointError
-from moezoo.generation import options
-from moezoo.kernels import native, threads
+from moezoo.hf import options
+from moezoo.kernels import isas, threads
 from moezoo.loaders import memory
 from moezoo.loaders.convert import convert
 from moezoo.loaders.load import Storage
@@ -298,7 +298,7 @@ def test_without_kernels_auto_warns_once_and_native_refuses(checkpoint, monkeypa
         raise ImportError(name)
 
     expected = load(checkpoint("granitemoe"), "torch", quantize="int8")(prompt()).logits
-    monkeypatch.setattr(native, "import_module", missing)
+    monkeypatch.setattr(isas, "import_module", missing)
     options.warn_once.cache_clear()
     with warnings.catch_warnings(record=True, action="always") as caught:
         models = [moezoo.from_pretrained(checkpoint("granitemoe"), quantize="int8") for _ in range(2)]
@@ -311,7 +311,7 @@ def test_without_kernels_auto_warns_once_and_native_refuses(checkpoint, monkeypa
 def test_moezoo_isa_forces_or_refuses(checkpoint, monkeypatch):
     monkeypatch.setenv("MOEZOO_ISA", "portable")
     assert load(checkpoint("granitemoe")).model.kernels.isa == "portable"
-    monkeypatch.setattr(native.extension(), "usable_isas", lambda: ["portable", "avx2"])
+    monkeypatch.setattr(isas.extension(), "usable_isas", lambda: ["portable", "avx2"])
     for isa, message in [("avx512", "this machine cannot run it"), ("sse9", "no such instruction set")]:
         monkeypatch.setenv("MOEZOO_ISA", isa)
         with pytest.raises(ValueError, match=message):
@@ -371,5 +371,5 @@ def test_a_hub_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeyp
 
 @pytest.mark.parametrize(("vendor", "expected"), [("GenuineIntel", "avx512_vnni"), ("AuthenticAMD", "avx512_bf16")])
 def test_bfloat16_products_are_the_default_only_where_they_are_faster(monkeypatch, vendor, expected):
-    monkeypatch.setattr(native, "read_words", lambda path: ["vendor_id", ":", vendor])
-    assert [native.fastest(list(native.ISAS[:count])) for count in range(1, 6)] == [*native.ISAS[:4], expected]
+    monkeypatch.setattr(isas, "read_words", lambda path: ["vendor_id", ":", vendor])
+    assert [isas.fastest(list(isas.ISAS[:count])) for count in range(1, 6)] == [*isas.ISAS[:4], expected]

@@ -13,16 +13,16 @@ from helpers import ROOT, assert_close, in_pieces, load, prompt, python
 from quantized import quantized_pair
 
 import moezoo
-from moezoo.generation import numa
 from moezoo.loaders.convert import convert
 from moezoo.loaders.files import Shard
 from moezoo.loaders.load import Storage
 from moezoo.loaders.plan import Checkpoint
+from moezoo.parallel import numa
 
 LOOPBACK = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 FAILING_RANK = """
 import os, sys, time, torch
-from moezoo.generation.ranks import Ranks
+from moezoo.parallel.ranks import Ranks
 ranks = Ranks()
 ranks.meet()
 ranks.sum(torch.ones(3))

@@ -17,7 +17,7 @@ from helpers import GRANITE, ROOT, python
 import moezoo
 from moezoo.models.family import FAMILIES
 
-PARTS = ["errors", "kernels", "layers", "models", "loaders", "generation", "harness", "cli"]
+PARTS = "errors kernels formats ops layers models loaders engine parallel text hf harness cli".split()  # noqa: SIM905
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
@@ -31,9 +31,9 @@ def imported_modules(path):
 
 @pytest.mark.parametrize("part", PARTS[1:])
 def test_imports_run_one_way_and_the_models_are_ours(part):
-    modules = {module for path in (ROOT / "moezoo" / part).glob("*.py") for module in imported_modules(path)}
+    modules = {module for path in (ROOT / "moezoo" / part).rglob("*.py") for module in imported_modules(path)}
     used = {module.split(".")[1] for module in modules if module.startswith("moezoo.")} - {"__version__"}
-    assert used and used <= set(PARTS[: PARTS.index(part) + 1])
+    assert modules and used <= set(PARTS[: PARTS.index(part) + 1])
     assert not [module for module in modules if re.match(r"transformers\.models\.(?!auto)", module)]
 
 

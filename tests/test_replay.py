@@ -4,10 +4,10 @@ import pytest
 import torch
 from helpers import FAMILIES, assert_close, left_padded, load, prompt
 
+from moezoo.formats.weights import Weight
 from moezoo.kernels import _native
-from moezoo.kernels.native import handle
-from moezoo.kernels.weights import Weight
 from moezoo.layers.tape import Tape
+from moezoo.ops.native import handle
 
 
 @pytest.fixture

@@ -89,7 +89,7 @@ def convert(
     model: Model, out: Annotated[Path, Argument(help="A new folder.", show_default=False)], quantize: Quantize = None
 ) -> None:
     """Write a model in the packed format, which loads by memory mapping. Run it again to resume."""
-    from moezoo.generation.options import storage_options
+    from moezoo.hf.options import storage_options
     from moezoo.loaders import convert, hub, summary
 
     storage = storage_options(quantize, None)
@@ -155,12 +155,12 @@ def info(as_json: Json = False) -> None:
     from importlib.metadata import version
 
     from moezoo.harness.speed import cpu_name
-    from moezoo.kernels import native, threads
+    from moezoo.kernels import isas, threads
     from moezoo.models.family import FAMILIES
 
     try:
-        isa, usable = native.choose_isa(), native.extension().usable_isas()
-    except native.KernelsMissing as error:
+        isa, usable = isas.choose_isa(), isas.extension().usable_isas()
+    except isas.KernelsMissing as error:
         isa, usable = None, []
         print(f"warning: {error}", file=sys.stderr)
     facts = dict(

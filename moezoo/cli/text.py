@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from moezoo.generation.chat import Conversation, ReplyStreamer, chat_prompt, encode, load_tokenizer
-from moezoo.generation.options import storage_options
-from moezoo.generation.pretrained import from_pretrained
-from moezoo.generation.ranks import local_ranks
-from moezoo.generation.replies import Piece, ReplyParser, ToolCall
 from moezoo.harness.speed import Clock
+from moezoo.hf.options import storage_options
+from moezoo.hf.pretrained import from_pretrained
 from moezoo.kernels.threads import limit_torch_threads
 from moezoo.loaders.hub import locate
+from moezoo.parallel.ranks import local_ranks
+from moezoo.text.chat import Conversation, ReplyStreamer, chat_prompt, encode, load_tokenizer
+from moezoo.text.replies import Piece, ReplyParser, ToolCall
 
 
 class Printer:

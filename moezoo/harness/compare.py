@@ -15,11 +15,11 @@ from torch.nn.functional import pad
 
 from moezoo.harness.reference import CHOOSERS, PARTS, Trace
 from moezoo.harness.report import Check
-from moezoo.kernels.native import Kernels
 from moezoo.layers.base import Layer
 from moezoo.layers.lowering import lower
 from moezoo.layers.step import Step
 from moezoo.layers.tape import Tape
+from moezoo.ops.native import Kernels
 
 EXACT_TOLERANCE = 3e-4  # float32 sums in another order differ by about 1e-6
 ROUNDING_TOLERANCE = 0.06  # inputs rounded to 8 bits leave about 0.01

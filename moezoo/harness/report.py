@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from moezoo.generation.display import html_table
 from moezoo.harness.plots import figure_html, new_figure
+from moezoo.hf.display import html_table
 
 LAYER = re.compile(r"(?<=^model\.layers\.)\d+")
 

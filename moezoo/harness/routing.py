@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moezoo.generation.display import html_table
 from moezoo.harness.plots import figure_html, new_figure, plain_text
+from moezoo.hf.display import html_table
 
 
 class Routing:

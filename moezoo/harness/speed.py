@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moezoo.kernels.native import Kernels
-from moezoo.kernels.weights import allocate
+from moezoo.formats.weights import allocate
 from moezoo.layers import Experts, MoE, Router
+from moezoo.ops.native import Kernels
 
 
 class Clock:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moezoo.kernels.native import Kernels
-from moezoo.kernels.weights import Weight, allocate
+from moezoo.formats.weights import Weight, allocate
 from moezoo.layers import Experts
 from moezoo.layers.base import use_kernels
 from moezoo.layers.linear import Matrix
-from moezoo.layers.split_experts import SplitExperts
 from moezoo.loaders.load import Storage, encode, load_item
 from moezoo.loaders.plan import Checkpoint, Item
+from moezoo.ops.native import Kernels
+from moezoo.parallel.split_experts import SplitExperts
 
 CPU = torch.device("cpu")
 

@@ -12,18 +12,18 @@ from tqdm.auto import tqdm
 from transformers.utils.logging import is_progress_bar_enabled
 
 from moezoo.errors import CheckpointError
-from moezoo.generation import options
-from moezoo.generation.chat import load_tokenizer
-from moezoo.generation.inputs import checked_ids
-from moezoo.generation.model import CausalLM
 from moezoo.harness.compare import EXACT_TOLERANCE, ROUNDING_TOLERANCE, BlockChecker, exactly, relative_error
 from moezoo.harness.reference import PARTS, Trace, make_reference
 from moezoo.harness.report import Check, Quality, Report
 from moezoo.harness.subject import FolderSubject, Subject
 from moezoo.harness.weights import SubjectWeights, Weights
+from moezoo.hf import options
+from moezoo.hf.inputs import checked_ids
+from moezoo.hf.model import CausalLM
 from moezoo.layers.linear import scaled
 from moezoo.loaders.hub import locate
 from moezoo.loaders.plan import Checkpoint
+from moezoo.text.chat import load_tokenizer
 
 DEFAULT_TOKENS = 160  # more than GPT-OSS's window
 DEFAULT_TEXT = (

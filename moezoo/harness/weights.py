@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from moezoo.formats.quantize import quantize
+from moezoo.formats.weights import FLOAT_FORMATS, GROUP, Codes, Weight
 from moezoo.harness.report import Check
 from moezoo.harness.subject import Subject
-from moezoo.kernels.quantize import quantize
-from moezoo.kernels.weights import FLOAT_FORMATS, GROUP, Codes, Weight
 from moezoo.loaders.plan import Checkpoint
 
 # The most relative error that another tool's quantiser may leave in a matrix. A transposed one has 1.4.

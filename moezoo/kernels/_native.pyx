@@ -301,7 +301,7 @@ cdef class Ops:
         return <object>out.view.obj, <object>new.view.obj if out.view.len else state
 
     def chances(self, scores, Py_ssize_t block, float best, float sharpness, float floor):
-        """scores [vocabulary] -> [blocks], as in `generation.sampling.chances`."""
+        """scores [vocabulary] -> [blocks], as in `engine.sampling.chances`."""
         cdef Array inputs = array(scores, "scores", FLOAT32)
         cdef Py_ssize_t count = inputs.expect((inputs.size(0),)).size(0)
         if not 1 <= block <= LONGEST_AXIS:

@@ -4,12 +4,12 @@ import torch
 from einops import einsum, rearrange
 from torch import Tensor
 
-from moezoo.kernels.native import Kernels
 from moezoo.layers.base import Layer, parameter
 from moezoo.layers.cache import LayerCache, TokenBuffer
 from moezoo.layers.linear import Linear
 from moezoo.layers.norm import RMSNorm
 from moezoo.layers.step import Step
+from moezoo.ops.native import Kernels
 
 QUERY_CHUNK = 128  # tokens scored at a time, so that memory grows linearly with the prompt
 

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from moezoo.kernels.native import Kernels
+from moezoo.ops.native import Kernels
 
 
 class Layer(nn.Module):

@@ -11,13 +11,13 @@ from einops import einsum, rearrange
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from moezoo.kernels.native import Kernels
 from moezoo.layers.base import Layer, needs_torch, parameter
 from moezoo.layers.cache import LayerCache, RecurrentState
 from moezoo.layers.convolution import ShortConvolution
 from moezoo.layers.linear import Linear
 from moezoo.layers.norm import RMSNorm
 from moezoo.layers.step import Step
+from moezoo.ops.native import Kernels
 
 CHUNK = 16  # a chunk holds a decay for every pair of tokens and every channel
 

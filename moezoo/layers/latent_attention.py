@@ -8,13 +8,13 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from moezoo.kernels.native import Kernels
 from moezoo.layers.attention import attend
 from moezoo.layers.base import Layer
 from moezoo.layers.cache import LayerCache, TokenBuffer
 from moezoo.layers.linear import Linear
 from moezoo.layers.norm import RMSNorm
 from moezoo.layers.step import Step
+from moezoo.ops.native import Kernels
 
 TOKEN_CHUNK = 192  # queries in latent space are wide: 144 KiB a token in GLM-5
 GATHER_VALUES = 1 << 22  # selected latents copied at a time

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from moezoo.kernels.native import Handle, handle
-from moezoo.kernels.weights import FLOAT_FORMATS, GROUP, Weight, dtype_name
+from moezoo.formats.weights import FLOAT_FORMATS, GROUP, Weight, dtype_name
 from moezoo.layers.base import Layer, parameter, random_parameter
+from moezoo.ops.native import Handle, handle
 
 TENSOR_NAMES = {"data": "weight", "scales": "scales", "zeros": "zeros", "order": "order"}
 

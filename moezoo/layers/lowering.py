@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy, nn
 
-from moezoo.kernels.native import Kernels
 from moezoo.layers.attention import Attention
 from moezoo.layers.base import is_plain
 from moezoo.layers.cache import LayerCache
@@ -25,6 +24,7 @@ from moezoo.layers.moe import MoE, Router
 from moezoo.layers.norm import RMSNorm
 from moezoo.layers.step import Step
 from moezoo.layers.tape import Array, Tape, Value, as_array, slot_mask
+from moezoo.ops.native import Kernels
 
 Lowered = Callable[..., Any]
 

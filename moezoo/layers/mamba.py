@@ -12,13 +12,13 @@ from einops import einsum, rearrange
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from moezoo.kernels.native import Kernels
 from moezoo.layers.base import Layer, needs_torch, parameter
 from moezoo.layers.cache import LayerCache, RecurrentState
 from moezoo.layers.convolution import ShortConvolution
 from moezoo.layers.linear import Linear
 from moezoo.layers.norm import RMSNorm
 from moezoo.layers.step import Step
+from moezoo.ops.native import Kernels
 
 CHUNK = 64  # it changes only the rounding, so the config's size for GPUs is not used
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moezoo.kernels.native import Handle
 from moezoo.layers.base import Layer, is_plain
 from moezoo.layers.linear import Linear, scaled
+from moezoo.ops.native import Handle
 
 
 class SwiGLU(NamedTuple):

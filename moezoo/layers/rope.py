@@ -8,8 +8,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from moezoo.kernels.native import Kernels
 from moezoo.layers.base import Layer
+from moezoo.ops.native import Kernels
 
 
 class Rotation(NamedTuple):

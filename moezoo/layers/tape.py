@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, from_numpy
 from torch.nn.functional import pad
 
-from moezoo.kernels.native import Kernels
 from moezoo.layers.cache import RecurrentState, TokenBuffer
 from moezoo.layers.step import Step
+from moezoo.ops.native import Kernels
 
 Array = np.ndarray
 

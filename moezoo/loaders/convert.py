@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from moezoo import __version__
-from moezoo.kernels.weights import Weight
+from moezoo.formats.weights import Weight
 from moezoo.loaders.config import read_generation_config
 from moezoo.loaders.files import FORMAT_VERSION, PACKED_INDEX, Shard
 from moezoo.loaders.hub import companion_folder, side_files

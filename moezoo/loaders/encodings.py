@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moezoo.errors import CheckpointError
-from moezoo.kernels.weights import GROUP, ZERO_STEPS, Codes, dtype_name
+from moezoo.formats.weights import GROUP, ZERO_STEPS, Codes, dtype_name
 from moezoo.loaders.files import Entry
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

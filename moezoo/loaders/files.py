@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moezoo.errors import CheckpointError
-from moezoo.kernels.weights import allocate
+from moezoo.formats.weights import allocate
 
 PACKED_INDEX, SINGLE_FILE, INDEX = "moezoo.safetensors.index.json", "model.safetensors", "model.safetensors.index.json"
 ENTRY_POINTS = (PACKED_INDEX, SINGLE_FILE, INDEX)  # in order of precedence

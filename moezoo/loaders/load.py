@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from moezoo.errors import CheckpointError
-from moezoo.kernels.quantize import quantize
-from moezoo.kernels.weights import FLOAT_FORMATS, PANEL, STRIP, Codes, MixedLayouts, Weight, allocate_lasting
+from moezoo.formats.quantize import quantize
+from moezoo.formats.weights import FLOAT_FORMATS, PANEL, STRIP, Codes, MixedLayouts, Weight, allocate_lasting
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.memory import release_free_heap
 from moezoo.loaders.plan import Item

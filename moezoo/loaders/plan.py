@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from moezoo.errors import CheckpointError
-from moezoo.kernels.weights import FLOAT_FORMATS, Codes, Weight, dtype_name, part_layouts
+from moezoo.formats.weights import FLOAT_FORMATS, Codes, Weight, dtype_name, part_layouts
 from moezoo.layers.linear import TENSOR_NAMES, Matrix
 from moezoo.loaders.config import config_errors, read_config
 from moezoo.loaders.encodings import FLOATS, Encoded, Encodings

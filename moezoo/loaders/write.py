@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor, nn
 
-from moezoo.kernels.weights import Weight
+from moezoo.formats.weights import Weight
 from moezoo.layers.linear import TENSOR_NAMES, Matrix
 from moezoo.loaders.files import DTYPES, FORMAT_VERSION, Entry, bytes_of
 from moezoo.loaders.plan import LAYOUTS_KEY, shard_layouts

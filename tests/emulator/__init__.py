@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from elftools.elf.elffile import ELFFile
 
+from moezoo.formats.weights import dtype_name
 from moezoo.kernels import _native
-from moezoo.kernels.weights import dtype_name
 
 HERE = Path(__file__).parent
 HEADERS = HERE.parents[1] / "moezoo/kernels/csrc"

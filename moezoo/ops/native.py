@@ -1,50 +1,18 @@
 """The compiled ops, on tensors. Each is a faster form of a definition in `moezoo.layers`."""
 
-import os
-from importlib import import_module
 from math import prod
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch  # before the extension, which then shares torch's OpenMP pool
 from torch import Tensor, from_numpy
 
-from moezoo.kernels.threads import read_words, thread_counter
-from moezoo.kernels.weights import Weight, dtype_name
+from moezoo.formats.weights import Weight, dtype_name
+from moezoo.kernels.isas import choose_isa, extension
+from moezoo.kernels.threads import thread_counter
 
-ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
 ONE = np.ones((1, 1), np.float32)
 Handle = Any  # a `_native.Matrix`: a weight that has been checked once
-
-
-class KernelsMissing(ValueError):
-    """The package was installed without its extension."""
-
-
-def extension() -> ModuleType:
-    try:
-        return import_module("moezoo.kernels._native")
-    except ImportError as error:
-        cure = "Install a C compiler and reinstall moezoo, without MOEZOO_NO_KERNELS, to build them"
-        raise KernelsMissing(f"moezoo's kernels are not available ({error}). {cure}") from error
-
-
-def fastest(usable: list[str]) -> str:
-    """Intel's product of bfloat16 pairs is no faster than float32, so there it would round inputs for nothing."""
-    is_intel = "GenuineIntel" in read_words(Path("/proc/cpuinfo"))
-    return usable[-2] if usable[-1] == "avx512_bf16" and is_intel else usable[-1]
-
-
-def choose_isa() -> str:
-    """MOEZOO_ISA if it is set; else the fastest that this machine can run."""
-    usable = extension().usable_isas()
-    isa = os.environ.get("MOEZOO_ISA", "").strip().lower() or fastest(usable)
-    if isa not in usable:
-        reason = "this machine cannot run it" if isa in ISAS else "there is no such instruction set"
-        raise ValueError(f"MOEZOO_ISA is {isa!r}, but {reason}; choose from {', '.join(usable)}")
-    return isa
 
 
 class Kernels:

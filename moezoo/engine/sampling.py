@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from moezoo.kernels.native import Kernels
+from moezoo.ops.native import Kernels
 
 BLOCK, TOP_K_GROUP = 512, 64  # tokens summarised by one sum, and by one maximum
 SMALL_VOCABULARY = 4096  # up to here transformers' way is cheap, and a seed then gives the same text in both

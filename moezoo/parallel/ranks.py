@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moezoo.errors import RankError
-from moezoo.generation.numa import bind_to_node
+from moezoo.parallel.numa import bind_to_node
 
 DEFAULT_TIMEOUT = 120.0  # seconds that a rank waits for the others at one layer
 LOADING_TIMEOUT = timedelta(hours=6)  # ranks on different disks finish loading far apart

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import AutoTokenizer, TextStreamer
 
 from moezoo.errors import CheckpointError
-from moezoo.generation.replies import Piece, Reply, ReplyParser
 from moezoo.loaders.config import read_config
 from moezoo.loaders.hub import companion_folder, has_tokenizer
+from moezoo.text.replies import Piece, Reply, ReplyParser
 
 HARMONY_MARKS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"}
 GLM_MARKS = {f"<{slash}{tag}>" for slash in ("", "/") for tag in ("think", "tool_call", "arg_key", "arg_value")}

@@ -5,7 +5,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moezoo.kernels.weights import GROUP, ZERO_STEPS, Codes
+from moezoo.formats.weights import GROUP, ZERO_STEPS, Codes
 
 INT4_OVERHANG = 0.2  # of a step, at each end: the least squared error on Granite's weights
 CHUNK_VALUES = 1 << 18  # worked on at a time, so that the temporaries stay in cache

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 
 from moezoo.errors import CheckpointError
-from moezoo.generation import options
-from moezoo.generation.model import CausalLM, model_class
-from moezoo.generation.ranks import CompleteOutput, Ranks
-from moezoo.kernels.quantize import QUANTIZERS
+from moezoo.formats.quantize import QUANTIZERS
+from moezoo.hf import options
+from moezoo.hf.model import CausalLM, model_class
 from moezoo.layers.base import use_kernels
 from moezoo.loaders.config import read_generation_config
 from moezoo.loaders.files import PACKED_INDEX
 from moezoo.loaders.hub import locate
 from moezoo.loaders.load import load_item, progress
 from moezoo.loaders.memory import check_fits
-from moezoo.loaders.placement import GpuExperts, place, shared_feed_forwards
 from moezoo.loaders.plan import Checkpoint
 from moezoo.loaders.save import Origin
 from moezoo.loaders.summary import summarize
+from moezoo.parallel.placement import GpuExperts, place, shared_feed_forwards
+from moezoo.parallel.ranks import CompleteOutput, Ranks
 
 
 def from_pretrained(

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moezoo.kernels.weights import GROUP, Codes
+from moezoo.formats.weights import GROUP, Codes
 from moezoo.layers import Experts, GatedMLP, MoE
 from moezoo.layers.mlp import Gated
-from moezoo.layers.split_experts import NoShare, SplitExperts, SplitMoE
 from moezoo.loaders.load import Storage
 from moezoo.loaders.plan import Item
 from moezoo.models import Network
+from moezoo.parallel.split_experts import NoShare, SplitExperts, SplitMoE
 
 GpuExperts = int | Mapping[int, Sequence[int]]
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from moezoo.kernels.native import Kernels, KernelsMissing
-from moezoo.kernels.quantize import QUANTIZERS
-from moezoo.kernels.weights import FLOAT_FORMATS, dtype_name
+from moezoo.formats.quantize import QUANTIZERS
+from moezoo.formats.weights import FLOAT_FORMATS, dtype_name
+from moezoo.kernels.isas import KernelsMissing
 from moezoo.loaders.hub import HubOptions
 from moezoo.loaders.load import Storage
-from moezoo.loaders.placement import GpuExperts
+from moezoo.ops.native import Kernels
+from moezoo.parallel.placement import GpuExperts
 
 
 def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:

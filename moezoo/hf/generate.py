@@ -16,9 +16,9 @@ from torch.nn.functional import pad
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from moezoo.generation.drafting import MTP_DRAFTS, make_drafter
-from moezoo.generation.inputs import checked_ids, refuse_media_tokens, refuse_other_arguments
-from moezoo.generation.sampling import Sampler
+from moezoo.engine.drafting import MTP_DRAFTS, make_drafter
+from moezoo.engine.sampling import Sampler
+from moezoo.hf.inputs import checked_ids, refuse_media_tokens, refuse_other_arguments
 from moezoo.layers import Cache
 
 STEP_OUTPUTS = ("scores", "logits", "hidden_states", "router_logits")

@@ -14,16 +14,16 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import ModelOutput
 from transformers.utils.hub import convert_file_size_to_int
 
-from moezoo.generation.decoding import Decoding
-from moezoo.generation.display import summary_html, summary_text
-from moezoo.generation.inputs import checked_ids, checked_mask, checked_positions, refuse_other_arguments
-from moezoo.generation.ranks import Ranks
+from moezoo.hf.display import summary_html, summary_text
+from moezoo.hf.generate import Decoding
+from moezoo.hf.inputs import checked_ids, checked_mask, checked_positions, refuse_other_arguments
 from moezoo.layers import Cache
 from moezoo.layers.base import needs_torch
 from moezoo.loaders.save import SHARD_BYTES, Origin, save
 from moezoo.loaders.write import write_json
 from moezoo.models import Network
 from moezoo.models.family import Config, Family
+from moezoo.parallel.ranks import Ranks
 
 
 @dataclass

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
-from moezoo.kernels.native import Kernels, handle
-from moezoo.kernels.weights import FLOAT_FORMATS, Weight
+from moezoo.formats.weights import FLOAT_FORMATS, Weight
 from moezoo.layers import SwiGLU
 from moezoo.layers.base import needs_torch
+from moezoo.ops.native import Kernels, handle
 
 
 def register_experts() -> None:

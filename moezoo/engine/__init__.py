@@ -1,0 +1,1 @@
+"""Capture and replay; one step over many sequences; sampling and drafting."""

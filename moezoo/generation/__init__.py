@@ -1,1 +1,0 @@
-"""The loaded model: `from_pretrained`, transformers' `generate`, sampling, drafting and chat."""

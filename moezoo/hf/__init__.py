@@ -1,0 +1,1 @@
+"""What transformers expects: `from_pretrained`, the model shell, `generate`, and the experts plug-in."""

@@ -1,0 +1,1 @@
+"""One model in several places: ranks, NUMA nodes, and experts beside a GPU."""

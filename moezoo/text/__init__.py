@@ -1,0 +1,1 @@
+"""Chat templates, conversations and reply parsers."""
