@@ -11,8 +11,9 @@ from statistics import median
 import torch
 from common import alternate, print_machine, random_values, spread
 
+from moezoo.formats.mxfp4 import FP4_VALUES
 from moezoo.formats.quantize import quantize
-from moezoo.formats.weights import FP4_VALUES, Codes, Weight
+from moezoo.formats.weights import Codes, Weight
 from moezoo.harness.speed import Limits, seconds
 from moezoo.layers import Experts
 from moezoo.layers.base import use_kernels

@@ -1,5 +1,13 @@
-"""The weight formats."""
+"""The weight formats. Each is one file here, which calls `register`; `weights.Format` says what it must declare."""
 
-from moezoo.formats.weights import FLOAT_FORMATS, GROUP, Codes, Weight, allocate, dtype_name
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = ["FLOAT_FORMATS", "GROUP", "Codes", "Weight", "allocate", "dtype_name"]
+from moezoo.formats.floats import FLOAT_FORMATS
+from moezoo.formats.weights import FORMATS, GROUP, Codes, Weight, allocate, dtype_name
+
+for _file in iter_modules(__path__):
+    if _file.name != "quantize":  # which reads the finished table
+        import_module(f"{__name__}.{_file.name}")
+
+__all__ = ["FLOAT_FORMATS", "FORMATS", "GROUP", "Codes", "Weight", "allocate", "dtype_name"]

@@ -2,13 +2,16 @@
 
 `Codes` is a quantised matrix in plain rows: what loaders read and quantisers make. `Weight` is what a model holds,
 laid out for the kernels (docs/kernels.md). Both are plain PyTorch, so every format works without compiled code.
+Each names its `Format`, which holds all that differs between formats.
 """
 
 import mmap
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from math import ceil, gcd, prod
+from math import gcd, prod
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,12 +19,9 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import pad
 
-PANEL, GROUP, STRIP = 16, 32, 32  # as in csrc/kernels.h
-FLOAT_FORMATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-PARTS = ("data", "scales", "zeros", "order")
-FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
-MIDDLE_CODE = {"int8": 128, "int4": 8}  # the zero of a symmetric format
-ZERO_STEPS = {"int8": 1, "int4": 8}  # int4 zeros count in eighths of a code, which fits the data better
+GROUP = 32  # as in csrc/kernels.h
+OPTIONAL_PARTS = ("zeros", "order")
+PARTS = ("data", "scales", *OPTIONAL_PARTS)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -53,25 +53,18 @@ class Codes:
     format: str
     codes: Tensor  # uint8 [out, in]
     scales: Tensor  # one for each block; edge blocks may be partial
-    block: tuple[int, int] = (1, GROUP)  # only fp8 shares a scale between rows
-    zeros: Tensor | None = None  # uint8, shaped like the scales, in ZERO_STEPS
+    block: tuple[int, int] = (1, GROUP)  # the rows and the inputs that share a scale
+    zeros: Tensor | None = None  # uint8, shaped like the scales, in the format's `zero_steps`
     order: Tensor | None = None
 
     def values(self) -> Tensor:
         """float32 [out, in], in the model's input order."""
         rows, cols = self.codes.shape
         width = min(self.block[1], cols)
-        codes = rearrange(_pad_to(self.codes, 1, width), "out (block input) -> out block input", input=width)
+        codes = rearrange(pad_to(self.codes, 1, width), "out (block input) -> out block input", input=width)
         scales = self.scales.float()[torch.arange(rows, device=codes.device) // self.block[0], :, None]
-        if self.format == "fp8":
-            values = codes.view(torch.float8_e4m3fn).float() * scales
-        elif self.format == "mxfp4":
-            values = scales.new_tensor(FP4_VALUES)[codes.int()] * torch.exp2(scales - 127)
-        elif self.zeros is None:
-            values = (codes.float() - MIDDLE_CODE[self.format]) * scales
-        else:
-            values = (codes.float() - self.zeros[..., None] / ZERO_STEPS[self.format]) * scales
-        values = values.flatten(1)[:, :cols]
+        zeros = None if self.zeros is None else self.zeros[..., None]
+        values = quantized_format(self.format).decode(codes, scales, zeros).flatten(1)[:, :cols]
         return values if self.order is None else values[:, self.order.argsort()]
 
     def take_rows(self, rows: Tensor) -> "Codes":
@@ -90,21 +83,11 @@ class Codes:
         return Codes(self.format, self.codes[:, span], self.scales[:, blocks], (self.block[0], width), zeros)
 
     def pack(self) -> "Weight":
-        rows, cols = self.codes.shape
-        width = _round_up(cols, GROUP) if self.block[1] >= cols else self.block[1]
+        cols = self.codes.shape[1]
+        width = round_up(cols, GROUP) if self.block[1] >= cols else self.block[1]
         if width % GROUP:  # no kernel has so fine a group; the values stay exact
             return Weight.of(self.values().contiguous())
-        if self.format == "fp8":
-            scales = self.scales.float().contiguous()
-            return Weight("fp8", (rows, cols), self.codes.contiguous(), scales, block=(self.block[0], width))
-        codes = _pad_to(_pad_to(self.codes, 0, STRIP), 1, GROUP)
-        if self.format != "int8":  # a byte holds inputs i and i + 4, so one shift gives the next quad
-            eights = codes.contiguous().view(torch.int64)
-            codes = (eights | eights >> 28).int()
-        quads = codes.contiguous().view(torch.int32)  # moved four bytes at a time
-        data, scales = _into_panels(quads).view(torch.uint8), _into_panels(self.scales)
-        zeros = None if self.zeros is None else _into_panels(self.zeros)
-        return Weight(self.format, (rows, cols), data, scales, zeros, self.order, (1, width))
+        return quantized_format(self.format).pack(replace(self, block=(self.block[0], width)))
 
 
 @dataclass(frozen=True)
@@ -152,85 +135,123 @@ class Weight:
         return self.map(lambda part: part[index], self.shape[1:])
 
     def around_columns(self, span: slice) -> tuple["Weight", slice]:
-        """A view of one packed matrix's whole scale groups around these stored columns, and their place in it."""
-        assert self.scales is not None
-        width, per_line = self.block[1], 4 if self.format == "int8" else 8
-        start, stop = span.start - span.start % width, min(_round_up(span.stop, width), self.shape[1])
-        groups, lines = slice(start // width, ceil(stop / width)), slice(start // per_line, ceil(stop / per_line))
-        zeros = None if self.zeros is None else self.zeros[:, groups]
-        view = replace(
-            self,
-            shape=(self.shape[0], stop - start),
-            data=self.data[:, lines],
-            scales=self.scales[:, groups],
-            zeros=zeros,
-        )
-        return view, slice(span.start - start, span.stop - start)
+        """A view of one quantised matrix that holds these stored columns' whole scale groups, and their place in it."""
+        return quantized_format(self.format).around_columns(self, span)
 
     def dequantize(self) -> Tensor:
         """float32, in the logical shape."""
-        if self.format in FLOAT_FORMATS:
-            return self.data.float()
-        if len(self.shape) == 3:
-            return torch.stack([self[index].dequantize() for index in range(self.shape[0])])
-        return self.unpack().values()
+        return FORMATS[self.format].dequantize(self)
 
     def rows(self, ids: Tensor) -> Tensor:
         """ids [...] -> float32 [..., in]"""
-        if self.format in FLOAT_FORMATS:
-            return self.data[ids].float()
-        return self.unpack(ids.flatten()).values().view(*ids.shape, self.shape[1])
+        return FORMATS[self.format].rows(self, ids)
 
     def unpack(self, rows: Tensor | None = None) -> Codes:
         """One quantised matrix, or some rows of it."""
-        assert self.scales is not None
-        if rows is None:
-            if self.format == "fp8":
-                return Codes("fp8", self.data, self.scales, self.block)
-            rows = torch.arange(self.shape[0], device=self.data.device)
-        if self.format == "fp8":
-            return Codes("fp8", self.data[rows], self.scales[rows // self.block[0]], (1, self.block[1]))
-        index = (rows // PANEL, slice(None), rows % PANEL)
-        quads = self.data.view(torch.int32)[index].contiguous()
-        if self.format != "int8":
-            quads = (quads & 0x0F0F0F0F).long() | (quads >> 4 & 0x0F0F0F0F).long() << 32
-        codes = quads.view(torch.uint8)
-        zeros = None if self.zeros is None else self.zeros[index]
-        return Codes(self.format, codes[:, : self.shape[1]], self.scales[index], self.block, zeros, self.order)
-
-
-def part_layouts(format: str, shape: tuple[int, ...], block: tuple[int, int]) -> dict[str, tuple[tuple, tuple]]:
-    """The shape and the possible types of each part that a `Weight` may have. Raises ValueError if there is no such."""
-    if format in FLOAT_FORMATS:
-        return {"data": (shape, (FLOAT_FORMATS[format],))}
-    (*stack, rows, cols), (height, width), byte = shape, block, (torch.uint8,)
-    if not all(type(size) is int and 0 < size <= 1 << 30 for size in block) or width % GROUP:
-        raise ValueError(f"scales cannot cover blocks of {block}")
-    if format == "fp8":
-        return {"data": (shape, byte), "scales": ((*stack, ceil(rows / height), ceil(cols / width)), (torch.float32,))}
-    if format not in ("int8", "int4", "mxfp4") or height != 1:
-        raise ValueError(f"there is no format {format!r} with blocks of {block}")
-    panels, lines = _round_up(rows, STRIP) // PANEL, _round_up(cols, GROUP) // (4 if format == "int8" else 8)
-    data, grid = ((*stack, panels, lines, 4 * PANEL), byte), (*stack, panels, ceil(cols / width), PANEL)
-    if format == "mxfp4":
-        return {"data": data, "scales": (grid, byte)}
-    order = (*stack, cols), (torch.int32,)
-    return {"data": data, "scales": (grid, tuple(FLOAT_FORMATS.values())), "zeros": (grid, byte), "order": order}
+        return quantized_format(self.format).unpack(self, rows)
 
 
 class MixedLayouts(ValueError):
     """The matrices of one stack differ in format."""
 
 
-def _round_up(size: int, multiple: int) -> int:
+class PartLayout(NamedTuple):
+    shape: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]  # any one of them
+
+
+class Format(ABC):
+    name: str
+    bits: float  # for each weight, with its share of the scales
+    requantizable = True  # False where quantising again would lose accuracy and save nothing
+
+    @abstractmethod
+    def part_layouts(self, shape: tuple[int, ...], block: tuple[int, int]) -> dict[str, PartLayout]:
+        """The parts that a `Weight` may have, in memory and on disk. Raises ValueError for an impossible block."""
+
+    @abstractmethod
+    def dequantize(self, weight: Weight) -> Tensor: ...
+
+    @abstractmethod
+    def rows(self, weight: Weight, ids: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def take_rows(self, weight: Weight, rows: Tensor | None) -> Tensor | Codes:
+        """All or some rows of one matrix, unchanged, to make another `Weight` of."""
+
+
+class Quantized(Format):
+    """A format of codes and scales."""
+
+    # The most relative error that `verify` lets another tool's quantiser leave in a matrix. A transposed one has 1.4.
+    foreign_error: float
+    zero_steps = 1  # of a stored zero point, from one code to the next
+
+    @abstractmethod
+    def decode(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        """codes [out, block, input], with float32 scales and zeros [out, block, 1] -> float32, like the codes"""
+
+    @abstractmethod
+    def pack(self, matrix: Codes) -> Weight:
+        """The matrix's blocks are a whole number of groups wide."""
+
+    @abstractmethod
+    def unpack(self, weight: Weight, rows: Tensor | None) -> Codes: ...
+
+    def dequantize(self, weight: Weight) -> Tensor:
+        if len(weight.shape) == 3:
+            return torch.stack([self.dequantize(weight[index]) for index in range(weight.shape[0])])
+        return self.unpack(weight, None).values()
+
+    def rows(self, weight: Weight, ids: Tensor) -> Tensor:
+        return self.unpack(weight, ids.flatten()).values().view(*ids.shape, weight.shape[1])
+
+    def take_rows(self, weight: Weight, rows: Tensor | None) -> Codes:
+        return self.unpack(weight, rows)
+
+    def around_columns(self, weight: Weight, span: slice) -> tuple[Weight, slice]:
+        """The whole matrix will do, where unpacking copies nothing."""
+        return weight, span
+
+
+class Quantizer(Quantized):
+    """A format that we can also make from floats, and that `quantize=` therefore offers."""
+
+    outside_feed_forward: str | None = None  # the format that attention, the embeddings and the head get instead
+
+    @abstractmethod
+    def quantize_groups(self, groups: Tensor) -> tuple[Tensor, ...]:
+        """float32 [out, group, GROUP] -> codes like it, bfloat16 scales [out, group], and zeros if it has them"""
+
+    def could_be_ours(self, weight: Weight) -> bool:
+        """Whether `quantize_groups` may have made the weight. If so, `verify` allows it no more error than ours."""
+        return weight.block == (1, GROUP) and weight.scales is not None and weight.scales.dtype == torch.bfloat16
+
+
+FORMATS: dict[str, Format] = {}
+SomeFormat = TypeVar("SomeFormat", bound=Format)
+
+
+def register(format: SomeFormat) -> SomeFormat:
+    FORMATS[format.name] = format
+    return format
+
+
+def quantized_format(name: str) -> Quantized:
+    format = FORMATS[name]
+    assert isinstance(format, Quantized)
+    return format
+
+
+def check_block(block: tuple[int, int]) -> None:
+    if not all(type(size) is int and 0 < size <= 1 << 30 for size in block) or block[1] % GROUP:
+        raise ValueError(f"scales cannot cover blocks of {block}")
+
+
+def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
-def _pad_to(matrix: Tensor, axis: int, multiple: int) -> Tensor:
+def pad_to(matrix: Tensor, axis: int, multiple: int) -> Tensor:
     missing = -matrix.shape[axis] % multiple
     return pad(matrix, (0, missing, 0, 0) if axis else (0, 0, 0, missing)) if missing else matrix
-
-
-def _into_panels(matrix: Tensor) -> Tensor:
-    panels = rearrange(_pad_to(matrix, 0, STRIP), "(panel row) item -> panel item row", row=PANEL)
-    return panels.clone(memory_format=torch.contiguous_format)

@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-from moezoo.formats.quantize import quantize
-from moezoo.formats.weights import FLOAT_FORMATS, GROUP, Codes, Weight
+from moezoo.formats import FLOAT_FORMATS, Codes, Weight
+from moezoo.formats.quantize import QUANTIZERS, quantize
+from moezoo.formats.weights import quantized_format
 from moezoo.harness.report import Check
 from moezoo.harness.subject import Subject
 from moezoo.loaders.plan import Checkpoint
 
-# The most relative error that another tool's quantiser may leave in a matrix. A transposed one has 1.4.
-FOREIGN_ERROR = {"fp8": 0.045, "int8": 0.03, "int4": 0.3, "mxfp4": 0.3}
 SCALE_ERROR = 0.035  # rounding is nearly unbiased, so a matrix that is larger or smaller overall has a wrong scale
 
 
@@ -70,15 +69,10 @@ def _judge(copy: Tensor, original: Tensor, held: Weight) -> tuple[float, float]:
     """The copy's relative error, and the most that a sound quantiser would leave."""
     size = float(original.norm()) or 1.0
     error = float((copy - original).norm()) / size
-    if _could_be_ours(held):
+    if held.format in QUANTIZERS and QUANTIZERS[held.format].could_be_ours(held):
         ours = float((quantize(original, held.format).values() - original).norm()) / size
         return error, 1.1 * ours + 1e-6
     scale_error = abs(float(((copy - original) * original).sum())) / size**2
-    return (scale_error, SCALE_ERROR) if scale_error > SCALE_ERROR else (error, FOREIGN_ERROR[held.format])
-
-
-def _could_be_ours(held: Weight) -> bool:
-    if held.block != (1, GROUP) or held.scales is None or held.scales.dtype != torch.bfloat16:
-        return False
-    # Only our int4 has zero points between the codes.
-    return held.format == "int8" if held.zeros is None else held.format == "int4" and bool((held.zeros % 8).any())
+    if scale_error > SCALE_ERROR:
+        return scale_error, SCALE_ERROR
+    return error, quantized_format(held.format).foreign_error

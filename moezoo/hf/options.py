@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from moezoo.formats import FLOAT_FORMATS, dtype_name
 from moezoo.formats.quantize import QUANTIZERS
-from moezoo.formats.weights import FLOAT_FORMATS, dtype_name
 from moezoo.kernels.isas import KernelsMissing
 from moezoo.loaders.hub import HubOptions
 from moezoo.loaders.load import Storage

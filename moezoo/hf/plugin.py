@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
-from moezoo.formats.weights import FLOAT_FORMATS, Weight
+from moezoo.formats import FLOAT_FORMATS, Weight
 from moezoo.layers import SwiGLU
 from moezoo.layers.base import needs_torch
 from moezoo.ops.native import Kernels, handle

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from moezoo.formats.weights import FLOAT_FORMATS, GROUP, Weight, dtype_name
+from moezoo.formats import FLOAT_FORMATS, GROUP, Weight, dtype_name
 from moezoo.layers.base import Layer, parameter, random_parameter
 from moezoo.ops.native import Handle, handle
 

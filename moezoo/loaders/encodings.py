@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moezoo.errors import CheckpointError
-from moezoo.formats.weights import GROUP, ZERO_STEPS, Codes, dtype_name
+from moezoo.formats.weights import GROUP, Codes, dtype_name, quantized_format
 from moezoo.loaders.files import Entry
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -241,7 +241,8 @@ def _integers(
     bits: int, values: Tensor, scales: Tensor, size: int, zeros: Tensor | None, group_ids: Entry | None
 ) -> Codes:
     format = f"int{bits}"
-    codes = Codes(format, values, scales, (1, size), None if zeros is None else zeros * ZERO_STEPS[format])
+    points = None if zeros is None else zeros * quantized_format(format).zero_steps
+    codes = Codes(format, values, scales, (1, size), points)
     if group_ids is None:
         return codes
     # With activation order a group's inputs are scattered. Sorting the columns gathers them again.

@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from moezoo.errors import CheckpointError
-from moezoo.formats.quantize import quantize
-from moezoo.formats.weights import FLOAT_FORMATS, PANEL, STRIP, Codes, MixedLayouts, Weight, allocate_lasting
+from moezoo.formats import FORMATS
+from moezoo.formats.floats import FLOAT_FORMATS, FLOATS
+from moezoo.formats.panels import STRIP
+from moezoo.formats.quantize import QUANTIZERS, quantize
+from moezoo.formats.weights import Codes, MixedLayouts, Weight, allocate_lasting
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.memory import release_free_heap
 from moezoo.loaders.plan import Item
 
-BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "fp8": 8, "int8": 8.5, "int4": 4.75, "mxfp4": 4.25}  # with scales
-FOUR_BIT = ("int4", "mxfp4")
 BAND_VALUES = 1 << 21  # of a large matrix, read at a time
 
 
@@ -33,9 +34,9 @@ class Storage:
             return "float32"
         if self.quantize is None:
             return self.dtype if stored in FLOAT_FORMATS and self.dtype != "auto" else stored
-        if stored in FOUR_BIT:  # requantising would lose accuracy and save nothing
+        if not FORMATS[stored].requantizable:
             return stored
-        return "int4" if self.quantize == "int4" and ".mlp." in name else "int8"
+        return self.quantize if ".mlp." in name else QUANTIZERS[self.quantize].outside_feed_forward or self.quantize
 
     def format_of(self, item: Item) -> str:
         return self.format_for(item.name, item.module, item.format)
@@ -44,7 +45,7 @@ class Storage:
         return item.packed is not None and item.is_whole and item.is_matrix and self.format_of(item) == item.format
 
     def private_bytes(self, item: Item) -> int:
-        return 0 if self.maps(item) else int(prod(item.shape) * BITS[self.format_of(item)] / 8)
+        return 0 if self.maps(item) else int(prod(item.shape) * FORMATS[self.format_of(item)].bits / 8)
 
 
 def progress(items: list[Item], description: str, show: bool = True) -> Iterator[Item]:
@@ -100,13 +101,11 @@ def encode(item: Item, matrix: Tensor | Codes, format: str, index: int = 0) -> W
     if isinstance(matrix, Codes) and matrix.format == format:
         return matrix.pack()
     values = matrix.values() if isinstance(matrix, Codes) else matrix
-    if format in FLOAT_FORMATS:
-        cast = values.to(FLOAT_FORMATS[format])
-        if format == "float16" and values.dtype != cast.dtype and cast.isinf().any():
-            raise ValueError(
-                f"{item.stored_name(index)} has values too large for dtype float16; use bfloat16 or float32"
-            )
-        return Weight.of(cast.contiguous())
+    if format in FLOATS:
+        try:
+            return FLOATS[format].cast(values)
+        except OverflowError as error:
+            raise ValueError(f"{item.stored_name(index)} has {error}") from None
     try:
         return quantize(values, format).pack()
     except ValueError as error:
@@ -119,11 +118,14 @@ def _read_in_bands(item: Item, format: str) -> Weight:
     if entry.dtype == FLOAT_FORMATS.get(format):
         return Weight.of(entry.read())
     height = STRIP * max(1, BAND_VALUES // cols // STRIP)
-    unit, units = (1, rows) if format in FLOAT_FORMATS else (PANEL, (rows + -rows % STRIP) // PANEL)
+    filled = 0  # of the first axis, which counts rows or panels of them
     for start in range(0, rows, height):
         band = encode(item, entry[start : start + height].read(), format)
         if start == 0:
-            whole = band.map(lambda part: allocate_lasting((units, *part.shape[1:]), part.dtype), item.shape)
+            layouts = FORMATS[format].part_layouts(item.shape, band.block)
+            parts = {name: allocate_lasting(layouts[name].shape, part.dtype) for name, part in band.parts.items()}
+            whole = Weight(format, item.shape, block=band.block, **parts)
         for name, part in band.parts.items():
-            whole.parts[name][start // unit :][: len(part)] = part
+            whole.parts[name][filled:][: len(part)] = part
+        filled += len(band.data)
     return whole

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from moezoo.formats.weights import PARTS
 from moezoo.layers.linear import Matrix
 from moezoo.models.family import Config, Family, Source
 
@@ -22,9 +23,14 @@ def model_tensors(network: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """(full name, module, attribute) of all that a checkpoint must supply. A quantised weight counts as one."""
     for path, module in network.named_modules():
         for attribute, tensor in (module._parameters | module._buffers).items():
-            is_part = isinstance(module, Matrix) and attribute in ("scales", "zeros", "order")
+            is_part = isinstance(module, Matrix) and attribute in PARTS
             if tensor is not None and not is_part and attribute not in module._non_persistent_buffers_set:
                 yield f"{path}.{attribute}", module, attribute
+
+
+def part_name(name: str, part: str) -> str:
+    """The name, in our own files, of one part of the weight called `name`."""
+    return name if part == "data" else name.removesuffix("weight") + part
 
 
 class Names:

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from moezoo.errors import CheckpointError
-from moezoo.formats.weights import FLOAT_FORMATS, Codes, Weight, dtype_name, part_layouts
-from moezoo.layers.linear import TENSOR_NAMES, Matrix
+from moezoo.formats.weights import FORMATS, OPTIONAL_PARTS, Codes, PartLayout, Weight, dtype_name
+from moezoo.layers.linear import Matrix
 from moezoo.loaders.config import config_errors, read_config
 from moezoo.loaders.encodings import FLOATS, Encoded, Encodings
 from moezoo.loaders.files import Entry, Shard, read_entries
-from moezoo.loaders.names import DRAFT_RULE, Names, model_tensors, our_rows, stored_rows
+from moezoo.loaders.names import DRAFT_RULE, Names, model_tensors, our_rows, part_name, stored_rows
 from moezoo.models import Network
 from moezoo.models.family import Config, Family, Source
 
@@ -77,9 +77,7 @@ class Item:
         """The matrix, or the index-th of the stack; and of that, all rows or some."""
         if self.packed:
             weight = self.mapping if index is None else self.mapping[index]
-            if weight.format in FLOAT_FORMATS:
-                return _take(weight.data, rows)
-            return _take(weight.unpack(), rows) if weight.format == "fp8" else weight.unpack(rows)
+            return FORMATS[weight.format].take_rows(weight, rows)
         piece, index = (self.pieces[index or 0], None) if "{expert}" in self.source.theirs else (self.pieces[0], index)
         if len(self.source.shares) > 1:
             rows = our_rows(self.source, self.shape[-2])[slice(None) if rows is None else rows]
@@ -96,8 +94,8 @@ class Item:
         return stacked if len(self.source.shares) == 1 else stacked[..., our_rows(self.source, self.shape[-1])]
 
 
-def _take(matrix: Tensor | Codes, rows: Tensor | None) -> Tensor | Codes:
-    return matrix if rows is None else matrix.take_rows(rows) if isinstance(matrix, Codes) else matrix[rows]
+def _take(matrix: Tensor | Codes, rows: Tensor) -> Tensor | Codes:
+    return matrix.take_rows(rows) if isinstance(matrix, Codes) else matrix[rows]
 
 
 def build(family: Family, config: Config, folder: Path, draft: bool = False) -> Network:
@@ -214,15 +212,16 @@ def packed_parts(item: Item, layout: Any, entries: dict[str, Entry]) -> tuple[st
             raise CheckpointError(
                 f"{item.name} has shape {layout['shape']}, but config.json implies {list(item.shape)}"
             )
-        expected = (
-            part_layouts(format, item.shape, (height, width)) if item.is_matrix else {"data": (item.shape, FLOATS)}
-        )
+        if item.is_matrix:
+            expected = FORMATS[format].part_layouts(item.shape, (height, width))
+        else:
+            expected = {"data": PartLayout(item.shape, FLOATS)}
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{item.name} has a layout that this moezoo cannot read: {layout}") from error
-    parts, base = {}, item.name.removesuffix("weight")
+    parts = {}
     for part, (shape, dtypes) in expected.items():
-        name = item.name if part == "data" else base + TENSOR_NAMES[part]
-        if part in ("data", "scales") or layout.get(part):
+        name = part_name(item.name, part)
+        if part not in OPTIONAL_PARTS or layout.get(part):
             if name not in entries:
                 raise CheckpointError(f"{name} is missing; convert the model again")
             parts[part] = entries[name].expect(shape, dtypes=dtypes)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from moezoo.errors import CheckpointError
-from moezoo.formats.weights import FLOAT_FORMATS
+from moezoo.formats import FLOAT_FORMATS
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.files import ENTRY_POINTS, FORMAT_VERSION, INDEX, PACKED_INDEX, SINGLE_FILE, Entry, shard_names
 from moezoo.loaders.hub import has_tokenizer, side_files

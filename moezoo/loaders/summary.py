@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from moezoo.formats import FLOAT_FORMATS, FORMATS
+from moezoo.formats.quantize import QUANTIZERS
 from moezoo.layers import Attention, Experts, Indexer, LatentAttention, Router
 from moezoo.loaders.config import read_config
 from moezoo.loaders.encodings import Encodings
 from moezoo.loaders.files import entry_point, shard_names
-from moezoo.loaders.load import BITS, Storage
+from moezoo.loaders.load import Storage
 from moezoo.loaders.memory import available_memory
 from moezoo.loaders.names import model_tensors
 from moezoo.loaders.plan import Checkpoint, build
@@ -42,12 +44,16 @@ def summarize(folder: Path) -> dict[str, Any]:
     stored = Counter[str]()
     for _, _, count, format in tensors:
         stored[format] += count
-    storages = {"as stored": Storage(), "int8": Storage("int8"), "int4": Storage("int4")}
-    if stored.keys() <= {"float32", "bfloat16", "float16"}:
+    storages = {"as stored": Storage()} | {name: Storage(name) for name in QUANTIZERS}
+    if stored.keys() <= FLOAT_FORMATS.keys():
         storages |= {dtype: Storage(dtype=dtype) for dtype in ("bfloat16", "float32")}
     memory = {
         label: int(
-            sum(count * BITS[storage.format_for(name, module, format)] for name, module, count, format in tensors) / 8
+            sum(
+                count * FORMATS[storage.format_for(name, module, format)].bits
+                for name, module, count, format in tensors
+            )
+            / 8
         )
         for label, storage in storages.items()
     }

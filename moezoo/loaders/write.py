@@ -12,9 +12,10 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor, nn
 
-from moezoo.formats.weights import Weight
-from moezoo.layers.linear import TENSOR_NAMES, Matrix
+from moezoo.formats.weights import OPTIONAL_PARTS, Weight
+from moezoo.layers.linear import Matrix
 from moezoo.loaders.files import DTYPES, FORMAT_VERSION, Entry, bytes_of
+from moezoo.loaders.names import part_name
 from moezoo.loaders.plan import LAYOUTS_KEY, shard_layouts
 
 DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
@@ -46,12 +47,10 @@ class Contents:
         self.layouts: dict[str, Any] = {}
 
     def add_packed(self, name: str, weight: Weight) -> None:
-        optional = {part: True for part in ("zeros", "order") if part in weight.parts}
+        optional = {part: True for part in OPTIONAL_PARTS if part in weight.parts}
         self.layouts[name] = dict(format=weight.format, shape=weight.shape, block=weight.block, **optional)
         for part, tensor in weight.parts.items():
-            self.tensors[name if part == "data" else name.removesuffix("weight") + TENSOR_NAMES[part]] = Pending.of(
-                tensor
-            )
+            self.tensors[part_name(name, part)] = Pending.of(tensor)
 
     def add_module_tensor(self, name: str, module: nn.Module, attribute: str) -> None:
         is_matrix = isinstance(module, Matrix) and attribute == "weight"

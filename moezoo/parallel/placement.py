@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moezoo.formats.weights import GROUP, Codes
+from moezoo.formats import FLOAT_FORMATS, GROUP, Codes
 from moezoo.layers import Experts, GatedMLP, MoE
 from moezoo.layers.mlp import Gated
 from moezoo.loaders.load import Storage
@@ -48,7 +48,7 @@ class Portion(Item):
         expert = index if self.experts is None or index is None else self.experts[index]
         if self.inner is None or ".down_proj." not in self.name:
             return self.whole.read_matrix(expert, self.channels(expert) if self.inner else None)
-        if self.whole.packed and self.format in ("int8", "int4", "mxfp4") and self.whole.mapping.order is None:
+        if self.whole.packed and self.format not in FLOAT_FORMATS and self.whole.mapping.order is None:
             weight = self.whole.mapping if expert is None else self.whole.mapping[expert]
             view, span = weight.around_columns(self.inner)
             return view.unpack().take_columns(span)

@@ -1,0 +1,42 @@
+"""fp8: E4M3 codes in plain rows, as they are published, with a float32 scale for each block of rows and inputs."""
+
+from math import ceil
+
+import torch
+from torch import Tensor
+
+from moezoo.formats.weights import Codes, PartLayout, Quantized, Weight, check_block, register
+
+
+class Fp8(Quantized):
+    name = "fp8"
+    bits = 8
+    foreign_error = 0.045
+
+    def part_layouts(self, shape: tuple[int, ...], block: tuple[int, int]) -> dict[str, PartLayout]:
+        check_block(block)
+        *stack, rows, cols = shape
+        grid = (*stack, ceil(rows / block[0]), ceil(cols / block[1]))
+        return {"data": PartLayout(shape, (torch.uint8,)), "scales": PartLayout(grid, (torch.float32,))}
+
+    def decode(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        return codes.view(torch.float8_e4m3fn).float() * scales
+
+    def pack(self, matrix: Codes) -> Weight:
+        scales = matrix.scales.float().contiguous()
+        return Weight(self.name, tuple(matrix.codes.shape), matrix.codes.contiguous(), scales, block=matrix.block)
+
+    def unpack(self, weight: Weight, rows: Tensor | None) -> Codes:
+        assert weight.scales is not None
+        if rows is None:
+            return Codes(self.name, weight.data, weight.scales, weight.block)
+        height, width = weight.block
+        return Codes(self.name, weight.data[rows], weight.scales[rows // height], (1, width))
+
+    def take_rows(self, weight: Weight, rows: Tensor | None) -> Codes:
+        """Rows that share a scale go on sharing it."""
+        whole = self.unpack(weight, None)
+        return whole if rows is None else whole.take_rows(rows)
+
+
+register(Fp8())
