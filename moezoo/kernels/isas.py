@@ -9,7 +9,7 @@ import torch  # noqa: F401  (before the extension, which then shares torch's Ope
 
 from moezoo.kernels.threads import read_words
 
-ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
+ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")  # as in csrc/dispatch.c
 
 
 class KernelsMissing(ValueError):
@@ -27,7 +27,7 @@ def extension() -> ModuleType:
 def fastest(usable: list[str]) -> str:
     """Intel's product of bfloat16 pairs is no faster than float32, so there it would round inputs for nothing."""
     is_intel = "GenuineIntel" in read_words(Path("/proc/cpuinfo"))
-    return usable[-2] if usable[-1] == "avx512_bf16" and is_intel else usable[-1]
+    return next(isa for isa in reversed(usable) if not (is_intel and isa == "avx512_bf16"))
 
 
 def choose_isa() -> str:

@@ -1,32 +1,82 @@
-/* Which instruction sets may run: the CPU must have them (CPUID) and the OS must save their registers (XCR0). */
+/* Which instruction sets may run: each needs a set of features, and none is assumed to include another. */
 #include "kernels.h"
-
-extern const mz_isa mz_portable;
 
 #ifdef __x86_64__
 #include <cpuid.h>
 
-extern const mz_isa mz_avx2, mz_avx512, mz_avx512_vnni, mz_avx512_bf16;
-static const mz_isa *const ISAS[] = {&mz_portable, &mz_avx2, &mz_avx512, &mz_avx512_vnni, &mz_avx512_bf16};
+/* Slowest first. setup.py reads these rows: it compiles isa_<name>.c with -m<feature> for each of a row's features. */
+#define VECTOR_ISAS(X86_ISA)                                                                                           \
+    X86_ISA(avx2, AVX | AVX2 | FMA | F16C)                                                                             \
+    X86_ISA(avx512, AVX | AVX2 | FMA | F16C | AVX512F | AVX512BW | AVX512VL)                                           \
+    X86_ISA(avx512_vnni, AVX | AVX2 | FMA | F16C | AVX512F | AVX512BW | AVX512VL | AVX512VNNI)                         \
+    X86_ISA(avx512_bf16, AVX | AVX2 | FMA | F16C | AVX512F | AVX512BW | AVX512VL | AVX512VNNI | AVX512BF16)
 
-static int has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+enum {
+    AVX = 1 << 0,
+    AVX2 = 1 << 1,
+    FMA = 1 << 2,
+    F16C = 1 << 3,
+    AVX512F = 1 << 4,
+    AVX512BW = 1 << 5,
+    AVX512VL = 1 << 6,
+    AVX512VNNI = 1 << 7,
+    AVX512BF16 = 1 << 8,
+};
 
-static int count_usable(void) {
+typedef struct {
+    unsigned eax, ebx, ecx, edx;
+} registers;
+
+/* All zero where the CPU lacks the leaf. */
+static inline registers cpuid(unsigned leaf, unsigned subleaf) {
+    registers r = {0};
+    __get_cpuid_count(leaf, subleaf, &r.eax, &r.ebx, &r.ecx, &r.edx);
+    return r;
+}
+
+/* A feature counts if the CPU has it (CPUID) and the OS saves its registers (XCR0). */
+static unsigned machine_features(void) {
     enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
-    unsigned eax, ebx, ecx, edx, xcr0;
-    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return 1;
-    __asm__ volatile("xgetbv" : "=a"(xcr0), "=d"(edx) : "c"(0));
-    if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) return 1;
-    if (!has_all(xcr0, YMM_STATE) || !has_all(ebx, bit_AVX2)) return 1;
-    if (!has_all(xcr0, ZMM_STATE) || !has_all(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512VL)) return 2;
-    if (!has_all(ecx, bit_AVX512VNNI)) return 3;
-    const unsigned last_subleaf = eax;
-    return last_subleaf >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && has_all(eax, bit_AVX512BF16) ? 5 : 4;
+    const registers leaf1 = cpuid(1, 0);
+    const registers leaf7 = cpuid(7, 0);
+    const registers leaf7_1 = leaf7.eax >= 1 ? cpuid(7, 1) : (registers){0};
+    unsigned xcr0 = 0, features = 0;
+    if (leaf1.ecx & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(xcr0) : "c"(0) : "edx");
+    if ((xcr0 & YMM_STATE) == YMM_STATE) {
+        if (leaf1.ecx & bit_AVX) features |= AVX;
+        if (leaf7.ebx & bit_AVX2) features |= AVX2;
+        if (leaf1.ecx & bit_FMA) features |= FMA;
+        if (leaf1.ecx & bit_F16C) features |= F16C;
+    }
+    if ((xcr0 & ZMM_STATE) == ZMM_STATE) {
+        if (leaf7.ebx & bit_AVX512F) features |= AVX512F;
+        if (leaf7.ebx & bit_AVX512BW) features |= AVX512BW;
+        if (leaf7.ebx & bit_AVX512VL) features |= AVX512VL;
+        if (leaf7.ecx & bit_AVX512VNNI) features |= AVX512VNNI;
+        if (leaf7_1.eax & bit_AVX512BF16) features |= AVX512BF16;
+    }
+    return features;
 }
 #else
-static const mz_isa *const ISAS[] = {&mz_portable};
+#define VECTOR_ISAS(ISA)
 
-static int count_usable(void) { return 1; }
+static unsigned machine_features(void) { return 0; }
 #endif
 
-const mz_isa *mz_usable_isa(int index) { return index >= 0 && index < count_usable() ? ISAS[index] : NULL; }
+#define DECLARATION(name, needs) extern const mz_isa mz_##name;
+#define ROW(name, needs) {&mz_##name, needs},
+
+extern const mz_isa mz_portable;
+VECTOR_ISAS(DECLARATION)
+
+static const struct {
+    const mz_isa *isa;
+    unsigned needs;
+} ISAS[] = {{&mz_portable, 0}, VECTOR_ISAS(ROW)};
+
+const mz_isa *mz_usable_isa(int index) {
+    const unsigned features = machine_features();
+    for (size_t row = 0; row < sizeof ISAS / sizeof *ISAS; row++)
+        if (!(ISAS[row].needs & ~features) && index-- == 0) return ISAS[row].isa;
+    return NULL;
+}
