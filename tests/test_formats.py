@@ -10,8 +10,13 @@ from helpers import EXACT_BACKENDS, assert_close, in_pieces, load, load_stock, p
 from quantized import SOURCES, quantized_pair
 
 import moezoo
+from moezoo.formats import FLOAT_FORMATS, FORMATS, Codes
+from moezoo.layers import Linear
+from moezoo.loaders import load as loading
+from moezoo.loaders.config import read_config
 from moezoo.loaders.convert import convert
 from moezoo.loaders.load import Storage
+from moezoo.loaders.plan import Checkpoint, build, model_items
 
 
 def assert_equals_twin(folder, twin, tmp_path):
@@ -159,6 +164,44 @@ def test_int4_is_for_the_mlps_and_routers_and_norms_stay_float32(checkpoint):
     assert {name: block.get_submodule(name).format for name in formats} == formats
     assert (model.lm_head.format, block.input_layernorm.weight.dtype) == ("int8", torch.float32)
     assert model.get_memory_footprint() == sum(tensor.nbytes for tensor in model.state_dict().values())
+
+
+def test_int4_reaches_a_feed_forward_of_any_class_and_the_draft_layer(checkpoint):
+    family, config, _ = read_config(folder := checkpoint("glm4_moe_lite", mtp=True))
+    network = build(family, config, folder, draft=True)
+    network.model.layers[0].mlp = torch.nn.Sequential(Linear(64, 32), Linear(32, 64, quantizable=False))
+    formats = {item.name: Storage("int4").format_for(item, "bfloat16") for item in model_items(network)}
+    expected = {
+        "model.layers.0.mlp.0.weight": "int4",
+        "model.layers.0.mlp.1.weight": "float32",
+        "mtp.block.mlp.experts.down_proj.weight": "int4",
+        "mtp.block.self_attn.o_proj.weight": "int8",
+        "mtp.eh_proj.weight": "int8",
+    }
+    assert {name: formats[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in FLOAT_FORMATS])
+def test_a_format_packs_into_the_layout_that_it_declares(name):
+    format = FORMATS[name]
+    scale_dtype = format.part_layouts((40, 72), (1, 32))["scales"].dtypes[0]
+    matrix = Codes(name, torch.randint(16, (40, 72)).byte(), torch.randint(120, 130, (40, 3)).to(scale_dtype))
+    weight = matrix.pack()
+    layouts = format.part_layouts(weight.shape, weight.block)
+    assert all(t.shape == layouts[part].shape and t.dtype in layouts[part].dtypes for part, t in weight.parts.items())
+    assert torch.equal(weight.unpack().codes, matrix.codes)
+    assert torch.equal(weight.rows(torch.tensor([39, 2])), matrix.values()[[39, 2]])
+    view, span = weight.around_columns(slice(32, 72))
+    assert torch.equal(view.unpack().take_columns(span).values(), matrix.values()[:, 32:])
+
+
+@pytest.mark.parametrize("storage", [Storage("int8"), Storage("int4"), Storage(dtype="float16")], ids=str)
+def test_a_matrix_read_in_bands_is_the_matrix_read_whole(checkpoint, monkeypatch, storage):
+    _, items, _ = Checkpoint(checkpoint("falcon_h1", intermediate_size=72)).plan()
+    monkeypatch.setattr(loading, "BAND_VALUES", 1)
+    for item in [item for item in items if item.is_matrix]:
+        whole = loading.encode(item, item.read_matrix(None), storage.format_of(item))
+        torch.testing.assert_close(loading.read_weight(item, storage).parts, whole.parts, rtol=0, atol=0)
 
 
 def test_gptq_may_add_a_bias_of_zeros_but_no_other(checkpoint, tmp_path):

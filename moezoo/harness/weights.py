@@ -45,7 +45,7 @@ class SubjectWeights(Weights):
     def get(self, name: str, expert: int | None = None, rows: Tensor | None = None) -> Tensor:
         values, item = super().get(name, expert, rows), self.items[self.stored_name(name)]
         held = self.subject.weight(name, expert) if item.is_matrix else None
-        if ".indexer." in name and (own := self.subject.floats(name)) is not None and own.shape == values.shape:
+        if item.in_indexer and (own := self.subject.floats(name)) is not None and own.shape == values.shape:
             # An indexer shows only its choices, which a small fault, or a short input, leaves as they are.
             fair = values.to(own.dtype).float()
             self.note(name, float((own.cpu() - fair).norm() / fair.norm().clamp(min=1e-30)), 1e-6)

@@ -29,6 +29,7 @@ class Encoded:
     entries: list[Entry]
     read: Callable[[int | None, slice], Tensor | Codes]  # (index in a stack, span of rows) -> [out, in]
     row_step: int = 1  # a span starts at a multiple of this
+    has_order: bool = False  # each input's group is stored, so a group's inputs may be scattered
 
 
 class Encodings:
@@ -70,6 +71,14 @@ class Encodings:
         if (packed := self.entries.get(f"{base}.qweight")) and len(shape) == 2:
             return self.gptq_or_awq(base, packed, *shape)
         return None
+
+    def likely_format(self, is_stack: bool) -> str | None:
+        """Of a block's matrix, or a stack of experts, going by the config alone. None stands for floats."""
+        if self.method is None:
+            return None
+        if self.method == "mxfp4":
+            return "mxfp4" if is_stack else None
+        return "int4" if self.method in ("gptq", "awq") or 4 in self.declared("num_bits") else "fp8"
 
     def partner(self, owner: Entry, *names: str) -> Entry:
         for name in names:
@@ -162,7 +171,8 @@ class Encodings:
                 points = _offset(zeros[index].read(), bits).view(-1, groups).expand(rows, -1)[span]
             return _integers(bits, values, grid, size, points, group_ids[index] if group_ids else None)
 
-        return Encoded(f"int{bits}", [entry for entry in (codes, scales, zeros, group_ids, true_shape) if entry], read)
+        entries = [entry for entry in (codes, scales, zeros, group_ids, true_shape) if entry]
+        return Encoded(f"int{bits}", entries, read, has_order=group_ids is not None)
 
     def gptq_or_awq(self, base: str, codes: Entry, rows: int, cols: int) -> Encoded:
         """Both store the matrix transposed. GPTQ packs along the inputs and AWQ along the outputs."""
@@ -196,7 +206,8 @@ class Encodings:
             points = along_outputs(zeros) + (variant == "gptq")  # version 1 stores each zero point less one
             return _integers(bits, values[span], _finite(scales).T[span], size, points[span], group_ids)
 
-        return Encoded(f"int{bits}", [entry for entry in (codes, scales, zeros, group_ids) if entry], read)
+        entries = [entry for entry in (codes, scales, zeros, group_ids) if entry]
+        return Encoded(f"int{bits}", entries, read, has_order=group_ids is not None)
 
 
 def mxfp4(blocks: Entry, scales: Entry, shape: Shape) -> Encoded:

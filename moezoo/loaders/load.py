@@ -29,23 +29,29 @@ class Storage:
     quantize: str | None = None
     dtype: str = "auto"
 
-    def format_for(self, name: str, module: nn.Module, stored: str) -> str:
-        if not (isinstance(module, Matrix) and name.endswith(".weight") and module.quantizable):
+    def format_for(self, item: Item, stored: str) -> str:
+        if not item.is_quantizable:
             return "float32"
         if self.quantize is None:
             return self.dtype if stored in FLOAT_FORMATS and self.dtype != "auto" else stored
         if not FORMATS[stored].requantizable:
             return stored
-        return self.quantize if ".mlp." in name else QUANTIZERS[self.quantize].outside_feed_forward or self.quantize
+        if item.in_feed_forward:
+            return self.quantize
+        return QUANTIZERS[self.quantize].outside_feed_forward or self.quantize
 
     def format_of(self, item: Item) -> str:
-        return self.format_for(item.name, item.module, item.format)
+        return self.format_for(item, item.format)
 
     def maps(self, item: Item) -> bool:
         return item.packed is not None and item.is_whole and item.is_matrix and self.format_of(item) == item.format
 
+    def size(self, item: Item, stored: str) -> float:
+        """In bytes."""
+        return prod(item.shape) * FORMATS[self.format_for(item, stored)].bits / 8
+
     def private_bytes(self, item: Item) -> int:
-        return 0 if self.maps(item) else int(prod(item.shape) * FORMATS[self.format_of(item)].bits / 8)
+        return 0 if self.maps(item) else int(self.size(item, item.format))
 
 
 def progress(items: list[Item], description: str, show: bool = True) -> Iterator[Item]:

@@ -28,6 +28,15 @@ def model_tensors(network: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
                 yield f"{path}.{attribute}", module, attribute
 
 
+def children_called(network: nn.Module, attribute: str) -> dict[str, nn.Module]:
+    """By path, the modules that another holds as `attribute`, whatever their class: each block's `mlp`, for one."""
+    return {
+        f"{path}.{attribute}": child
+        for path, module in network.named_modules()
+        if isinstance(child := getattr(module, attribute, None), nn.Module)
+    }
+
+
 def part_name(name: str, part: str) -> str:
     """The name, in our own files, of one part of the weight called `name`."""
     return name if part == "data" else name.removesuffix("weight") + part

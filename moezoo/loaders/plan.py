@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +17,21 @@ from moezoo.layers.linear import Matrix
 from moezoo.loaders.config import config_errors, read_config
 from moezoo.loaders.encodings import FLOATS, Encoded, Encodings
 from moezoo.loaders.files import Entry, Shard, read_entries
-from moezoo.loaders.names import DRAFT_RULE, Names, model_tensors, our_rows, part_name, stored_rows
+from moezoo.loaders.names import DRAFT_RULE, Names, children_called, model_tensors, our_rows, part_name, stored_rows
 from moezoo.models import Network
 from moezoo.models.family import Config, Family, Source
 
 LAYOUTS_KEY = "moezoo.layouts"  # in the metadata of a packed shard
 EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 SUFFIXES = re.compile(r"[._](blocks|scales?|scale_inv|packed|shape|zero_point|g_idx|qweight|qzeros|zeros|order)$")
+
+
+class Packed(NamedTuple):
+    """A tensor that is stored in our own layout."""
+
+    format: str
+    block: tuple[int, int]
+    parts: dict[str, Entry]
 
 
 @dataclass
@@ -34,9 +42,11 @@ class Item:
     module: nn.Module
     attribute: str
     shape: tuple[int, ...]
+    in_feed_forward: bool = False  # anywhere under a block's `mlp`
+    in_indexer: bool = False
     source: Source = field(default_factory=lambda: Source("", ""))
     pieces: list[Encoded] = field(default_factory=list)  # one, or one for each expert
-    packed: tuple[str, tuple[int, int], dict[str, Entry]] | None = None  # format, block and parts, if in our layout
+    packed: Packed | None = None
     on_cpu: bool = False  # whatever the model's device
 
     @property
@@ -53,13 +63,18 @@ class Item:
 
     @property
     def entries(self) -> list[Entry]:
-        return list(self.packed[2].values()) if self.packed else [e for piece in self.pieces for e in piece.entries]
+        return list(self.packed.parts.values()) if self.packed else [e for piece in self.pieces for e in piece.entries]
 
     @property
     def format(self) -> str:
         """As stored. Experts that differ among themselves are widened to float32."""
-        formats = {self.packed[0]} if self.packed else {piece.format for piece in self.pieces}
+        formats = {self.packed.format} if self.packed else {piece.format for piece in self.pieces}
         return formats.pop() if len(formats) == 1 else "float32"
+
+    @property
+    def has_order(self) -> bool:
+        """Whether an order of the inputs is stored with it."""
+        return "order" in self.packed.parts if self.packed else any(piece.has_order for piece in self.pieces)
 
     @cached_property
     def mapping(self) -> Weight:
@@ -106,6 +121,18 @@ def build(family: Family, config: Config, folder: Path, draft: bool = False) -> 
     return network
 
 
+def model_items(network: nn.Module) -> list[Item]:
+    """An item for each of the model's tensors, with no source yet."""
+    feed_forward = {part for mlp in children_called(network, "mlp").values() for part in mlp.modules()}
+    indexing = {part for indexer in children_called(network, "indexer").values() for part in indexer.modules()}
+    items = []
+    for name, module, attribute in model_tensors(network):
+        is_matrix = isinstance(module, Matrix) and attribute == "weight"  # whose tensor may be packed
+        shape = tuple((module if is_matrix else getattr(module, attribute)).shape)
+        items.append(Item(name, module, attribute, shape, module in feed_forward, module in indexing))
+    return items
+
+
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -132,13 +159,12 @@ class Checkpoint:
         """An empty model, the source of each of its tensors, and the stored tensors that it leaves alone."""
         network = build(self.family, self.config, self.folder, draft)
         items = []
-        for name, module, attribute in model_tensors(network):
-            item = Item(name, module, attribute, tuple(getattr(module, attribute).shape))
+        for item in model_items(network):
             if self.find(item):
                 items.append(item)
-                network.tied &= module is not network.lm_head  # a stored head is used, whatever the config says
-            elif not (network.tied and module is network.lm_head):
-                stored = self.names.sources(name)[0].theirs.replace("{expert}", "0")
+                network.tied &= item.module is not network.lm_head  # a stored head is used, whatever the config says
+            elif not (network.tied and item.module is network.lm_head):
+                stored = self.names.sources(item.name)[0].theirs.replace("{expert}", "0")
                 strays = sorted(self.entries.keys() - self.skippable.keys() - self.all_names(network))
                 also = f", and {strays[0]} belongs to no part of the model" if strays else ""
                 raise CheckpointError(
@@ -204,7 +230,7 @@ def shard_layouts(shard: Shard) -> dict[str, Any]:
         return {**json.loads(shard.metadata.get(LAYOUTS_KEY, "{}"))}
 
 
-def packed_parts(item: Item, layout: Any, entries: dict[str, Entry]) -> tuple[str, tuple[int, int], dict[str, Entry]]:
+def packed_parts(item: Item, layout: Any, entries: dict[str, Entry]) -> Packed:
     """Checks a tensor of our own format against its declared layout."""
     try:
         format, (height, width) = layout["format"], layout["block"]
@@ -225,4 +251,4 @@ def packed_parts(item: Item, layout: Any, entries: dict[str, Entry]) -> tuple[st
             if name not in entries:
                 raise CheckpointError(f"{name} is missing; convert the model again")
             parts[part] = entries[name].expect(shape, dtypes=dtypes)
-    return format, (height, width), parts
+    return Packed(format, (height, width), parts)

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from moezoo.errors import CheckpointError
 from moezoo.formats import FLOAT_FORMATS
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.files import ENTRY_POINTS, FORMAT_VERSION, INDEX, PACKED_INDEX, SINGLE_FILE, Entry, shard_names
 from moezoo.loaders.hub import has_tokenizer, side_files
-from moezoo.loaders.names import Names, model_tensors, our_rows, stored_rows
-from moezoo.loaders.plan import build
+from moezoo.loaders.names import Names, our_rows, stored_rows
+from moezoo.loaders.plan import Item, build, model_items
 from moezoo.loaders.write import Contents, Pending, copy_files, unit_of, write_json
 from moezoo.models.family import Config, Source, find_family
 
@@ -38,27 +38,29 @@ class Origin:
 
 
 def save(model: Any, config: Config, origin: Origin, folder: Path, shard_bytes: int) -> None:
-    family, tensors = find_family(origin.fields["model_type"]), _checked_tensors(model, config, origin)
-    formats = {module.format for _, module, _ in tensors if isinstance(module, Matrix)}
-    fields, shards = (
-        _with_changes(origin.fields, origin.settings, config.to_dict()),
-        defaultdict[str, Contents](Contents),
-    )
+    family = find_family(origin.fields["model_type"])
+    items = _checked_items(model, config, origin)
+    formats = {item.module.format for item in items if isinstance(item.module, Matrix)}
+    fields = _with_changes(origin.fields, origin.settings, config.to_dict())
+    shards = defaultdict[str, Contents](Contents)
     packed = not formats <= FLOAT_FORMATS.keys() or bool(fields.get("quantization_config"))
     if packed:
-        for name, module, attribute in tensors:
-            shards[f"moezoo-{unit_of(name)}"].add_module_tensor(name, module, attribute)
+        for item in items:
+            shards[f"moezoo-{unit_of(item.name)}"].add_module_tensor(item.name, item.module, item.attribute)
         if origin.carried:
             shards["moezoo-carried"].carry(origin.carried)
     else:
         values = {
-            name: _narrowed(getattr(module, attribute), origin.dtypes.get(name)) for name, module, attribute in tensors
+            item.name: _narrowed(getattr(item.module, item.attribute), origin.dtypes.get(item.name)) for item in items
         }
         # A draft layer that was left in a converted folder has our names, and needs the publisher's too.
-        values |= {name: entry.map() for name, entry in origin.carried.items() if name.startswith("mtp.")}
+        if draft := {name: entry.map() for name, entry in origin.carried.items() if name.startswith("mtp.")}:
+            values |= draft
+            items = model_items(build(family, config, origin.folder, draft=True))
+        matrices = {item.name for item in items if item.is_matrix}
         carried = {name: entry for name, entry in origin.carried.items() if name not in values}
         size = 0
-        for name, tensor in (_published(values, Names(family, config)) | carried).items():
+        for name, tensor in (_published(values, matrices, Names(family, config)) | carried).items():
             shards[f"model-{size // max(1, shard_bytes) + 1:05d}"].tensors[name] = tensor
             size += tensor.nbytes
         for level in (fields, fields.get("text_config") or {}):
@@ -81,28 +83,14 @@ def _with_changes(fields: dict[str, Any], before: dict[str, Any], after: dict[st
     return fields
 
 
-def _checked_tensors(model: Any, config: Config, origin: Origin) -> list[tuple[str, nn.Module, str]]:
+def _checked_items(model: Any, config: Config, origin: Origin) -> list[Item]:
     """Refuses to write what could not be loaded again."""
-
-    def shapes(network: nn.Module) -> set[tuple[str, tuple[int, ...]]]:
-        return {
-            (
-                name,
-                module.shape
-                if isinstance(module, Matrix) and attribute == "weight"
-                else tuple(getattr(module, attribute).shape),
-            )
-            for name, module, attribute in model_tensors(network)
-        }
-
-    expected = build(find_family(origin.fields["model_type"]), config, origin.folder, draft=model.mtp is not None)
-    if differences := sorted(shapes(model) ^ shapes(expected)):
+    network = build(find_family(origin.fields["model_type"]), config, origin.folder, draft=model.mtp is not None)
+    items = model_items(model)
+    expected = {(item.name, item.shape) for item in model_items(network)}
+    if differences := sorted({(item.name, item.shape) for item in items} ^ expected):
         raise ValueError(f"cannot save: {differences[0][0]} differs from the config, as a layer was replaced or split")
-    return [
-        (name, module, attribute)
-        for name, module, attribute in model_tensors(model)
-        if not (model.tied and module is model.lm_head)
-    ]
+    return [item for item in items if not (model.tied and item.module is model.lm_head)]
 
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -111,11 +99,11 @@ def _narrowed(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     return narrow if narrow.dtype == tensor.dtype or torch.equal(narrow.to(tensor.dtype), tensor) else tensor.detach()
 
 
-def _published(values: dict[str, Tensor], names: Names) -> dict[str, Pending | Entry]:
+def _published(values: dict[str, Tensor], matrices: set[str], names: Names) -> dict[str, Pending | Entry]:
     parts = defaultdict[str, list[Part]](list)
     for name, tensor in values.items():
         source = next(source for source in names.sources(name) if source.saved)
-        axis = -2 if name.endswith(".weight") and tensor.ndim > 1 else -1
+        axis = -2 if name in matrices else -1
         for expert, piece in enumerate(tensor if "{expert}" in source.theirs else [tensor]):
             parts[source.theirs.replace("{expert}", str(expert))].append((source, piece, axis))
     published: dict[str, Pending | Entry] = {}

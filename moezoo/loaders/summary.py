@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedConfig
 
-from moezoo.formats import FLOAT_FORMATS, FORMATS
+from moezoo.formats import FLOAT_FORMATS
 from moezoo.formats.quantize import QUANTIZERS
-from moezoo.layers import Attention, Experts, Indexer, LatentAttention, Router
+from moezoo.layers import Attention, Embedding, Experts, Head, Indexer, LatentAttention, Router
 from moezoo.loaders.config import read_config
 from moezoo.loaders.encodings import Encodings
 from moezoo.loaders.files import entry_point, shard_names
 from moezoo.loaders.load import Storage
 from moezoo.loaders.memory import available_memory
-from moezoo.loaders.names import model_tensors
-from moezoo.loaders.plan import Checkpoint, build
+from moezoo.loaders.plan import Checkpoint, Item, build, model_items
 from moezoo.models import Network
 
 CACHE_BYTES = 2  # a cached value, on the native backend without `exact`
@@ -30,34 +31,29 @@ def summarize(folder: Path) -> dict[str, Any]:
     has_weights = bool(shards) and (all if in_hub_cache else any)(path.exists() for path in shards)
     if has_weights:
         checkpoint = Checkpoint(folder)
-        family, config, (network, items, _) = checkpoint.family, checkpoint.config, checkpoint.plan()
-        tensors = [(item.name, item.module, prod(item.shape), item.format) for item in items]
+        family = checkpoint.family
+        config = checkpoint.config
+        network, items, _ = checkpoint.plan()
+        tensors = [(item, item.format) for item in items]
     else:
         family, config, fields = read_config(folder)
-        Encodings({}, fields.get("quantization_config"))  # refuses a format that could not be loaded
+        encodings = Encodings({}, fields.get("quantization_config"))  # refuses a format that could not be loaded
         network = build(family, config, folder)
         tensors = [
-            (name, module, getattr(module, attribute).numel(), _declared_format(name, config, fields))
-            for name, module, attribute in model_tensors(network)
-            if not (network.tied and module is network.lm_head)
+            (item, _likely_format(item, config, encodings))
+            for item in model_items(network)
+            if not (network.tied and item.module is network.lm_head)
         ]
     stored = Counter[str]()
-    for _, _, count, format in tensors:
-        stored[format] += count
+    for item, format in tensors:
+        stored[format] += prod(item.shape)
     storages = {"as stored": Storage()} | {name: Storage(name) for name in QUANTIZERS}
     if stored.keys() <= FLOAT_FORMATS.keys():
         storages |= {dtype: Storage(dtype=dtype) for dtype in ("bfloat16", "float32")}
     memory = {
-        label: int(
-            sum(
-                count * FORMATS[storage.format_for(name, module, format)].bits
-                for name, module, count, format in tensors
-            )
-            / 8
-        )
-        for label, storage in storages.items()
+        label: int(sum(storage.size(item, format) for item, format in tensors)) for label, storage in storages.items()
     }
-    total = sum(count for name, _, count, _ in tensors if not name.endswith("selection_bias"))
+    total = sum(prod(item.shape) for item, _ in tensors if item.attribute in item.module._parameters)
     available, text = available_memory(), config.get_text_config()
     return dict(
         model_type=family.model_type,
@@ -76,13 +72,11 @@ def summarize(folder: Path) -> dict[str, Any]:
     )
 
 
-def _declared_format(name: str, config: Any, fields: dict[str, Any]) -> str:
-    settings = fields.get("quantization_config")
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
-    if method == "mxfp4" and ".experts." in name and name.endswith(".weight"):
-        return "mxfp4"
-    if method and method != "mxfp4" and name.endswith("_proj.weight"):
-        return "int4" if method in ("gptq", "awq") or "'num_bits': 4" in str(settings) else "fp8"
+def _likely_format(item: Item, config: PreTrainedConfig, encodings: Encodings) -> str:
+    """Publishers leave the embeddings and the head in floats."""
+    is_projection = item.is_quantizable and not isinstance(item.module, Embedding | Head)
+    if is_projection and (format := encodings.likely_format(is_stack=len(item.shape) == 3)):
+        return format
     return "float32" if config.get_text_config().dtype == torch.float32 else "bfloat16"
 
 
@@ -110,7 +104,7 @@ def _idle_parameters(network: Network) -> int:
     return idle
 
 
-def _cached_values(module: Any) -> int:
+def _cached_values(module: nn.Module) -> int:
     """What one more token adds. Sliding and recurrent states have a fixed size."""
     if isinstance(module, Attention) and module.window is None:
         return 2 * module.k_proj.shape[0]

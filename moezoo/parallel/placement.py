@@ -15,6 +15,7 @@ from moezoo.formats import FLOAT_FORMATS, GROUP, Codes
 from moezoo.layers import Experts, GatedMLP, MoE
 from moezoo.layers.mlp import Gated
 from moezoo.loaders.load import Storage
+from moezoo.loaders.names import children_called
 from moezoo.loaders.plan import Item
 from moezoo.models import Network
 from moezoo.parallel.split_experts import NoShare, SplitExperts, SplitMoE
@@ -29,6 +30,7 @@ class Portion(Item):
     whole: Any = None  # the Item that this is a portion of
     experts: Sequence[int] | None = None
     inner: slice | None = None
+    reads_inner: bool = False  # the inner channels are its inputs, as for down, and not its outputs
     ordered_by: Item | None = None  # a down matrix whose activation order decides which channels belong together
 
     @property
@@ -46,7 +48,7 @@ class Portion(Item):
 
     def read_matrix(self, index: int | None, rows: Tensor | None = None) -> Tensor | Codes:
         expert = index if self.experts is None or index is None else self.experts[index]
-        if self.inner is None or ".down_proj." not in self.name:
+        if self.inner is None or not self.reads_inner:
             return self.whole.read_matrix(expert, self.channels(expert) if self.inner else None)
         if self.whole.packed and self.format not in FLOAT_FORMATS and self.whole.mapping.order is None:
             weight = self.whole.mapping if expert is None else self.whole.mapping[expert]
@@ -63,7 +65,7 @@ class Portion(Item):
 
     def read_floats(self) -> Tensor:
         bias = self.whole.read_floats()
-        if self.inner and ".down_proj." in self.name:
+        if self.inner and self.reads_inner:
             bias = bias * (self.inner.start == 0)  # the ranks' results are summed, so only one adds it
         elif self.inner and bias.ndim == 1:
             bias = bias[self.channels(None)]
@@ -105,7 +107,7 @@ def shared_feed_forwards(network: Network) -> dict[str, nn.Module]:
             return type(mlp.experts) is Experts and (mlp.shared_experts is None or is_ours(mlp.shared_experts))
         return type(mlp) is GatedMLP
 
-    return {name: module for name, module in network.named_modules() if name.endswith(".mlp") and is_ours(module)}
+    return {path: mlp for path, mlp in children_called(network, "mlp").items() if is_ours(mlp)}
 
 
 def place(
@@ -166,11 +168,13 @@ def _portion(
             else Experts(len(experts), *sizes, **options)
         )
     down = parts["down_proj.weight"]
-    reordered = any(entry.name.endswith(("g_idx", ".order")) for entry in down.entries)
-    ordered_by = down if reordered and storage.format_of(down) == down.format else None
+    ordered_by = down if down.has_order and storage.format_of(down) == down.format else None
     portions: list[Item] = []
     for name, item in parts.items():
         matrix = smaller.get_submodule(name.partition(".")[0])
         own: Any = vars(item) | dict(module=matrix, shape=tuple(getattr(matrix, item.attribute).shape))
-        portions.append(Portion(**own, whole=item, experts=experts, inner=inner, ordered_by=ordered_by))
+        reads_inner = item.module is down.module
+        portions.append(
+            Portion(**own, whole=item, experts=experts, inner=inner, reads_inner=reads_inner, ordered_by=ordered_by)
+        )
     return smaller, portions
