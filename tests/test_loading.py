@@ -318,6 +318,20 @@ def test_moezoo_isa_forces_or_refuses(checkpoint, monkeypatch):
             load(checkpoint("granitemoe"))
 
 
+def write_control_groups(root, membership, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": membership}
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+
+
+@pytest.mark.parametrize("line", ["memory,hugetlb", "hugetlb,memory"])
+@pytest.mark.parametrize("folder", ["memory,hugetlb", "hugetlb,memory", "memory"])
+def test_the_memory_limit_is_found_under_any_order_of_controllers(tmp_path, line, folder):
+    write_control_groups(tmp_path, f"5:{line}:/a/b", {f"{folder}/a/memory.limit_in_bytes": "4096"})
+    assert memory.available_memory(tmp_path) == 4096
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "expected"),
     [
@@ -328,16 +342,18 @@ def test_moezoo_isa_forces_or_refuses(checkpoint, monkeypatch):
             {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
             1,
         ),
+        *(
+            (f"3:{line}:/x", {f"{folder}/x/cpu.cfs_quota_us": "150000", f"{folder}/x/cpu.cfs_period_us": "100000"}, 2)
+            for line in ("cpu,cpuacct", "cpuacct,cpu")
+            for folder in ("cpu,cpuacct", "cpuacct,cpu", "cpu")
+        ),
+        ("3:cpu:/", {"cpuset/cpu.cfs_quota_us": "50000", "cpuset/cpu.cfs_period_us": "100000"}, 64),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
         ("", {}, 64),
     ],
 )
 def test_threads_respect_the_container(tmp_path, monkeypatch, membership, files, expected):
-    for name, text in (
-        {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": membership}
-    ).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+    write_control_groups(tmp_path, membership, files)
     quota = threads.cpu_quota(tmp_path)
     monkeypatch.setattr(threads, "cpu_quota", lambda: quota)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)

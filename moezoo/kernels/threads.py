@@ -48,9 +48,14 @@ def control_groups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
     yield mount
     for line in read_words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
-        if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            yield from (mount / controllers / ancestor for ancestor in (group, *group.parents))
+        if not controllers:  # version 2
+            hierarchies = [mount]
+        elif controller in controllers.split(","):  # the folder need not list the controllers in the line's order
+            hierarchies = [folder for folder in mount.glob("*") if controller in folder.name.split(",")]
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        yield from (hierarchy / ancestor for hierarchy in hierarchies for ancestor in (group, *group.parents))
 
 
 def read_words(path: Path) -> list[str]:
