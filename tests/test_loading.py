@@ -11,6 +11,7 @@ import huggingface_hub
 import pytest
 import tiny
 import torch
+import transformers
 from helpers import FAMILIES, load, load_stock, prompt
 from quantized import quantized_pair
 
@@ -19,6 +20,7 @@ from moezoo import CheckpointError
 from moezoo.hf import options
 from moezoo.kernels import isas, threads
 from moezoo.loaders import memory
+from moezoo.loaders.config import read_config, read_generation_config
 from moezoo.loaders.convert import convert
 from moezoo.loaders.load import Storage
 
@@ -104,6 +106,52 @@ def test_damaged_folders_name_the_cause(sharded, damage, message):
     damage(sharded)
     with pytest.raises(CheckpointError, match=message):
         moezoo.from_pretrained(sharded)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("temperature", "0.7"),
+        ("top_k", 2.5),
+        ("max_new_tokens", True),
+        ("do_sample", "false"),
+        ("eos_token_id", [2, "</s>"]),
+        ("bad_words_ids", [3]),
+        ("stop_strings", 4),
+        ("exponential_decay_length_penalty", [1]),
+    ],
+)
+def test_a_generation_setting_of_the_wrong_type_is_named_at_load(own_checkpoint, field, value):
+    folder = own_checkpoint("granitemoe")
+    (folder / "generation_config.json").write_text(json.dumps({field: value}))
+    with pytest.raises(CheckpointError, match=f"generation_config.json is not usable: {field} must be"):
+        moezoo.from_pretrained(folder)
+
+
+def test_every_generation_setting_has_a_type(own_checkpoint):
+    folder = own_checkpoint("granitemoe")
+    config = read_config(folder)[1]
+    unused = {"cache_implementation", "transformers_version", "_from_model_config"}
+    for field in vars(transformers.GenerationConfig()).keys() - unused:
+        value = 1 if field in ("constraints", "force_words_ids") else [{}]
+        (folder / "generation_config.json").write_text(json.dumps({field: value}))
+        with pytest.raises(CheckpointError, match=f"{field} must be"):
+            read_generation_config(folder, config)
+
+
+def test_generation_settings_in_config_json_are_checked_too(own_checkpoint):
+    folder = own_checkpoint("granitemoe")
+    (folder / "generation_config.json").unlink()
+    tiny.edit_config(folder, min_p="low")
+    with pytest.raises(CheckpointError, match="/config.json is not usable: min_p must be"):
+        moezoo.from_pretrained(folder)
+
+
+def test_generation_settings_take_numbers_as_any_json_writer_gives_them(own_checkpoint):
+    folder = own_checkpoint("granitemoe")
+    fields = dict(do_sample=True, temperature=2, top_k=5.0, top_p=None, eos_token_id=[2.0], sequence_bias=[[[9], 99]])
+    (folder / "generation_config.json").write_text(json.dumps(fields))
+    assert moezoo.from_pretrained(folder).generate(prompt(1, 4), max_new_tokens=2)[0, 4:].tolist() == [9, 9]
 
 
 def test_ordinary_variants_of_a_config_and_a_path(own_checkpoint, tmp_path, monkeypatch):

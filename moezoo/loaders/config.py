@@ -12,6 +12,7 @@ from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from moezoo.errors import CheckpointError
 from moezoo.loaders.files import read_json
+from moezoo.loaders.generation_fields import typed_fields
 from moezoo.loaders.hub import companion_folder
 from moezoo.models.family import FAMILIES, Config, Family, find_family
 
@@ -119,8 +120,11 @@ def _check(fields: dict[str, Any]) -> None:
 def read_generation_config(folder: Path, config: Config) -> GenerationConfig:
     path = companion_folder(folder) / "generation_config.json"
     if not path.exists():
-        return GenerationConfig.from_model_config(config)
+        settings = GenerationConfig.from_model_config(config)
+        with config_errors(folder / "config.json"):
+            vars(settings).update(typed_fields(vars(settings)))
+        return settings
     fields = read_json(path)
     fields.pop("cache_implementation", None)  # the model makes its own cache
     with config_errors(path):
-        return GenerationConfig.from_dict(fields)
+        return GenerationConfig.from_dict(typed_fields(fields))
