@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import socket
 import warnings
@@ -12,7 +13,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from helpers import FAMILIES, load, load_stock, prompt
+from helpers import FAMILIES, ROOT, load, load_stock, prompt
 from quantized import quantized_pair
 
 import moezoo
@@ -437,3 +438,10 @@ def test_a_hub_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeyp
 def test_bfloat16_products_are_the_default_only_where_they_are_faster(monkeypatch, vendor, expected):
     monkeypatch.setattr(isas, "read_words", lambda path: ["vendor_id", ":", vendor])
     assert [isas.fastest(list(isas.ISAS[:count])) for count in range(1, 6)] == [*isas.ISAS[:4], expected]
+
+
+def test_every_instruction_set_has_a_name_a_row_and_a_source():
+    sources = ROOT / "moezoo/kernels/csrc"
+    rows = re.findall(r"_ISA\((\w+),", (sources / "dispatch.c").read_text())
+    assert list(isas.ISAS) == ["portable", *rows]
+    assert {path.name for path in sources.glob("isa_*.c")} == {f"isa_{name}.c" for name in isas.ISAS}
