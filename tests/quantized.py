@@ -13,7 +13,8 @@ PROJECTION = re.compile(r"\.(self_attn|mlp|feed_forward|mamba)\..*(?<!weights)_p
 
 
 def fp8(weight, block, scale_name, scale_shape=None):
-    (rows, cols), (height, width) = weight.shape, (block[0] or len(weight), block[1] or weight.shape[1])
+    rows, cols = weight.shape
+    height, width = (block[0] or len(weight), block[1] or weight.shape[1])
     blocks = pad(weight, (0, -cols % width, 0, -rows % height)).unflatten(1, (-1, width)).unflatten(0, (-1, height))
     scale = blocks.abs().amax((1, 3)) / 448
     scale *= 1 + 2 * torch.rand(scale.shape)  # equal scales would hide a misplaced one
@@ -29,11 +30,9 @@ def integers(weight, bits, size, symmetric, reorder, scale_dtype=torch.float16):
     """Unsigned codes, scales and zeros [out, group], each input's group, and the values."""
     rows, cols = weight.shape
     groups = torch.arange(cols) // (size if size > 0 else cols)
-    groups, grid, middle = (
-        groups[torch.randperm(cols)] if reorder else groups,
-        (rows, int(groups.max()) + 1),
-        2 ** (bits - 1),
-    )
+    groups = groups[torch.randperm(cols)] if reorder else groups
+    grid = (rows, int(groups.max()) + 1)
+    middle = 2 ** (bits - 1)
     scales = (weight.abs().max() / (middle - 3) * (1 + torch.rand(grid) / 2)).to(scale_dtype)
     zeros = torch.full(grid, middle) if symmetric else middle + torch.randint(-2, 2, grid)
     codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 2 * middle - 1).long()
@@ -128,7 +127,8 @@ SOURCES = {
 def quantized_pair(source, folder, target, only=PROJECTION):
     """Returns the quantised folder and its twin."""
     encode, settings = SOURCES[source]
-    stored, values = tiny.read(folder), tiny.read(folder)
+    stored = tiny.read(folder)
+    values = tiny.read(folder)
     for name in [name for name in values if only.search(name) and "visual" not in name]:
         parts, values[name] = encode(stored.pop(name))
         stored |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}

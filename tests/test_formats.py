@@ -63,7 +63,8 @@ def test_gpt_oss_in_every_layout(checkpoint, tmp_path, inner):
     expected = stock(twin)(prompt()).logits
     assert_close(load(twin, dtype="bfloat16")(prompt()).logits, expected)
 
-    original, tensors = tmp_path / "release/original", tiny.read(packed)
+    original = tmp_path / "release/original"
+    tensors = tiny.read(packed)
     original.mkdir(parents=True)
     for name in [name for name in tensors if "q_proj" in name]:
         tensors[name.replace("q_proj", "qkv")] = torch.cat(
@@ -119,10 +120,8 @@ def test_experts_of_mixed_formats(checkpoint, tmp_path):
 
 
 def test_the_last_partial_fp8_block_keeps_its_scale(own_checkpoint):
-    folder, name = (
-        own_checkpoint("glm4_moe_lite", hidden_size=128, kv_lora_rank=568),
-        "model.layers.0.self_attn.kv_a_proj_with_mqa.weight",
-    )
+    folder = own_checkpoint("glm4_moe_lite", hidden_size=128, kv_lora_rank=568)
+    name = "model.layers.0.self_attn.kv_a_proj_with_mqa.weight"
     tensors = tiny.read(folder) | {name: torch.ones(576, 128).to(torch.float8_e4m3fn)}
     settings = dict(quant_method="fp8", weight_block_size=[128, 128])
     with pytest.raises(moezoo.CheckpointError, match="kv_a_proj_with_mqa.weight_scale_inv or .* is missing"):
@@ -135,7 +134,8 @@ def test_the_last_partial_fp8_block_keeps_its_scale(own_checkpoint):
 
 @pytest.mark.parametrize(("version", "value"), [("gptq", 0), ("gptq_v2", 1)])
 def test_gptq_zero_points_are_one_less_in_version_1(own_checkpoint, version, value):
-    folder, base = own_checkpoint("falcon_h1"), "model.layers.0.feed_forward.up_proj"
+    folder = own_checkpoint("falcon_h1")
+    base = "model.layers.0.feed_forward.up_proj"
     tensors = tiny.read(folder)
     del tensors[f"{base}.weight"]
     parts = dict(
@@ -206,7 +206,8 @@ def test_a_matrix_read_in_bands_is_the_matrix_read_whole(checkpoint, monkeypatch
 
 def test_gptq_may_add_a_bias_of_zeros_but_no_other(checkpoint, tmp_path):
     folder, twin = quantized_pair("gptq", checkpoint("glm4_moe"), tmp_path)
-    tensors, name = tiny.read(folder), "model.layers.0.mlp.up_proj.bias"
+    tensors = tiny.read(folder)
+    name = "model.layers.0.mlp.up_proj.bias"
     assert_close(
         load(tiny.store(folder, tensors | {name: torch.zeros(96)}))(prompt()).logits, load(twin)(prompt()).logits
     )

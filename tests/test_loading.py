@@ -157,7 +157,8 @@ def test_generation_settings_take_numbers_as_any_json_writer_gives_them(own_chec
 
 def test_ordinary_variants_of_a_config_and_a_path(own_checkpoint, tmp_path, monkeypatch):
     folder = own_checkpoint("gpt_oss")
-    expected, fields = load(folder)(prompt()).logits, json.loads((folder / "config.json").read_text())
+    expected = load(folder)(prompt()).logits
+    fields = json.loads((folder / "config.json").read_text())
     rope = {
         name.removeprefix("rope_"): int(v) if isinstance(v, float) else v
         for name, v in fields["rope_parameters"].items()
@@ -247,15 +248,14 @@ def mutated_shard(rng, data):
 
 @pytest.mark.parametrize("kind", [*FAMILIES, "converted", "fp8-ragged", "gptq-ordered", "awq", "compressed-int4"])
 def test_fuzzed_files_load_and_run_or_raise_checkpoint_error(own_checkpoint, tmp_path, kind, rounds=80):
-    rng, folder = random.Random(kind), own_checkpoint(kind if kind in FAMILIES else "falcon_h1")
+    rng = random.Random(kind)
+    folder = own_checkpoint(kind if kind in FAMILIES else "falcon_h1")
     if kind == "converted":
         convert(folder, folder := tmp_path / "converted", Storage("int4"))
     elif kind not in FAMILIES:
         folder = quantized_pair(kind, folder, tmp_path)[0]
-    files, outcomes = (
-        [*[folder / "config.json"] * 4, *sorted(folder.glob("*.safetensors*")), folder / "generation_config.json"],
-        set(),
-    )
+    files = [*[folder / "config.json"] * 4, *sorted(folder.glob("*.safetensors*")), folder / "generation_config.json"]
+    outcomes = set()
     for _ in range(rounds):
         path = rng.choice(files)
         clean = path.read_bytes()
@@ -302,7 +302,8 @@ def test_what_is_not_a_folder(checkpoint):
 
 
 def test_a_cached_model_needs_no_network(sharded, tmp_path, monkeypatch):
-    repository, revision = tmp_path / "cache/models--owner--model", "a" * 40
+    repository = tmp_path / "cache/models--owner--model"
+    revision = "a" * 40
     shutil.copytree(sharded, repository / "snapshots" / revision)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(revision)
@@ -317,7 +318,8 @@ def test_a_cached_model_needs_no_network(sharded, tmp_path, monkeypatch):
 
 
 def test_only_the_files_that_the_load_needs_are_fetched(sharded, tmp_path, monkeypatch):
-    needed, fetched = {path.name for path in sharded.iterdir()}, tmp_path / "fetched"
+    needed = {path.name for path in sharded.iterdir()}
+    fetched = tmp_path / "fetched"
     for extra in ("original/model.safetensors", "pytorch_model.bin", "extra.safetensors", "tokenizer.json", "code.py"):
         (sharded / extra).parent.mkdir(exist_ok=True)
         (sharded / extra).touch()

@@ -57,7 +57,8 @@ def test_quantised_models_come_back_bit_for_bit(checkpoint, tmp_path, family, qu
 
 def test_converted_weights_are_mapped_and_aligned(checkpoint, tmp_path):
     convert(checkpoint("gpt_oss", mxfp4=True), tmp_path / "out", Storage("int8"))
-    model, before = load(tmp_path / "out"), contents(tmp_path / "out")
+    model = load(tmp_path / "out")
+    before = contents(tmp_path / "out")
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
     spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
     for name, tensor in model.named_buffers():
@@ -70,7 +71,8 @@ def test_converted_weights_are_mapped_and_aligned(checkpoint, tmp_path):
 def test_saving_over_the_source_is_safe_and_repeatable(checkpoint, tmp_path, quantize):
     folder = tmp_path / "model"
     convert(checkpoint("glm4_moe", mtp=True), folder, Storage(quantize))
-    model, draft = load(folder), load(folder, mtp=True).mtp.state_dict()
+    model = load(folder)
+    draft = load(folder, mtp=True).mtp.state_dict()
     for _ in range(3):
         model.model.norm.weight.mul_(1.1)
         expected = model(prompt()).logits
@@ -99,7 +101,9 @@ def fail_at(monkeypatch, count, error):
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
 @pytest.mark.parametrize("count", [1, 3, 7, 11])
 def test_an_interrupted_conversion_resumes_to_the_same_bytes(checkpoint, tmp_path, monkeypatch, count, error):
-    source, out, partial = checkpoint("glm4_moe", mtp=True), tmp_path / "out", tmp_path / "out.partial"
+    source = checkpoint("glm4_moe", mtp=True)
+    out = tmp_path / "out"
+    partial = tmp_path / "out.partial"
     convert(source, tmp_path / "clean", Storage("int4"))
     fail_at(monkeypatch, count, error)
     with pytest.raises(type(error)):
@@ -129,7 +133,9 @@ def test_a_full_disk_or_an_existing_output_loses_nothing(own_checkpoint, monkeyp
 
 
 def test_conversion_holds_one_layer(checkpoint, tmp_path, monkeypatch):
-    read, alive, most = converting.read_weight, [], []
+    read = converting.read_weight
+    alive = []
+    most = []
 
     def counting(*arguments):
         alive.append(weakref.ref((weight := read(*arguments)).data))
@@ -178,7 +184,8 @@ def test_a_model_that_could_not_be_loaded_again_is_not_saved(checkpoint, tmp_pat
 @pytest.mark.parametrize("family", ["glm4_moe_lite", "glm5_next"])
 def test_the_users_settings_and_tokenizer_are_kept(checkpoint, tmp_path, family):
     model = load(checkpoint(family), latent_norm_eps=0.5)
-    model.config.get_text_config().pad_token_id, model.generation_config.max_new_tokens = 7, 3
+    model.config.get_text_config().pad_token_id = 7
+    model.generation_config.max_new_tokens = 3
     tiny.add_tokenizer(tmp_path, chat_template="mine")
     model.save_pretrained(tmp_path)
     again = moezoo.from_pretrained(tmp_path, exact=True)

@@ -13,7 +13,8 @@ from torch import Tensor
 from moezoo.formats.floats import FLOAT_FORMATS
 from moezoo.formats.weights import GROUP, Codes, PartLayout, Quantized, Weight, check_block, pad_to, round_up
 
-PANEL, STRIP = 16, 32  # as in csrc/kernels.h
+PANEL = 16  # as in csrc/kernels.h
+STRIP = 32  # as in csrc/kernels.h
 
 
 class Panels(Quantized):

@@ -40,10 +40,13 @@ class SubjectWeights(Weights):
 
     def __init__(self, checkpoint: Checkpoint, subject: Subject) -> None:
         super().__init__(checkpoint)
-        self.subject, self.substituted, self.checks = subject, False, list[Check]()
+        self.subject = subject
+        self.substituted = False
+        self.checks = list[Check]()
 
     def get(self, name: str, expert: int | None = None, rows: Tensor | None = None) -> Tensor:
-        values, item = super().get(name, expert, rows), self.items[self.stored_name(name)]
+        values = super().get(name, expert, rows)
+        item = self.items[self.stored_name(name)]
         held = self.subject.weight(name, expert) if item.is_matrix else None
         if item.in_indexer and (own := self.subject.floats(name)) is not None and own.shape == values.shape:
             # An indexer shows only its choices, which a small fault, or a short input, leaves as they are.

@@ -17,7 +17,9 @@ from moezoo.formats.weights import GROUP, Codes, dtype_name, quantized_format
 from moezoo.loaders.files import Entry
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-BYTES, WORDS, INDICES = (torch.uint8,), (torch.int32,), (torch.int32, torch.int64)
+BYTES = (torch.uint8,)
+WORDS = (torch.int32,)
+INDICES = (torch.int32, torch.int64)
 METHODS = ("fp8", "mxfp4", "gptq", "awq", "compressed-tensors")
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # output i of eight sits in this nibble
 Shape = tuple[int, ...]
@@ -35,7 +37,8 @@ class Encoded:
 class Encodings:
     def __init__(self, entries: dict[str, Entry], settings: Any) -> None:
         """`settings` is the config's quantization_config."""
-        self.entries, self.settings = entries, settings or {}
+        self.entries = entries
+        self.settings = settings or {}
         method = self.settings.get("quant_method") if isinstance(self.settings, dict) else self.settings
         described = json.dumps(self.settings).lower()
         if "nvfp4" in described:
@@ -52,7 +55,8 @@ class Encodings:
 
     def find(self, name: str, shape: Shape, transposed: bool = False) -> Encoded | None:
         """The matrix, or stack, of this logical shape that is stored under `name`; None if there is none."""
-        base, plain = name.removesuffix(".weight"), self.entries.get(name)
+        base = name.removesuffix(".weight")
+        plain = self.entries.get(name)
         if plain and plain.dtype == torch.float8_e4m3fn and not transposed:
             return self.fp8(plain, shape)
         if plain and plain.dtype == torch.int8 and not transposed:
@@ -97,7 +101,8 @@ class Encodings:
     def fp8(self, codes: Entry, shape: Shape) -> Encoded:
         codes.expect(shape, dtypes=(torch.float8_e4m3fn,))
         scales = self.partner(codes, f"{codes.name}_scale_inv", f"{codes.name}_scale")  # both multiply
-        stack, (rows, cols) = shape[:-2], shape[-2:]
+        stack = shape[:-2]
+        rows, cols = shape[-2:]
         # The block size comes from the config: with a partial edge block, the ratio of the shapes would be wrong.
         sizes = [*self.declared("weight_block_size"), *self.declared("block_structure")] or [[128, 128]]
         if not all(isinstance(size, list) and len(size) == 2 and all(map(_is_size, size)) for size in sizes):
@@ -131,7 +136,9 @@ class Encodings:
 
     def compressed(self, name: str, codes: Entry, shape: Shape) -> Encoded:
         """compressed-tensors: signed bytes, or offset codes packed into words."""
-        stack, (rows, cols), packed = shape[:-2], shape[-2:], codes.dtype != torch.int8
+        stack = shape[:-2]
+        rows, cols = shape[-2:]
+        packed = codes.dtype != torch.int8
         if self.method != "compressed-tensors" or ("float" in self.declared("type") and codes.dtype == torch.uint8):
             raise CheckpointError(
                 f"{codes.name} is in a quantised format that config.json does not describe or moezoo lacks"
@@ -164,7 +171,8 @@ class Encodings:
         def read(index: int | None, span: slice) -> Codes:
             stored = codes[index][span].read()
             values = _unpack(stored, bits)[:, :cols] if packed else _offset(stored, bits)
-            grid, points = _finite(scales, index).view(-1, groups).expand(rows, -1)[span], None
+            grid = _finite(scales, index).view(-1, groups).expand(rows, -1)[span]
+            points = None
             if zeros and zeros.dtype == torch.int32:
                 points = _unpack(zeros[index].read().T, bits)[:, :rows].T[span]
             elif zeros:
@@ -176,7 +184,8 @@ class Encodings:
 
     def gptq_or_awq(self, base: str, codes: Entry, rows: int, cols: int) -> Encoded:
         """Both store the matrix transposed. GPTQ packs along the inputs and AWQ along the outputs."""
-        awq, bits = self.method == "awq", self.settings.get("bits", self.settings.get("w_bit", 4))
+        awq = self.method == "awq"
+        bits = self.settings.get("bits", self.settings.get("w_bit", 4))
         variant = str(self.settings.get("checkpoint_format") or self.settings.get("format") or self.method).lower()
         if awq:
             variant = str(self.settings.get("version") or "gemm").lower()
@@ -188,7 +197,8 @@ class Encodings:
                 "moezoo reads GPTQ (v1 and v2) in 4 or 8 bits and AWQ (gemm) in 4"
             )
         codes.expect((cols, ceil(rows / 8)) if awq else (ceil(cols * bits / 32), rows), dtypes=WORDS)
-        scales, zeros = self.partner(codes, f"{base}.scales"), self.partner(codes, f"{base}.qzeros")
+        scales = self.partner(codes, f"{base}.scales")
+        zeros = self.partner(codes, f"{base}.qzeros")
         groups = scales.shape[0] if scales.shape else 0
         size = self.group_size(scales.expect((groups, rows), dtypes=FLOATS), groups, cols)
         zeros.expect((groups, ceil(rows * bits / 32)), dtypes=WORDS)
@@ -257,7 +267,8 @@ def _integers(
     if group_ids is None:
         return codes
     # With activation order a group's inputs are scattered. Sorting the columns gathers them again.
-    ids, adjacent = group_ids.read().long(), torch.arange(values.shape[1]) // size
+    ids = group_ids.read().long()
+    adjacent = torch.arange(values.shape[1]) // size
     order = ids.argsort(stable=True)
     if not torch.equal(ids[order], adjacent):
         raise CheckpointError(f"{group_ids.name} does not put {size} inputs in each group; the file is damaged")

@@ -16,7 +16,9 @@ from torch import Tensor
 from moezoo.errors import CheckpointError
 from moezoo.formats.weights import allocate
 
-PACKED_INDEX, SINGLE_FILE, INDEX = "moezoo.safetensors.index.json", "model.safetensors", "model.safetensors.index.json"
+PACKED_INDEX = "moezoo.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 ENTRY_POINTS = (PACKED_INDEX, SINGLE_FILE, INDEX)  # in order of precedence
 FORMAT_VERSION = 1  # of the packed format: docs/format.md
 LARGEST_JSON = 100 << 20
@@ -63,7 +65,8 @@ class Shard:
     """One safetensors file. It stays open, so its tensors can still be read after it is replaced or deleted."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.descriptor = path, -1
+        self.path = path
+        self.descriptor = -1
         header_size = int.from_bytes(read_start(path, 64)[:8], "little")
         try:
             with safe_open(path, "np", backend="pread"):  # checks the header, and that the tensors fill the file
@@ -73,7 +76,8 @@ class Shard:
             raise CheckpointError(f"{path} is truncated or is not safetensors ({error}); download it again") from error
         self.stamp = self._stamp()
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
-        self.header, self.data_start = header, 8 + header_size
+        self.header = header
+        self.data_start = 8 + header_size
 
     def entries(self) -> dict[str, "Entry"]:
         entries = {}
@@ -92,7 +96,8 @@ class Shard:
                 raise CheckpointError(f"cannot read {self.path}: {error.strerror}") from error
             if count == 0 or self._stamp() != self.stamp:
                 raise CheckpointError(f"{self.path} was changed after it was opened; load the checkpoint again")
-            buffer, offset = buffer[count:], offset + count
+            buffer = buffer[count:]
+            offset = offset + count
 
     @cached_property
     def mapping(self) -> mmap.mmap:
@@ -131,7 +136,8 @@ class Entry:
         """Narrows the first axis. None leaves the tensor whole."""
         if index is None:
             return self
-        rows, row_bytes = range(self.shape[0])[index], prod(self.shape[1:]) * self.dtype.itemsize
+        rows = range(self.shape[0])[index]
+        row_bytes = prod(self.shape[1:]) * self.dtype.itemsize
         start, shape = (rows, self.shape[1:]) if isinstance(rows, int) else (rows.start, (len(rows), *self.shape[1:]))
         return Entry(self.name, self.dtype, shape, self.shard, self.offset + start * row_bytes)
 

@@ -58,7 +58,8 @@ def typed_fields(fields: Mapping[str, object]) -> dict[str, object]:
 
 def _as_type(value: object, kind: object) -> object:
     """Some JSON writers turn 4 into 4.0, and others 7.0 into 7."""
-    origin, members = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    members = get_args(kind)
     if type(value) is kind:
         return value
     if kind is float and type(value) is int:

@@ -78,7 +78,8 @@ def load_item(item: Item, storage: Storage, device: torch.device) -> None:
         item.module.store(weight.map(lambda part: part.to(device), weight.shape))
         release_free_heap()
     else:
-        values, is_parameter = item.read_floats().to(device), item.attribute in item.module._parameters
+        values = item.read_floats().to(device)
+        is_parameter = item.attribute in item.module._parameters
         setattr(item.module, item.attribute, nn.Parameter(values) if is_parameter else values)
 
 
@@ -120,7 +121,8 @@ def encode(item: Item, matrix: Tensor | Codes, format: str, index: int = 0) -> W
 
 def _read_in_bands(item: Item, format: str) -> Weight:
     """An embedding table can be larger than a whole layer, so it is converted a band of rows at a time."""
-    entry, (rows, cols) = item.entries[0], item.shape
+    entry = item.entries[0]
+    rows, cols = item.shape
     if entry.dtype == FLOAT_FORMATS.get(format):
         return Weight.of(entry.read())
     height = STRIP * max(1, BAND_VALUES // cols // STRIP)

@@ -44,7 +44,8 @@ def part_name(name: str, part: str) -> str:
 
 class Names:
     def __init__(self, family: Family, config: Config) -> None:
-        self.family, self.rules = family, family.sources(config)
+        self.family = family
+        self.rules = family.sources(config)
         self.layers = config.get_text_config().num_hidden_layers
 
     def sources(self, name: str) -> list[Source]:
@@ -53,7 +54,8 @@ class Names:
             part = re.sub(r"^norm\.", "shared_head.norm.", name.removeprefix("mtp.")).removeprefix("block.")
             name = f"model.layers.{self.layers}.{part}"
         numbered = re.search(r"(?<=\.layers\.)\d+", name)
-        layer, found = numbered.group() if numbered else "", []
+        layer = numbered.group() if numbered else ""
+        found = []
         for rule in (*self.rules, Source(name, name)):
             ours, theirs = (f".{part.replace('{layer}', layer)}." for part in (rule.ours, rule.theirs))
             if ours in f".{name}.":
@@ -63,7 +65,8 @@ class Names:
 
     def skipped(self, names: Iterable[str]) -> dict[str, str]:
         """Those of a checkpoint's tensors that a load may leave alone, each with the rule that says so."""
-        names, found = list(names), {}
+        names = list(names)
+        found = {}
         # A draft layer is known by its own tensors, so a config with too few layers cannot hide a real one.
         draft = re.compile(rf"({re.escape(self.family.prefix)}layers\.(\d{{1,6}})\.)({'|'.join(DRAFT_PARTS)})\.")
         drafts = {m[1] for m in map(draft.match, names) if m and int(m[2]) >= self.layers} if self.family.draft else ()

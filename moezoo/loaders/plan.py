@@ -98,7 +98,8 @@ class Item:
             rows = our_rows(self.source, self.shape[-2])[slice(None) if rows is None else rows]
         if rows is None:
             return piece.read(index, slice(0, self.shape[-2]))
-        start, stop = int(rows.min()) // piece.row_step * piece.row_step, int(rows.max()) + 1
+        start = int(rows.min()) // piece.row_step * piece.row_step
+        stop = int(rows.max()) + 1
         span = piece.read(index, slice(start, stop))
         return span if torch.equal(rows, torch.arange(start, stop)) else _take(span, rows - start)
 
@@ -213,7 +214,8 @@ class Checkpoint:
                     raise CheckpointError(
                         f"{names[found.index(None)]} is missing from {self.folder}; download it again"
                     )
-                item.source, item.pieces = source, [piece for piece in found if piece]
+                item.source = source
+                item.pieces = [piece for piece in found if piece]
                 return True
         return False
 
@@ -233,7 +235,8 @@ def shard_layouts(shard: Shard) -> dict[str, Any]:
 def packed_parts(item: Item, layout: Any, entries: dict[str, Entry]) -> Packed:
     """Checks a tensor of our own format against its declared layout."""
     try:
-        format, (height, width) = layout["format"], layout["block"]
+        format = layout["format"]
+        height, width = layout["block"]
         if tuple(layout["shape"]) != item.shape:
             raise CheckpointError(
                 f"{item.name} has shape {layout['shape']}, but config.json implies {list(item.shape)}"

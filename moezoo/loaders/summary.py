@@ -54,7 +54,8 @@ def summarize(folder: Path) -> dict[str, Any]:
         label: int(sum(storage.size(item, format) for item, format in tensors)) for label, storage in storages.items()
     }
     total = sum(prod(item.shape) for item, _ in tensors if item.attribute in item.module._parameters)
-    available, text = available_memory(), config.get_text_config()
+    available = available_memory()
+    text = config.get_text_config()
     return dict(
         model_type=family.model_type,
         layers=text.num_hidden_layers,
@@ -98,7 +99,8 @@ def _idle_parameters(network: Network) -> int:
     """Those of the experts that a token does not use."""
     idle = 0
     for module in network.modules():
-        router, experts = getattr(module, "router", None), getattr(module, "experts", None)
+        router = getattr(module, "router", None)
+        experts = getattr(module, "experts", None)
         if isinstance(router, Router) and isinstance(experts, Experts):
             idle += sum(p.numel() for p in experts.parameters()) // experts.count * (experts.count - router.top_k)
     return idle
