@@ -14,7 +14,7 @@ from moezoo.errors import CheckpointError
 from moezoo.loaders.files import read_json
 from moezoo.loaders.generation_fields import typed_fields
 from moezoo.loaders.hub import companion_folder
-from moezoo.models.family import FAMILIES, Config, Family, find_family
+from moezoo.models.family import FAMILIES, Family, find_family
 
 # (fields, least, most). docs/loading.md states these.
 LIMITS = [
@@ -48,7 +48,7 @@ def config_errors(path: Path) -> Iterator[None]:
         raise CheckpointError(f"{path} is not usable: {reason}") from error
 
 
-def read_config(folder: Path) -> tuple[Family, Config, dict[str, Any]]:
+def read_config(folder: Path) -> tuple[Family, PreTrainedConfig, dict[str, Any]]:
     """Also returns the fields as they are to be saved."""
     path = folder / "config.json"
     if not path.exists():
@@ -117,7 +117,7 @@ def _check(fields: dict[str, Any]) -> None:
         raise ValueError(f"hidden_act is {activation!r}, but only silu is supported")
 
 
-def read_generation_config(folder: Path, config: Config) -> GenerationConfig:
+def read_generation_config(folder: Path, config: PreTrainedConfig) -> GenerationConfig:
     path = companion_folder(folder) / "generation_config.json"
     if not path.exists():
         settings = GenerationConfig.from_model_config(config)

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from moezoo.formats.weights import PARTS
 from moezoo.layers.linear import Matrix
-from moezoo.models.family import Config, Family, Source
+from moezoo.models.family import Family, Source
 
 UNUSED = {
     "RoPE frequencies, which are recomputed": re.compile(r".*\.rotary_emb\.inv_freq"),
@@ -43,7 +44,7 @@ def part_name(name: str, part: str) -> str:
 
 
 class Names:
-    def __init__(self, family: Family, config: Config) -> None:
+    def __init__(self, family: Family, config: PreTrainedConfig) -> None:
         self.family = family
         self.rules = family.sources(config)
         self.layers = config.get_text_config().num_hidden_layers

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from moezoo.errors import CheckpointError
 from moezoo.formats.weights import FORMATS, OPTIONAL_PARTS, Codes, PartLayout, Weight, dtype_name
@@ -19,7 +20,7 @@ from moezoo.loaders.encodings import FLOATS, Encoded, Encodings
 from moezoo.loaders.files import Entry, Shard, read_entries
 from moezoo.loaders.names import DRAFT_RULE, Names, children_called, model_tensors, our_rows, part_name, stored_rows
 from moezoo.models import Network
-from moezoo.models.family import Config, Family, Source
+from moezoo.models.family import Family, Source
 
 LAYOUTS_KEY = "moezoo.layouts"  # in the metadata of a packed shard
 EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
@@ -114,7 +115,7 @@ def _take(matrix: Tensor | Codes, rows: Tensor) -> Tensor | Codes:
     return matrix.take_rows(rows) if isinstance(matrix, Codes) else matrix[rows]
 
 
-def build(family: Family, config: Config, folder: Path, draft: bool = False) -> Network:
+def build(family: Family, config: PreTrainedConfig, folder: Path, draft: bool = False) -> Network:
     """The model on the meta device: shapes, but no memory."""
     with config_errors(folder / "config.json"), torch.device("meta"):
         network = family.build(config)
@@ -128,8 +129,9 @@ def model_items(network: nn.Module) -> list[Item]:
     indexing = {part for indexer in children_called(network, "indexer").values() for part in indexer.modules()}
     items = []
     for name, module, attribute in model_tensors(network):
-        is_matrix = isinstance(module, Matrix) and attribute == "weight"  # whose tensor may be packed
-        shape = tuple((module if is_matrix else getattr(module, attribute)).shape)
+        shape = tuple(getattr(module, attribute).shape)
+        if isinstance(module, Matrix) and attribute == "weight":  # whose tensor may be packed
+            shape = module.shape
         items.append(Item(name, module, attribute, shape, module in feed_forward, module in indexing))
     return items
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from moezoo.errors import CheckpointError
 from moezoo.formats import FLOAT_FORMATS
@@ -20,7 +21,7 @@ from moezoo.loaders.hub import has_tokenizer, side_files
 from moezoo.loaders.names import Names, our_rows, stored_rows
 from moezoo.loaders.plan import Item, build, model_items
 from moezoo.loaders.write import Contents, Pending, copy_files, unit_of, write_json
-from moezoo.models.family import Config, Source, find_family
+from moezoo.models.family import Source, find_family
 
 SHARD_BYTES = 5 << 30
 Part = tuple[Source, Tensor, int]  # one of our tensors, and the axis along which it shares a stored tensor's rows
@@ -37,7 +38,7 @@ class Origin:
     dtypes: dict[str, torch.dtype]  # as stored, of the tensors that were widened to float32
 
 
-def save(model: Any, config: Config, origin: Origin, folder: Path, shard_bytes: int) -> None:
+def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, shard_bytes: int) -> None:
     family = find_family(origin.fields["model_type"])
     items = _checked_items(model, config, origin)
     formats = {item.module.format for item in items if isinstance(item.module, Matrix)}
@@ -83,7 +84,7 @@ def _with_changes(fields: dict[str, Any], before: dict[str, Any], after: dict[st
     return fields
 
 
-def _checked_items(model: Any, config: Config, origin: Origin) -> list[Item]:
+def _checked_items(model: Any, config: PreTrainedConfig, origin: Origin) -> list[Item]:
     """Refuses to write what could not be loaded again."""
     network = build(find_family(origin.fields["model_type"]), config, origin.folder, draft=model.mtp is not None)
     items = model_items(model)
