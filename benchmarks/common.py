@@ -21,7 +21,7 @@ from moezoo.loaders.config import read_config
 from moezoo.loaders.names import Names, model_tensors, stored_rows
 from moezoo.loaders.plan import build
 from moezoo.loaders.write import Contents, Pending, unit_of
-from moezoo.ops.native import Kernels
+from moezoo.ops.dispatch import Kernels
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

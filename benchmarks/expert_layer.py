@@ -17,7 +17,7 @@ from moezoo.formats.weights import Codes, Weight
 from moezoo.harness.speed import Limits, seconds
 from moezoo.layers import Experts
 from moezoo.layers.base import use_kernels
-from moezoo.ops.native import Kernels
+from moezoo.ops.dispatch import Kernels
 
 TOKENS = 512
 # name: (experts, chosen, width, inner width, formats)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from moezoo.errors import CheckpointError
 
 if TYPE_CHECKING:
+    from moezoo.engine.loop import Engine
     from moezoo.harness.routing import record_routing
     from moezoo.harness.verification import verify
     from moezoo.hf.plugin import register_experts
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AutoModelForCausalLM",
     "CheckpointError",
+    "Engine",
     "ReplyParser",
     "from_pretrained",
     "parse_reply",
@@ -26,6 +28,7 @@ __all__ = [
 
 # Imported on first use: torch and transformers take seconds.
 _HOMES = {
+    "Engine": "engine.loop",
     "AutoModelForCausalLM": "hf.pretrained",
     "from_pretrained": "hf.pretrained",
     "ReplyParser": "text.replies",

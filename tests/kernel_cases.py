@@ -6,11 +6,13 @@ An emulator fills the results in later, so nothing here may read them.
 
 import itertools
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from moezoo.formats.weights import Codes, Weight
+from moezoo.kernels import _native
 
 FORMATS = ["float32", "bfloat16", "float16", "fp8", "int8", "int4", "mxfp4"]
 TILE_EDGES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 33]  # tokens
@@ -187,34 +189,148 @@ def turned(x, angles, interleaved):
     return out
 
 
-def attended(q, k, v, scale, mask, sinks, window):
-    out = np.zeros((*q.shape[:3], v.shape[3]))
-    for b, t, h in np.ndindex(q.shape[:3]):
-        end, head = k.shape[2] - q.shape[1] + t + 1, h // (q.shape[2] // k.shape[1])
-        seen = [s for s in range(max(0, end - (window or end)), end) if mask is None or mask[b, s]]
-        weights = np.exp(k[b, head, seen].astype(float) @ q[b, t, h] * scale)
-        if seen:
-            out[b, t, h] = weights @ v[b, head, seen] / (weights.sum() + (0 if sinks is None else np.exp(sinks[h])))
-    return out
+def bind(ops, spans, states, firsts=None):
+    """A batch of these sequences, and the arrays that will hold their states afterwards.
+
+    A span is (count, past, padding). With `firsts` a state is [head, capacity, width]; without, it is recurrent.
+    """
+    if hasattr(ops, "bind"):
+        return ops.bind(spans, states, firsts)
+    if firsts is None:  # the state to read is in each of the two places in turn
+        order = [slice(None, None, 1 - 2 * (index % 2)) for index in range(len(spans))]
+        pairs = [np.stack([state, state * np.nan][turn]) for state, turn in zip(states, order, strict=True)]
+        lengths = [np.array([span[1], -1][turn]) for span, turn in zip(spans, order, strict=True)]
+        memories = [_native.Memory(pair, lengths=read) for pair, read in zip(pairs, lengths, strict=True)]
+        after = [pair[turn][1] for pair, turn in zip(pairs, order, strict=True)]
+    else:
+        after = [state.copy() for state in states]
+        memories = [_native.Memory(state, first) for state, first in zip(after, firsts, strict=True)]
+    shape = states[0].shape[:: 1 if firsts is None else 2]
+    batch = _native.Batch(sum(span[0] for span in spans), shape, firsts is None)
+    assert batch.bind(list(spans), [SimpleNamespace(memory=memory) for memory in memories])
+    return batch, after
+
+
+def random_rows(rng, spans, firsts, heads, width, dtype=np.float32):
+    """Each sequence's vectors by position, and the states that hold them from `first` on, with NaNs to spare."""
+    whole = [floats(rng, heads, past + count, width).astype(dtype) for count, past, _ in spans]
+    spare = np.full((heads, 2, width), np.nan, dtype)
+    return whole, [np.concatenate([rows[:, first:], spare], 1) for rows, first in zip(whole, firsts, strict=True)]
+
+
+def each_token(spans):
+    """(sequence, position) for the tokens of a pass"""
+    return [(index, past + t) for index, (count, past, _) in enumerate(spans) for t in range(count)]
+
+
+def attended(q, k, v, scale, sinks):
+    """One token: q [head, width], and the k and v [kv_head, key, width] that it sees."""
+    k, v = (x.astype(float).repeat(len(q) // len(x), 0) for x in (k, v))
+    weights = np.exp(np.einsum("hw,hkw->hk", q, k) * scale)
+    total = weights.sum(1) + (1e-300 if sinks is None else np.exp(sinks))
+    return np.einsum("hk,hkw->hw", weights, v) / total[:, None]
 
 
 def attention_cases(ops, handle):
     rng = np.random.default_rng(4)
-    shapes = [(1, 1, 1, 4, 2, 24, 24, None), (2, 1, 600, 4, 2, 16, 20, None), (2, 50, 140, 4, 2, 33, 7, 8),
-              (1, 3, 700, 7, 1, 40, 32, 300), (2, 9, 129, 2, 2, 64, 65, None), (1, 5, 5, 13, 1, 8, 8, 1)]  # fmt: skip
-    for variant, (batch, tokens, keys, heads, kv_heads, width, value_width, window) in enumerate(shapes):
+    for variant, (spans, heads, kv_heads, width, value_width, window) in enumerate(
+        [
+            ([(1, 0, 0)], 4, 2, 24, 24, None),
+            ([(1, 599, 0), (0, 5, 0), (1, 3, 0), (2, 300, 0)], 4, 2, 16, 20, None),
+            ([(50, 90, 0), (4, 0, 0)], 4, 2, 33, 7, 8),
+            ([(3, 697, 0)], 7, 1, 40, 32, 300),
+            ([(9, 120, 0), (20, 1, 0)], 2, 2, 64, 65, None),
+            ([(5, 0, 0)], 13, 1, 8, 8, 1),
+        ]
+    ):
         dtype = np.float16 if variant % 2 else np.float32
-        k, v = (
-            floats(rng, batch, kv_heads, keys + 3, w + 2).astype(dtype)[:, :, :keys, :w] for w in (width, value_width)
-        )
-        q, sinks = floats(rng, batch, tokens, heads, width), floats(rng, heads) if variant % 3 != 1 else None
-        mask = np.arange(keys) >= np.array([[0], [keys - 4]]) if batch == 2 else None
-        yield (
-            f"attention {variant}",
-            ops.attention(q, k, v, 0.3, mask, sinks, window),
-            attended(q, k, v, 0.3, mask, sinks, window),
-            1e-5,
-        )
+        key_firsts = [max(0, past - window) if window else 0 for _, past, _ in spans]
+        value_firsts = [first // 2 for first in key_firsts]
+        k, held_keys = random_rows(rng, spans, key_firsts, kv_heads, width, dtype)
+        v, held_values = random_rows(rng, spans, value_firsts, kv_heads, value_width + 2, dtype)
+        q = floats(rng, len(each_token(spans)), heads, width)
+        sinks = floats(rng, heads) if variant % 3 != 1 else None
+        expected = []
+        for query, (i, position) in zip(q, each_token(spans), strict=True):
+            seen = slice(max(0, position + 1 - (window or 9999)), position + 1)
+            expected.append(attended(query, k[i][:, seen], v[i][:, seen, :value_width], 0.3, sinks))
+        batches = bind(ops, spans, held_keys, key_firsts)[0], bind(ops, spans, held_values, value_firsts)[0]
+        out = ops.attention(*batches, q, value_width, 0.3, sinks, window)
+        yield f"attention {variant}", out, np.array(expected), 1e-5
+
+
+def sparse_attention_cases(ops, handle):
+    """Some places are unused or name no token, and the first token has selected nothing."""
+    rng = np.random.default_rng(10)
+    spans = [(2, 400, 7), (3, 5, 0)]
+    for places, width, dtype in [(5, 37, np.float16), (300, 16, np.float32)]:
+        latents, held = random_rows(rng, spans, [0, 0], 1, width, dtype)
+        q = floats(rng, 5, 3, width)
+        selection = rng.integers(-1, [[420], [420], [12], [12], [12]], (5, places), dtype=np.int32)
+        selection[0] = -1
+        expected = []
+        for query, slots, (i, _) in zip(q, selection, each_token(spans), strict=True):
+            keys = latents[i][:, [p for p in slots - spans[i][2] if 0 <= p < latents[i].shape[1]]]
+            expected.append(attended(query, keys, keys[..., :11], 0.3, None))
+        batch = bind(ops, spans, held, [0, 0])[0]
+        yield "sparse", ops.attention(batch, batch, q, 11, 0.3, None, None, selection), np.array(expected), 1e-5
+
+
+def indexer_cases(ops, handle):
+    """The values are small whole numbers, so the scores are exact and often tie."""
+    rng = np.random.default_rng(11)
+    for spans, heads, width, top_k, pool, with_tail, dtype in [
+        ([(1, 1100, 3), (70, 0, 0), (2, 7, 0)], 3, 9, 8, 1, False, np.float16),
+        ([(6, 50, 2), (13, 0, 0)], 5, 33, 9, 4, True, np.float32),
+        ([(3, 40, 0)], 1, 16, 6, 3, False, np.float16),
+    ]:
+        keys, held = random_rows(rng, spans, [0] * len(spans), 1, width, dtype)
+        tokens = each_token(spans)
+        q, weights = floats(rng, len(tokens), heads, width).round(), floats(rng, len(tokens), heads, scale=2).round()
+        expected = np.full((len(tokens), top_k // pool * pool + (pool - 1) * with_tail), -1)
+        for row, query, weight, (i, position) in zip(expected, q, weights, tokens, strict=True):
+            scores = weight @ np.maximum(query @ keys[i][0, pool - 1 : position + 1 : pool].round().T, 0)
+            runs = np.sort(np.argsort(-scores, kind="stable")[: top_k // pool])
+            row[: len(runs) * pool] = (runs[:, None] * pool + np.arange(pool)).ravel() + spans[i][2]
+            tail = np.arange(len(scores) * pool, position + 1)[: pool * with_tail]
+            row[top_k // pool * pool :][: len(tail)] = tail + spans[i][2]
+        batch = bind(ops, spans, [rows.round() for rows in held], [0] * len(spans))[0]
+        yield "select", ops.select(batch, q, weights, top_k, pool, with_tail), expected, 0
+    spans, firsts = [(5, 0, 0), (2, 9, 0)], [0, 6]
+    for pool, width in [(4, 19), (1, 16)]:
+        inputs, held = random_rows(rng, spans, firsts, 2, width)
+        bias, expected = floats(rng, pool, width), []
+        for i, position in each_token(spans):
+            keys, gates = inputs[i][:, : position + 1][:, -pool:].astype(float)
+            weights = np.exp(gates + bias[-len(gates) :])
+            expected.append((weights * keys).sum(0) / weights.sum(0))
+        yield "pool", ops.pool(bind(ops, spans, held, firsts)[0], bias), np.array(expected), 1e-5
+
+
+def store_cases(ops, handle):
+    rng = np.random.default_rng(12)
+    spans, firsts = [(3, 4, 0), (1, 0, 0)], [2, 0]
+    for width, dtype in itertools.product((5, 16, 37), (np.float16, np.float32)):
+        x = floats(rng, 4, 2, width)
+        expected = [floats(rng, 2, 6, width).astype(dtype) for _ in spans]
+        batch, after = bind(ops, spans, expected, firsts)
+        ops.store(batch, x)
+        for new, (i, position) in zip(x, each_token(spans), strict=True):
+            expected[i][:, position - firsts[i]] = new
+        yield from (("store", *pair, 0) for pair in zip(after, expected, strict=True))
+
+
+def stream_cases(ops, handle):
+    rng = np.random.default_rng(13)
+    for size, rounds, width in [(4, 20, 37), (3, 1, 16), (1, 2, 1)]:
+        logits = floats(rng, 3, size, size, scale=2)
+        matrix = np.exp(logits.astype(float))
+        matrix = matrix / matrix.sum(2, keepdims=True) + 0.01
+        for turn in range(2 * rounds - 1):
+            matrix /= matrix.sum(1 + turn % 2, keepdims=True) + 0.01
+        yield "sinkhorn", ops.sinkhorn(logits, rounds, 0.01), matrix, 1e-6
+        weights, streams = floats(rng, 3, size, 2), floats(rng, 3, size, width)
+        yield "mix", ops.mix(weights, streams), weights.astype(float).swapaxes(1, 2) @ streams, 1e-5
 
 
 def routed(logits, bias, top_k, sigmoid, normalize, scale, groups, top_groups):
@@ -233,13 +349,12 @@ def routed(logits, bias, top_k, sigmoid, normalize, scale, groups, top_groups):
 def small_op_cases(ops, handle):
     rng = np.random.default_rng(5)
     for width in (1, 7, 16, 33, 130):
-        x, gain = floats(rng, 3, width), floats(rng, width)
-        yield (
-            "norm",
-            ops.rms_norm(x, gain, 0.01),
-            x / np.sqrt((x.astype(float) ** 2).mean(1, keepdims=True) + 0.01) * gain,
-            1e-5,
-        )
+        x, gain, bias = floats(rng, 3, width) + 1, floats(rng, width), floats(rng, width)
+        unit = x / np.sqrt((x.astype(float) ** 2).mean(1, keepdims=True) + 0.01)
+        yield "norm", ops.norm(x, gain, None, 0.01, False), unit * gain, 1e-5
+        yield "bare norm", ops.norm(x, None, None, 0.01, False), unit, 1e-5
+        standard = (x - x.mean(1, float, keepdims=True)) / np.sqrt(x.var(1, float, keepdims=True) + 0.01)
+        yield "layer norm", ops.norm(x, gain, bias, 0.01, True), standard * gain + bias, 1e-5
     for (width, pairs), interleaved in itertools.product([(2, 1), (24, 6), (64, 32), (75, 19)], (False, True)):
         x, angles = floats(rng, 2, 3, 2, width), floats(rng, 2, 3, pairs, scale=3)
         yield "rope", ops.rope(x, np.cos(angles), np.sin(angles), interleaved), turned(x, angles, interleaved), 1e-5
@@ -252,33 +367,34 @@ def small_op_cases(ops, handle):
         logits, bias = floats(rng, 9, experts), floats(rng, experts, scale=0.5) - 1 if rule[1] else None
         for result, expected in zip(ops.route(logits, bias, *rule), routed(logits, bias, *rule), strict=True):
             yield "route", result, expected, 1e-6
-    for channels, taps, biased in [(5, 1, True), (300, 4, False), (33, 3, True)]:
-        x, weight, bias = (
-            floats(rng, 2, 4 + taps, channels),
-            floats(rng, channels, 1, taps),
-            floats(rng, channels) * biased,
-        )
-        sums = sum(x[:, tap : tap + 5].astype(float) * weight[:, 0, tap] for tap in range(taps)) + bias
-        yield "convolution", ops.convolution(x, weight, bias if biased else None), sums / (1 + np.exp(-sums)), 1e-5
+    spans, firsts = [(5, 0, 0), (2, 9, 0), (1, 1, 0)], [0, 6, 0]
+    for channels, size, biased in [(5, 1, True), (300, 4, False), (33, 3, True)]:
+        inputs, held = random_rows(rng, spans, firsts, 1, channels)
+        weight, bias = floats(rng, channels, 1, size), floats(rng, channels) * biased
+        recent = [inputs[i][0, : position + 1][-size:].astype(float) for i, position in each_token(spans)]
+        sums = np.array([(x * weight[:, 0, -len(x) :].T).sum(0) + bias for x in recent])
+        out = ops.convolution(bind(ops, spans, held, firsts)[0], weight, bias if biased else None)
+        yield "convolution", out, sums / (1 + np.exp(-sums)), 1e-5
 
 
 def combine_cases(ops, handle):
     rng = np.random.default_rng(8)
     functions = dict(identity=lambda x: x, silu=lambda x: x / (1 + np.exp(-x)), softplus=lambda x: np.logaddexp(x, 0))
+    functions |= dict(sigmoid=lambda x: 1 / (1 + np.exp(-x)), exp=np.exp)
     for (name, function), width in itertools.product(functions.items(), (1, 16, 37)):
-        x = floats(rng, 2, 3, 2, width + 3, scale=9)[..., 2 : 2 + width]
+        x = floats(rng, 2, 2, 3, 2, width + 3, scale=9)[..., 2 : 2 + width]
         gain, offset = floats(rng, 3, 2, 1), floats(rng, width) * (name == "identity")
         scaled = function(x.astype(float)).clip(-4, 11) * gain
         yield name, ops.combine(x, gain, offset, name, -4, 11), scaled + offset, 1e-6 * (abs(scaled) + abs(offset))
 
 
-def chance_cases(ops, handle):
+def probability_cases(ops, handle):
     scores = floats(np.random.default_rng(9), 150, scale=3) - 20
     scores[7] = -np.inf
     for block, floor in [(1, -21.0), (37, float(scores[3])), (64, -99.0)]:
         weights = np.exp(1.5 * (scores.astype(float) + 12)) * (scores > floor)
         sums = np.array([weights[start : start + block].sum() for start in range(0, 150, block)])
-        yield "chances", ops.chances(scores, block, -12.0, 1.5, floor), sums, 1e-5 * sums
+        yield "probabilities", ops.probabilities(scores, block, -12.0, 1.5, floor), sums, 1e-5 * sums
 
 
 def mamba_by_token(state, x, log_decay, B, C):
@@ -318,11 +434,15 @@ def delta_inputs(rng, tokens, keys, values):
 
 def recurrent_cases(ops, handle):
     rng = np.random.default_rng(6)
-    for sizes in [(1, 8, 16), (5, 7, 19), (2, 16, 83)]:
+    for tokens, *sizes in [(1, 8, 16), (5, 7, 19), (2, 16, 83)]:
+        spans = [(tokens, 3, 0), (1, 0, 0)]  # the second sequence takes only its first token
         for name, make, oracle in (("mamba", mamba_inputs, mamba_by_token), ("delta", delta_inputs, delta_by_token)):
-            inputs = make(rng, *sizes)
-            for result, expected in zip(getattr(ops, name)(*inputs), oracle(*inputs), strict=True):
-                yield name, result, expected, 1e-5
+            states, *inputs = make(rng, tokens, *sizes)
+            alone = [oracle(states[i, None], *(x[i, None, : spans[i][0]] for x in inputs)) for i in range(2)]
+            batch, after = bind(ops, spans, states)
+            out = getattr(ops, name)(batch, *(np.concatenate([x[0], x[1, :1]]) for x in inputs))
+            yield name, out, np.concatenate([outputs[0] for outputs, _ in alone]), 1e-5
+            yield from ((name, new, state[0], 1e-5) for new, (_, state) in zip(after, alone, strict=True))
 
 
 def format_cases(ops, handle, format, exact):
@@ -341,9 +461,13 @@ OTHER_CASES = [
     saturation_cases,
     silu_cases,
     attention_cases,
+    sparse_attention_cases,
+    indexer_cases,
+    store_cases,
+    stream_cases,
     small_op_cases,
     combine_cases,
-    chance_cases,
+    probability_cases,
     recurrent_cases,
 ]
 

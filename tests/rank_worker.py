@@ -7,7 +7,7 @@ import sys
 import torch
 from helpers import in_pieces, load, prompt
 
-torch.set_grad_enabled(False)
+torch.set_grad_enabled(False)  # gradients cannot flow between ranks
 rank = int(os.environ["RANK"])
 results = []
 for index, (folder, options) in enumerate(json.loads(sys.argv[1])):

@@ -1,12 +1,15 @@
 """Our models in other people's tools, and our experts in transformers' models."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
 from helpers import FAMILIES, assert_close, load, load_stock, prompt, stock
 
 import moezoo
-from moezoo.ops.native import Kernels
+from moezoo.hf import plugin
+from moezoo.ops.dispatch import Kernels
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "falcon_h1"])
@@ -54,16 +57,20 @@ def test_lm_eval(checkpoint):
     ],
 )
 def test_stock_models_run_on_our_experts(checkpoint, monkeypatch, family, overrides, op):
+    kernels, calls = Kernels(exact=True), []
+    run = getattr(kernels.ops, op)
+    kernels.ops = SimpleNamespace(**{op: lambda *args: calls.append(1) or run(*args)})
+    monkeypatch.setattr(plugin, "Kernels", lambda exact: kernels)
     moezoo.register_experts()
-    folder, calls, kernel = checkpoint(family, **overrides), [], getattr(Kernels, op)
-    monkeypatch.setattr(Kernels, op, lambda *args, **kwargs: calls.append(1) or kernel(*args, **kwargs))
+    folder = checkpoint(family, **overrides)
     model = load_stock(folder, experts_implementation="moezoo")
-    assert_close(model(prompt(2)).logits, stock(folder)(prompt(2)).logits)
+    with torch.no_grad():
+        assert_close(model(prompt(2)).logits, stock(folder)(prompt(2)).logits)
     assert calls
-    with torch.enable_grad():
-        model(prompt(), labels=prompt()).loss.backward()
+    model(prompt(), labels=prompt()).loss.backward()
     assert all(p.grad.abs().max() > 0 for name, p in model.named_parameters() if name.endswith("experts.down_proj"))
-    halved = load_stock(folder, experts_implementation="moezoo", dtype=torch.bfloat16)(prompt(1, 8)).logits
+    with torch.no_grad():
+        halved = load_stock(folder, experts_implementation="moezoo", dtype=torch.bfloat16)(prompt(1, 8)).logits
     assert (halved - model(prompt(1, 8)).logits).abs().median() < 0.1
 
 

@@ -9,7 +9,7 @@ import transformers
 from helpers import EXACT_BACKENDS, FAMILIES, assert_close, left_padded, load, prompt, stock
 
 from moezoo.engine.sampling import Sampler
-from moezoo.ops.native import Kernels
+from moezoo.ops.dispatch import Kernels
 
 NEW = 12
 

@@ -4,6 +4,7 @@ import itertools
 import random
 import threading
 import time
+from types import SimpleNamespace
 
 import kernel_cases as cases
 import numpy as np
@@ -15,7 +16,7 @@ from moezoo.formats.quantize import quantize
 from moezoo.formats.weights import Weight
 from moezoo.kernels import _native
 from moezoo.kernels.isas import ISAS
-from moezoo.ops.native import handle
+from moezoo.ops.matrices import handle
 
 
 @pytest.fixture(params=ISAS)
@@ -46,8 +47,9 @@ def test_odd_widths_give_the_same_bits_on_any_number_of_threads(make_ops, format
         assert all(np.array_equal(one[1], other[1]) for other in others)
 
 
-def test_attention_gives_the_same_bits_on_any_number_of_threads(make_ops):
-    runs = [cases.attention_cases(make_ops(threads=threads), handle) for threads in (1, 64)]
+@pytest.mark.parametrize("case", [cases.attention_cases, cases.sparse_attention_cases, cases.indexer_cases])
+def test_attention_gives_the_same_bits_on_any_number_of_threads(make_ops, case):
+    runs = [case(make_ops(threads=threads), handle) for threads in (1, 64)]
     assert all(np.array_equal(a[1], b[1]) for a, b in zip(*runs, strict=True))
 
 
@@ -58,27 +60,56 @@ def test_random_shapes(make_ops):
         cases.check(list(cases.linear_cases(make_ops(exact), handle, format, exact, shapes)))
 
 
-def test_joined_projections_equal_separate_ones(make_ops):
+def test_a_recording_joins_projections_of_one_input_and_changes_no_bit(make_ops):
     ops, rng = make_ops(exact=False), np.random.default_rng(0)
     x = cases.floats(rng, 2, 3, 70)
-    for formats in (["int8", "int4", "mxfp4"], ["bfloat16", "fp8", "float32"]):
-        handles = tuple(
-            handle(cases.random_matrix(rng, f, rows, 70)[0]) for f, rows in zip(formats, (96, 24, 48), strict=True)
-        )
-        for joined, matrix in zip(ops.project_heads(x, handles, 24), handles, strict=True):
-            assert np.array_equal(joined.reshape(2, 3, -1), ops.linear(x, matrix))
+    formats = ["int8", "int8", "int8", "bfloat16", "bfloat16", "int4", "fp8"]
+    handles = [handle(cases.random_matrix(rng, format, 24 * (1 + i % 3), 70)[0]) for i, format in enumerate(formats)]
+    ops.start_recording()
+    outputs = [ops.linear(x, matrix) for matrix in handles]
+    recording = ops.take_recording()
+    x[...] = cases.floats(rng, 2, 3, 70)
+    recording.play()
+    assert all(np.array_equal(out, ops.linear(x, matrix)) for out, matrix in zip(outputs, handles, strict=True))
 
 
-def test_the_cache_write_rounds_to_float16_as_numpy_does(make_ops):
+def test_a_replay_checks_its_expert_ids():
+    ops, x, ids = _native.Ops("portable", True, lambda: 1), np.ones((1, 8), np.float32), np.array([[1]])
+    ops.start_recording()
+    ops.experts(x, ids, x[:, :1], *[handle(Weight.of(torch.randn(2, 8, 8)))] * 3, (1, 1, 7, 0))
+    recording = ops.take_recording()
+    for ids[0, 0] in (2, -1):
+        with pytest.raises(ValueError, match="expert id"):
+            recording.play()
+
+
+def test_a_batch_binds_only_states_that_fit():
+    def bind(span, state, shape=(1, 8), **memory):
+        row = SimpleNamespace(memory=_native.Memory(state, **memory))
+        return _native.Batch(2, shape, "lengths" in memory).bind([span], [row])
+
+    rows, pair = np.zeros((1, 4, 8), np.float32), np.zeros((2, 1, 8), np.float32)
+    assert [bind((2, past, 0), rows, first=3) for past in (2, 3, 5, 6)] == [False, True, True, False]
+    assert [bind((2, past, 0), pair, lengths=np.array([4, 6])) for past in (4, 5, 6)] == [True, False, True]
+    for span, shape, message in [
+        ((3, 0, 0), (1, 8), "3 new"),
+        ((2, -1, 0), (1, 8), "-1"),
+        ((2, 0, 0), (2, 8), "shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            bind(span, rows, shape)
+
+
+def test_the_cache_write_rounds_to_float16_as_numpy_does_and_refuses_an_overflow(make_ops):
     rng = np.random.default_rng(0)
-    values = np.float32([0, -0.0, 1e-8, 3e-8, 6e-5, 1 + 2**-11, 1 + 3 * 2**-11, 65519, 65520, -1e9, np.inf, np.nan])
-    values = np.concatenate([values, cases.floats(rng, 999) * 10 ** rng.uniform(-9, 5, 999).astype(np.float32)])
-    cache = np.zeros((1, 1, 3, len(values)), np.float16)
-    make_ops().store(values.reshape(1, 1, 1, -1), None, cache, 2)
-    with np.errstate(over="ignore"):
-        np.testing.assert_array_equal(
-            cache[0, 0], np.stack([np.zeros_like(values), values, np.zeros_like(values)]).astype(np.float16)
-        )
+    values = np.float32([0, -0.0, 1e-8, 3e-8, 6e-5, 1 + 2**-11, 1 + 3 * 2**-11, 65519, np.inf, np.nan])
+    values = np.concatenate([values, cases.floats(rng, 999) * 10 ** rng.uniform(-9, 4, 999).astype(np.float32)])
+    batch, (cache,) = cases.bind(None, [(1, 1, 0)], [np.zeros((1, 3, len(values)), np.float16)], [0])
+    make_ops().store(batch, values.reshape(1, 1, -1))
+    np.testing.assert_array_equal(cache[0], np.float16([np.zeros_like(values), values, np.zeros_like(values)]))
+    for place, value in [(20, 65520), (-1, -1e9)]:
+        with pytest.raises(ValueError, match="cache_dtype"):
+            make_ops().store(batch, np.where(values == values[place], np.float32(value), values).reshape(1, 1, -1))
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "bfloat16"])
@@ -125,29 +156,40 @@ def test_quantisers_stay_within_half_a_step(format, steps, bits, size):
 def good_calls():
     rng = np.random.default_rng(0)
     stack, square = (handle(Weight.of(torch.randn(shape))) for shape in [(3, 8, 8), (8, 8)])
-    x, heads, cache = cases.floats(rng, 2, 8), cases.floats(rng, 1, 2, 2, 8), cases.floats(rng, 1, 2, 5, 8)
-    angles, mask = cases.floats(rng, 1, 2, 3), np.ones((1, 5), bool)
+    x, heads, angles = cases.floats(rng, 2, 8), cases.floats(rng, 2, 2, 8), cases.floats(rng, 2, 3)
+    one, two = (cases.bind(None, [(2, 3, 0)], [cases.floats(rng, n, 5, 8)], [0])[0] for n in (1, 2))
+
+    def recurrent(states, *inputs):
+        return [cases.bind(None, [(2, 3, 0)], states[:1])[0], *(x[0] for x in inputs)]
+
     return {
         "linear": [x, stack, 1],
         "head_linear": [heads, square, 0, 4, False],
-        "project_heads": [x, (square,) * 3, 4],
         "experts": [x, np.array([[0, 2], [1, 2]]), x[:, :2].copy(), stack, stack, stack, (1, 1, 7, 0)],
         "mlp": [x, square, square, square, (1, 1, 7, 0)],
-        "rms_norm": [x, x[0], 0.1],
+        "norm": [x, x[0], x[1], 0.1, True],
         "rope": [heads, angles, angles, False],
         "route": [x, x[0], 2, True, True, 1.0, 2, 1],
-        "attention": [heads, cache, cache, 1.0, mask, x[0, :2], 3, 5],
-        "chances": [x[0], 3, 1.0, 1.0, 0.0],
-        "store": [heads, (angles, angles, True), cache.copy(), 5],
+        "sinkhorn": [heads[..., :2].copy(), 3, 0.1],
+        "mix": [heads, heads],
+        "attention": [one, one, heads, 8, 1.0, x[0, :2], None, np.int32([[0, 4], [-1, 2]])],
+        "select": [one, heads, x[:, :2].copy(), 2, 1, True],
+        "pool": [two, x],
+        "probabilities": [x[0], 3, 1.0, 1.0, 0.0],
+        "store": [two, heads],
         "combine": [heads, x[0], x, "silu", -1.0, 1.0, heads.copy()],
-        "convolution": [cache[0], cases.floats(rng, 8, 1, 4), x[0], (1, 5)],
-        "mamba": list(cases.mamba_inputs(rng, 2, 4, 4)),
-        "delta": list(cases.delta_inputs(rng, 2, 4, 4)),
+        "convolution": [one, cases.floats(rng, 8, 1, 4), x[0]],
+        "mamba": recurrent(*cases.mamba_inputs(rng, 2, 4, 4)),
+        "delta": recurrent(*cases.delta_inputs(rng, 2, 4, 4)),
     }
 
 
 def spoiled(value):
     yield from (None, "text", -1, 0, 9, 1 << 40, (), (None,) * 3, handle(Weight.of(torch.randn(2, 5, 3))))
+    if isinstance(value, _native.Batch):
+        state = np.zeros((value.shape[0], 2, value.shape[-1]), np.float16)
+        yield from (cases.bind(None, [span], [state], [span[1]])[0] for span in [(2, 0, 0), (2, 900, 0), (1, 0, 0)])
+        yield from (_native.Batch(2, value.shape, recurrent) for recurrent in {True, len(value.shape) > 2})
     if isinstance(value, np.ndarray):
         yield from (value.astype(np.float64), value.astype(np.uint8), value[None], value[0], value[::-1], value.T)
         yield from (np.array(value.flat[0]), value + 100, -value - 1 if value.dtype != bool else value)
@@ -223,11 +265,13 @@ def test_the_gil_is_released():
 @pytest.mark.parametrize("threads", [1, 2])
 def test_ctrl_c_stops_an_op_that_would_take_hours(threads):
     program = f"""
-import os, signal, threading, numpy as np
+import os, signal, threading, types, numpy as np
 from moezoo.kernels import _native
-keys = np.broadcast_to(np.zeros(64, np.float32), (1, 1, 1 << 20, 64))
+memory = _native.Memory(np.zeros((1, 1 << 20, 64), np.float32))
+keys = _native.Batch(1 << 20, (1, 64), False)
+keys.bind([(1 << 20, 0, 0)], [types.SimpleNamespace(memory=memory)])
 threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
 signal.signal(signal.SIGINT, signal.default_int_handler)
-_native.Ops("portable", True, lambda: {threads}).attention(np.zeros((1, 1 << 20, 1, 64), np.float32), keys, keys, 1.0)
+_native.Ops("portable", True, lambda: {threads}).attention(keys, keys, np.zeros((1 << 20, 1, 64), np.float32), 64, 1.0)
 """
     assert python("-c", program).stderr.strip().endswith("KeyboardInterrupt")

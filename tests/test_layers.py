@@ -14,11 +14,11 @@ from helpers import EXACT_BACKENDS, FAMILIES, assert_close, in_pieces, load, pro
 import moezoo
 from moezoo.layers import Indexer, Rope, Router
 from moezoo.layers.base import use_kernels
-from moezoo.layers.delta_attention import delta_scan
-from moezoo.layers.mamba import mamba_scan
 from moezoo.layers.rope import yarn_ramp
 from moezoo.layers.step import Step
-from moezoo.ops.native import Kernels
+from moezoo.ops.delta import delta_scan
+from moezoo.ops.dispatch import Kernels
+from moezoo.ops.mamba import mamba_scan
 
 
 @pytest.mark.parametrize("backend", EXACT_BACKENDS)
@@ -32,6 +32,7 @@ def test_the_selection_bias_is_never_rounded(own_checkpoint, backend):
 
 
 @pytest.mark.parametrize("backend", EXACT_BACKENDS)
+@torch.no_grad()
 def test_glm_routes_with_a_sigmoid_when_the_config_is_silent(checkpoint, backend):
     sizes = dict(n_routed_experts=4, num_experts_per_tok=2, n_group=1, topk_group=1, routed_scaling_factor=1.0)
     router = load(checkpoint("glm4_moe_lite", **sizes), backend).model.layers[1].mlp.router
@@ -88,6 +89,7 @@ def test_chunked_scans_equal_the_recurrences_under_random_splits(seed):
 
 
 @pytest.mark.parametrize("backend", EXACT_BACKENDS)
+@torch.no_grad()
 def test_consecutive_mamba_heads_share_a_group(checkpoint, backend):
     mamba = (
         load(checkpoint("falcon_h1", mamba_n_heads=4, mamba_d_head=12, mamba_rms_norm=False), backend)
@@ -117,6 +119,7 @@ def test_every_falcon_multiplier_moves_the_logits(own_checkpoint):
 
 
 @pytest.mark.parametrize("backend", EXACT_BACKENDS)
+@torch.no_grad()
 def test_the_indexer_turns_adjacent_pairs_and_later_layers_share_its_choice(checkpoint, backend):
     model, calls, used = load(checkpoint("glm_moe_dsa", index_topk=4, shared_indexers=True), backend), [], []
     layers = [block.self_attn for block in model.model.layers]
@@ -137,6 +140,7 @@ def test_the_indexer_turns_adjacent_pairs_and_later_layers_share_its_choice(chec
 
 @pytest.mark.parametrize("options", [dict(backend="torch"), dict(exact=True), dict(exact=False)])
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next"])
+@torch.no_grad()
 def test_a_sparse_step_reads_only_the_selected_latents(checkpoint, family, options):
     model, ids, selections = moezoo.from_pretrained(checkpoint(family), **options), prompt(), {}
     clean, poisoned = (model(ids[:, :-1]).cache for _ in range(2))
@@ -147,13 +151,13 @@ def test_a_sparse_step_reads_only_the_selected_latents(checkpoint, family, optio
     for index, selection in selections.items():
         unused = [slot for slot in range(39) if slot not in selection]
         assert len(unused) >= 28
-        poisoned.layers[index]["latents"].data[:, :, unused] = math.nan
+        poisoned.layers[index]["latents"].rows[0].data[:, unused] = math.nan
     assert selections and torch.equal(model(ids[:, -1:], cache=poisoned).logits, expected)
 
 
 def test_the_cache_holds_the_latent_and_not_its_expansion(checkpoint):
     cache = load(checkpoint("glm4_moe_lite"))(prompt()).cache
-    assert [tuple(state.data.shape[1::2]) for state in cache.layers[0].values()] == [(1, 32 + 8)]
+    assert [tuple(state.rows[0].data.shape[::2]) for state in cache.layers[0].values()] == [(1, 32 + 8)]
 
 
 def test_caches_seldom_move_and_sliding_ones_do_not_grow(checkpoint):
@@ -161,8 +165,8 @@ def test_caches_seldom_move_and_sliding_ones_do_not_grow(checkpoint):
     cache = model(prompt(1, 200)).cache
     for _ in range(400):
         model(prompt(1, 1), cache=cache)
-        buffers.append([layer["keys"].data for layer in cache.layers])
-        sliding_sizes.add(buffers[-1][0].shape[2])
+        buffers.append([layer["keys"].rows[0].data for layer in cache.layers])
+        sliding_sizes.add(buffers[-1][0].shape[1])
     assert sliding_sizes == {80}
     assert all(len(set(map(id, layer))) <= 7 for layer in zip(*buffers, strict=True))
 

@@ -152,6 +152,7 @@ def test_hooks_fire_and_can_change_the_output(checkpoint, backend, tokens):
         assert (model(ids).logits - plain).abs().max() > 0.1
 
 
+@torch.no_grad()
 def test_changed_and_replaced_weights_take_effect(checkpoint):
     models = [load(checkpoint("granitemoe"), backend) for backend in EXACT_BACKENDS]
     before = models[1](prompt(1, 3)).logits
@@ -212,7 +213,6 @@ def test_published_shapes_have_their_parameter_counts(tmp_path, name, parameters
         (dict(input_ids=torch.ones(1, 2)), "integer tensor"),
         (dict(input_ids=None), "either input_ids or inputs_embeds"),
         (dict(attention_mask=torch.ones(1, 2)), r"attention_mask must be \[1, 4\]"),
-        (dict(attention_mask=torch.tensor([[1, 0, 1, 1]])), "padding between tokens"),
         (dict(position_ids=torch.ones(1, 2)), "position_ids"),
         (dict(cache=()), "not from this model"),
         (dict(pixel_values=torch.ones(1)), "images and video are not supported"),

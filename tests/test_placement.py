@@ -67,11 +67,7 @@ def test_a_routing_record_places_the_busiest_experts(checkpoint):
     placed = load(checkpoint("glm4_moe"), gpu_experts=json.loads(json.dumps(routing.most_used(2))))
     experts = placed.model.layers[2].mlp.experts
     assert routing.load()[2][experts.is_on_device].sum() == routing.load()[2].topk(2).values.sum()
-    assert (experts.on_device.count, experts.on_device.kernels, experts.on_cpu.count) == (
-        2,
-        None,
-        6,
-    ) and experts.on_cpu.kernels
+    assert (experts.on_device.count, experts.on_cpu.count) == (2, 6)
     assert placed.get_memory_footprint() == model.get_memory_footprint()
     with torch.inference_mode():
         assert_close(placed(prompt()).logits, expected)

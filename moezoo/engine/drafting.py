@@ -8,10 +8,11 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 from transformers.generation import candidate_generator as candidates
 
+from moezoo.engine.prompt import PREFILL_CHUNK, Prompt
 from moezoo.layers import Cache
 
-# (ids so far, their mask, their positions, the model's last output, the drafts it rejected) -> drafts [1, count]
-Drafter = Callable[[Tensor, Tensor | None, Tensor, Any, int], Tensor]
+# (the prompt, the ids so far, the model's last output, the drafts that it rejected) -> drafts [1, count]
+Drafter = Callable[[Prompt, Tensor, Any, int], Tensor]
 MTP_DRAFTS = 3  # a round, unless num_assistant_tokens is given
 
 
@@ -42,7 +43,7 @@ def _prompt_lookup(config: Any) -> Drafter:
         max_matching_ngram_size=config.max_matching_ngram_size or 2,
         max_length=config.max_length,
     )
-    return lambda ids, *_: lookup.get_candidates(ids)[0][:, ids.shape[1] :]
+    return lambda prompt, ids, *_: lookup.get_candidates(ids)[0][:, ids.shape[1] :]
 
 
 class AssistantDrafter:
@@ -56,8 +57,9 @@ class AssistantDrafter:
             self.options |= dict(target_tokenizer=tokenizer, assistant_tokenizer=assistant_tokenizer)
         self.generator: Any = None
 
-    def __call__(self, ids: Tensor, mask: Tensor | None, positions: Tensor, out: Any, rejected: int) -> Tensor:
+    def __call__(self, prompt: Prompt, ids: Tensor, out: Any, rejected: int) -> Tensor:
         if self.generator is None:
+            mask = prompt.mask_until(prompt.slots_with(ids))
             mask = torch.ones_like(ids) if mask is None else mask[:, -ids.shape[1] :]
             self.generator = self.kind(input_ids=ids, model_kwargs=dict(attention_mask=mask), **self.options)
         else:
@@ -73,29 +75,36 @@ class DraftLayerDrafter:
             raise ValueError("use_mtp needs the draft layer; load the model with from_pretrained(..., mtp=True)")
         if not isinstance(count, int) or count < 1:
             raise ValueError(f"num_assistant_tokens must be a whole number from 1 up, not {count!r}")
-        self.model, self.count, self.cache = model, count, model.mtp.new_cache()
+        self.model = model
+        self.count = count
+        self.cache = model.mtp.new_cache()
 
-    def __call__(self, ids: Tensor, mask: Tensor | None, positions: Tensor, out: Any, rejected: int) -> Tensor:
-        hidden = out.hidden_states[-1]
+    def __call__(self, prompt: Prompt, ids: Tensor, out: Any, rejected: int) -> Tensor:
         # The model's states that are new and still stand, less those of left padding.
-        real = ids.shape[1] if mask is None else int(mask.sum()) - 1
-        hidden = hidden[:, : hidden.shape[1] - rejected][:, -min(real, ids.shape[1]) :]
-        tokens, positions = ids[:, -hidden.shape[1] :], positions[:, -hidden.shape[1] :]
-        drafts = []
-        for _ in range(self.count):
-            hidden = self.advance(hidden, tokens.to(hidden.device), positions.to(hidden.device))[:, -1:]
-            self.cache.activate_past_recording()  # the later slots rest on guesses, and are removed below
-            logits = self.model.lm_head(hidden)
-            tokens, positions = (
-                (self.model.ranks.from_first(logits) if self.model.ranks else logits).argmax(-1),
-                positions[:, -1:] + 1,
-            )
-            drafts.append(tokens)
+        slots = prompt.slots_with(ids)
+        mask = prompt.mask_until(slots)
+        real = ids.shape[1] if mask is None else min(int(mask.sum()) - 1, ids.shape[1])
+        hidden = out.hidden_states[-1]
+        hidden = hidden[:, : hidden.shape[1] - rejected][:, -real:]
+        tokens = ids[:, -hidden.shape[1] :].to(hidden.device)
+        positions = prompt.positions_of(slots - hidden.shape[1], slots).to(hidden.device)
+        for chunk in zip(*(x.split(PREFILL_CHUNK, 1) for x in (hidden, tokens, positions)), strict=True):
+            hidden = self.advance(*chunk)
+        drafts = [self.choose(hidden)]
+        self.cache.activate_past_recording()  # the later slots rest on guesses, and are removed below
+        for distance in range(1, self.count):
+            hidden = self.advance(hidden, drafts[-1], positions[:, -1:] + distance)
+            drafts.append(self.choose(hidden))
         self.cache.crop(1 - self.count)
         return torch.cat(drafts, 1).to(ids.device)
 
     def advance(self, hidden: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
+        """-> the state at the last of these tokens"""
         step = self.model.model.new_step(positions, self.cache.length)
         hidden = self.model.mtp(hidden, self.model.model.embed_tokens(tokens), step, self.cache)
-        self.cache.commit(tokens)
-        return hidden
+        self.cache.commit(tokens, step.layout(tokens))
+        return hidden[:, -1:]
+
+    def choose(self, hidden: Tensor) -> Tensor:
+        logits = self.model.lm_head(hidden)
+        return (self.model.ranks.from_first(logits) if self.model.ranks else logits).argmax(-1)

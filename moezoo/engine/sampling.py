@@ -1,5 +1,6 @@
 """Chooses the next token with transformers' distribution, but without sorting the vocabulary."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,31 +8,38 @@ import torch
 from torch import Tensor
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from moezoo.ops.native import Kernels
+from moezoo.ops.dispatch import Kernels
+from moezoo.ops.probabilities import probabilities
 
 BLOCK, TOP_K_GROUP = 512, 64  # tokens summarised by one sum, and by one maximum
 SMALL_VOCABULARY = 4096  # up to here transformers' way is cheap, and a seed then gives the same text in both
-WARPERS: dict[type, tuple[str, Any]] = {  # in transformers' order, with the name of the setting and its neutral value
-    TemperatureLogitsWarper: ("temperature", 1),
-    TopKLogitsWarper: ("top_k", 0),
-    TopPLogitsWarper: ("top_p", 1),
-    MinPLogitsWarper: ("min_p", 0),
-}
+WARPERS = TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper  # in transformers' order
 
 
 class Sampler:
-    def __init__(self, processors: Any, sample: bool, keep_scores: bool, kernels: Kernels | None = None) -> None:
-        self.chances = kernels.ops.chances if kernels else chances
-        self.processors, self.sample, self.keep_scores = list(processors), sample, keep_scores
+    def __init__(
+        self,
+        processors: Any,
+        sample: bool,
+        keep_scores: bool,
+        kernels: Kernels | None = None,
+        generator: torch.Generator | None = None,  # by default torch's own, so that its seed decides
+    ) -> None:
+        self.processors = list(processors)
+        self.sample = sample
+        self.keep_scores = keep_scores
+        self.kernels = kernels
+        self.generator = generator
         self.warpers: dict[type, Any] = {}  # those that end the list
         for kind in reversed(WARPERS if sample else ()):
             last = self.processors[-1] if self.processors else None
             settings = getattr(last, "min_tokens_to_keep", 1), getattr(last, "filter_value", -torch.inf)
             if type(last) is kind and settings == (1, -torch.inf):
                 self.warpers = {kind: self.processors.pop()} | self.warpers
-        self.temperature, self.top_k, self.top_p, self.min_p = (
-            getattr(self.warpers.get(kind), name, neutral) for kind, (name, neutral) in WARPERS.items()
-        )
+        self.temperature = getattr(self.warpers.get(TemperatureLogitsWarper), "temperature", 1)
+        self.top_k = getattr(self.warpers.get(TopKLogitsWarper), "top_k", 0)
+        self.top_p = getattr(self.warpers.get(TopPLogitsWarper), "top_p", 1)
+        self.min_p = getattr(self.warpers.get(MinPLogitsWarper), "min_p", 0)
 
     def __call__(self, ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor | None]:
         """scores [batch, vocabulary] -> tokens [batch], and the processed scores if they are kept"""
@@ -41,7 +49,8 @@ class Sampler:
             return _argmax(scores), scores
         if scores.shape[1] <= SMALL_VOCABULARY:
             scores = self.warp(scores)
-            return torch.multinomial(scores.softmax(-1), 1)[:, 0], scores
+            weights = scores.softmax(-1).to(self.generator.device if self.generator else scores.device)
+            return torch.multinomial(weights, 1, generator=self.generator)[:, 0].to(scores.device), scores
         tokens = torch.tensor(
             [self.pick(row) for row in scores.float().contiguous().numpy(force=True)], device=scores.device
         )
@@ -61,28 +70,31 @@ class Sampler:
         if not np.isfinite(best := scores.max()):
             raise ValueError(f"cannot sample: the best score is {best}, so no token is allowed or the model overflowed")
         tokens = _top_k(scores, self.top_k) if self.top_k else None
+        if tokens is not None:
+            scores = scores[tokens]
         sharpness = min(1 / self.temperature, 1e30)  # finite in float32
-        scores, rule, floor = scores if tokens is None else scores[tokens], (best, sharpness), -np.inf
-        sums = self.chances(scores, BLOCK, *rule, floor)
+        weigh = partial(probabilities, self.kernels, best=best, sharpness=sharpness)
+        floor = -np.inf
+        sums = weigh(scores, BLOCK, floor=floor)
         nucleus = self.top_p * sums.sum()
         while True:
-            start = BLOCK * _draw(sums)
-            weights = self.chances(scores[start : start + BLOCK], 1, *rule, floor)  # the best token's is 1
-            place = start + (offset := _draw(weights))
-            floor, likely = scores[place], weights[offset] >= self.min_p
+            start = BLOCK * self.draw(sums)
+            weights = weigh(scores[start : start + BLOCK], 1, floor=floor)  # the best token's is 1
+            offset = self.draw(weights)
+            floor = scores[start + offset]
+            likely = weights[offset] >= self.min_p
             if floor == best or (likely and self.top_p == 1):
                 break
-            sums = self.chances(scores, BLOCK, *rule, floor)
+            sums = weigh(scores, BLOCK, floor=floor)
             if likely and sums.sum() < nucleus:
                 break
-        return place if tokens is None else int(tokens[place])
+        return start + offset if tokens is None else int(tokens[start + offset])
 
-
-def chances(scores: np.ndarray, block: int, best: float, sharpness: float, floor: float) -> np.ndarray:
-    """For each block of scores, the sum of the unnormalised chances of those above `floor`."""
-    with np.errstate(over="ignore"):  # towards a chance of zero
-        weights = np.exp((scores - best) * sharpness) * (scores > floor)
-    return np.add.reduceat(weights, np.arange(0, len(scores), block))
+    def draw(self, weights: np.ndarray) -> int:
+        """A place, with a probability in proportion to its weight."""
+        sums = weights.cumsum(dtype=np.float64)
+        uniform = torch.rand((), dtype=torch.float64, device="cpu", generator=self.generator).item()
+        return int(sums.searchsorted(uniform * sums[-1], "right"))
 
 
 def _argmax(scores: Tensor) -> Tensor:
@@ -95,11 +107,6 @@ def _top_k(scores: np.ndarray, k: int) -> np.ndarray:
     """The places of the k best, and of any that tie with the last. The k-th best of some groups' maxima bounds them."""
     maxima = scores[: len(scores) // TOP_K_GROUP * TOP_K_GROUP].reshape(TOP_K_GROUP, -1).max(0)
     places = np.flatnonzero(scores >= (np.partition(maxima, -k)[-k] if k <= len(maxima) else -np.inf))
-    kept, k = scores[places], min(k, len(places))
+    kept = scores[places]
+    k = min(k, len(places))
     return places[kept >= np.partition(kept, -k)[-k]]
-
-
-def _draw(weights: np.ndarray) -> int:
-    """A place, with a chance in proportion to its weight. The random number is torch's, so its seed decides."""
-    sums = weights.cumsum(dtype=np.float64)
-    return int(sums.searchsorted(torch.rand((), dtype=torch.float64, device="cpu").item() * sums[-1], "right"))

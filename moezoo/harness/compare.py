@@ -4,22 +4,23 @@ Each part's output is compared with the reference's and then replaced by it, so 
 and an error stays where it was made.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from moezoo.engine.capture import Replayer
 from moezoo.harness.reference import CHOOSERS, PARTS, Trace
 from moezoo.harness.report import Check
-from moezoo.layers.base import Layer
-from moezoo.layers.lowering import lower
+from moezoo.layers import Cache
 from moezoo.layers.step import Step
-from moezoo.layers.tape import Tape
-from moezoo.ops.native import Kernels
+from moezoo.ops.dispatch import Kernels, run_with
+
+R = TypeVar("R")
 
 EXACT_TOLERANCE = 3e-4  # float32 sums in another order differ by about 1e-6
 ROUNDING_TOLERANCE = 0.06  # inputs rounded to 8 bits leave about 0.01
@@ -40,25 +41,18 @@ def relative_error(ours: Tensor, theirs: Tensor, exact: bool = True) -> float:
     return float((errors / sizes.clamp(min=0.1 * float(sizes.median()) + 1e-30)).max())
 
 
-@contextmanager
-def exactly(network: nn.Module) -> Iterator[None]:
-    """The same instruction set, without rounding."""
-    rounding = {m: m.kernels for m in network.modules() if isinstance(m, Layer) and m.kernels and not m.kernels.exact}
-    exact = {kernels: Kernels(True, kernels.isa) for kernels in set(rounding.values())}
-    try:
-        for module, kernels in rounding.items():
-            module.kernels = exact[kernels]
-        yield
-    finally:
-        for module, kernels in rounding.items():
-            module.kernels = kernels
+def exactly(kernels: Kernels | None, function: Callable[..., R], *args: Any) -> R:
+    """On the same instruction set, without rounding."""
+    return run_with(kernels and Kernels(True, kernels.isa), function, *args)
 
 
 class BlockChecker:
     """Checks the blocks in order. A sparse layer may use an earlier one's selection, which is kept between calls."""
 
     def __init__(self, decoder: Any, tokens: int, device: torch.device) -> None:
-        self.decoder, self.tokens, self.device = decoder, tokens, device
+        self.decoder = decoder
+        self.tokens = tokens
+        self.device = device
         self.selection: Tensor | None = None
         self.rounds = decoder.kernels is not None and not decoder.kernels.exact
 
@@ -71,22 +65,35 @@ class BlockChecker:
     def check(self, block: Any, name: str, trace: Trace) -> list[Check]:
         if (chosen := trace.outputs.get("self_attn.indexer")) is not None:
             self.selection = _causal(chosen).to(self.device)
-        with exactly(block):
-            checks, inputs = self.forced_pass(block, name, trace, exact=True)
-            for part, module in _parts(block, MIXERS):
-                checks += [
-                    Check(f"{name}.{part}", kind, error, EXACT_TOLERANCE)
-                    for kind, error in self.other_ways(block, module, inputs[part][0])
-                ]
-            for part, module in _parts(block, FEED_FORWARDS):
-                if part in inputs and not hasattr(module, "router"):  # one token takes other kernels than many
-                    last = [x[..., -1:, :].contiguous() for x in inputs[part]]
-                    error = relative_error(self.call_lowered(module, *last), module(*inputs[part])[..., -1:, :].cpu())
-                    checks.append(Check(f"{name}.{part}", "cached", error, EXACT_TOLERANCE))
+        checks = exactly(self.decoder.kernels, self.exact_checks, block, name, trace)
         if self.rounds:
             checks += self.forced_pass(block, name, trace, exact=False)[0]
         order = {f"{name}.{part}": index for index, part in enumerate(PARTS)}
         return sorted(checks, key=lambda check: order.get(check.part, len(PARTS)))
+
+    def exact_checks(self, block: Any, name: str, trace: Trace) -> list[Check]:
+        checks, inputs = self.forced_pass(block, name, trace, exact=True)
+        for part, module in _parts(block, MIXERS):
+            for kind, error in self.other_ways(block, module, inputs[part][0]):
+                checks.append(Check(f"{name}.{part}", kind, error, EXACT_TOLERANCE))
+        for part, module in _parts(block, FEED_FORWARDS):
+            if part in inputs and not hasattr(module, "router"):  # one token takes other kernels than many
+                last = [x[..., -1:, :].contiguous() for x in inputs[part]]
+                error = relative_error(module(*last), module(*inputs[part])[..., -1:, :].cpu())
+                checks.append(Check(f"{name}.{part}", "cached", error, EXACT_TOLERANCE))
+        return checks
+
+    def decode(self, block: nn.Module, x: Tensor, replayer: Replayer | None) -> Tensor | None:
+        """The block's output for its last token, fed singly as the few before. None if that step was no replay."""
+        blocks = nn.ModuleList([block])
+        cache = block.new_cache()  # type: ignore[operator]
+        for start, stop in pairwise(sorted({0, *range(max(0, self.tokens - DECODED), self.tokens + 1)})):
+            piece = x[:, start:stop].clone()
+            step = self.decoder.new_step(torch.arange(start, stop, device=self.device)[None], start)
+            step.sequences = step.layout(piece)
+            replayed = replayer(blocks, piece, step, [cache]) if replayer else None
+            out = block(piece, step, cache) if replayed is None else replayed
+        return replayed if replayer else out
 
     def forced_pass(self, block: Any, name: str, trace: Trace, exact: bool) -> tuple[list[Check], dict[str, tuple]]:
         checks, inputs = [], {}
@@ -122,23 +129,23 @@ class BlockChecker:
     def other_ways(self, block: Any, mixer: nn.Module, x: Tensor) -> Iterator[tuple[str, float]]:
         """The mixer against itself in one pass: on a warm cache, token by token, and in a padded batch."""
 
-        def keeping_selection(step: Step, call: Any, x: Tensor, cache: Any) -> Tensor:
-            indexer, selection = getattr(mixer, "indexer", None), step.selection
+        def keeping_selection(step: Step, x: Tensor, cache: Any) -> Tensor:
+            indexer = getattr(mixer, "indexer", None)
+            selection = step.selection
             with ExitStack() as hooks:
                 if indexer is not None and selection is not None:  # a near tie may fall the other way in another shape
                     hooks.enter_context(indexer.register_forward_hook(lambda *_: selection))
-                return call(x, step, cache)
+                return mixer(x, step, cache)
 
-        whole = keeping_selection(self.step(0, self.tokens), mixer, x, block.new_cache()).cpu()
+        whole = keeping_selection(self.step(0, self.tokens), x, block.new_cache()).cpu()
         cuts = sorted({0, self.tokens // 3, *range(max(0, self.tokens - DECODED), self.tokens + 1)})
-        cache, errors = block.new_cache(), {"split": [0.0], "cached": [0.0]}
+        cache = Cache([block.new_cache()])
+        errors = {"split": [0.0], "cached": [0.0]}
         for start, stop in pairwise(cuts):
             single = stop - start == 1
-            call = (lambda *inputs: self.call_lowered(mixer, *inputs)) if single else mixer
-            out = keeping_selection(self.step(start, stop), call, x[:, start:stop].contiguous(), cache)
+            out = keeping_selection(self.step(start, stop), x[:, start:stop].contiguous(), cache.layers[0])
+            cache.commit(torch.zeros(1, stop - start, dtype=torch.long), self.step(start, stop).layout(out))
             errors["cached" if single else "split"].append(relative_error(out, whole[:, start:stop]))
-            for state in cache.values():
-                state.settle(stop, recording=False)
         yield from ((kind, _worst(values)) for kind, values in errors.items())
 
         # Row 0 is padded on the left and row 1 on the right.
@@ -150,17 +157,8 @@ class BlockChecker:
             moved = pad(torch.where(kept >= 0, kept + PADDING, -1), (0, 0, PADDING, 0), value=-1)
             step.selection = torch.cat([moved, pad(kept, (0, 0, 0, PADDING), value=-1)])
         batch = torch.cat([pad(x, (0, 0, PADDING, 0), value=1.0), pad(x, (0, 0, 0, PADDING), value=1.0)])
-        out = keeping_selection(step, mixer, batch, block.new_cache())
+        out = keeping_selection(step, batch, block.new_cache())
         yield "padded", relative_error(out[mask], whole.repeat(2, 1, 1))
-
-    def call_lowered(self, module: Any, *inputs: Any) -> Tensor:
-        """As a decode step calls it."""
-        if getattr(module, "kernels", None) is None or self.device.type != "cpu":
-            return module(*inputs)
-        tape = Tape(module.kernels, next((x for x in inputs if isinstance(x, Step)), Step()))
-        out = lower(module, tape)(*(x.numpy() if isinstance(x, Tensor) else x for x in inputs))
-        tape.flush()
-        return torch.from_numpy(out)
 
 
 def _parts(block: nn.Module, names: tuple[str, ...]) -> list[tuple[str, nn.Module]]:

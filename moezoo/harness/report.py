@@ -17,7 +17,7 @@ LAYER = re.compile(r"(?<=^model\.layers\.)\d+")
 @dataclass
 class Check:
     part: str  # a module's name
-    kind: str  # "exact", "choice", "weights", "rounding", "cached", "split" or "padded": docs/verify.md
+    kind: str  # such as "exact", "choice" or "replayed": docs/verify.md lists them
     error: float
     tolerance: float
     near_ties: int = 0  # tokens whose choice differed where the reference's was nearly tied

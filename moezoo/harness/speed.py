@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moezoo.formats.weights import allocate
 from moezoo.layers import Experts, MoE, Router
-from moezoo.ops.native import Kernels
+from moezoo.ops.dispatch import Kernels
 
 
 class Clock:

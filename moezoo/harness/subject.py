@@ -13,7 +13,7 @@ from moezoo.layers.base import use_kernels
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.load import Storage, encode, load_item
 from moezoo.loaders.plan import Checkpoint, Item
-from moezoo.ops.native import Kernels
+from moezoo.ops.dispatch import Kernels
 from moezoo.parallel.split_experts import SplitExperts
 
 CPU = torch.device("cpu")
@@ -26,6 +26,11 @@ class Subject:
     @contextmanager
     def holding(self, prefix: str) -> Iterator[None]:
         """While inside, the module of this name has its weights."""
+        yield
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """While inside, the subject has no hook of its own on the model, so a capture can record all of it."""
         yield
 
     def floats(self, name: str) -> Tensor | None:
@@ -54,11 +59,27 @@ class FolderSubject(Subject):
     def __init__(self, checkpoint: Checkpoint, storage: Storage, kernels: Kernels | None) -> None:
         network, self.items, _ = checkpoint.plan()
         super().__init__(network)
-        self.storage, self.stacks = storage, dict[str, LazyStack]()
+        self.storage = storage
+        self.stacks: dict[str, LazyStack] = {}
         use_kernels(network, kernels)
-        for path, module in network.named_modules():
-            if isinstance(module, Experts):
-                module.register_forward_pre_hook(lambda _, inputs, path=path: self.need_experts(path, inputs[1]))
+        self.watch()
+
+    def watch(self) -> None:
+        self.hooks = [
+            module.register_forward_pre_hook(lambda _, inputs, path=path: self.need_experts(path, inputs[1]))
+            for path, module in self.network.named_modules()
+            if isinstance(module, Experts)
+        ]
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """No further expert is loaded, so it serves only inputs that have been run before."""
+        for hook in self.hooks:
+            hook.remove()
+        try:
+            yield
+        finally:
+            self.watch()
 
     @contextmanager
     def holding(self, prefix: str) -> Iterator[None]:

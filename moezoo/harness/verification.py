@@ -7,22 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers.utils.logging import is_progress_bar_enabled
 
+from moezoo.engine.capture import Replayer
+from moezoo.engine.inputs import checked_ids
 from moezoo.errors import CheckpointError
+from moezoo.formats import FLOAT_FORMATS
 from moezoo.harness.compare import EXACT_TOLERANCE, ROUNDING_TOLERANCE, BlockChecker, exactly, relative_error
 from moezoo.harness.reference import PARTS, Trace, make_reference
 from moezoo.harness.report import Check, Quality, Report
 from moezoo.harness.subject import FolderSubject, Subject
 from moezoo.harness.weights import SubjectWeights, Weights
 from moezoo.hf import options
-from moezoo.hf.inputs import checked_ids
 from moezoo.hf.model import CausalLM
-from moezoo.layers.linear import scaled
+from moezoo.layers.base import scaled
 from moezoo.loaders.hub import locate
 from moezoo.loaders.plan import Checkpoint
+from moezoo.ops.dispatch import run_with
 from moezoo.text.chat import load_tokenizer
 
 DEFAULT_TOKENS = 160  # more than GPT-OSS's window
@@ -71,17 +74,20 @@ def verify(
     top_k = getattr(config.get_text_config(), "index_topk", None)
     if top_k and ids.shape[1] <= top_k:
         notes.append(f"the indexer selects every key up to {top_k} tokens; to test its choices, pass more tokens")
-    if any(item.format not in ("float32", "bfloat16", "float16") for item in weights.items.values()):
+    if any(item.format not in FLOAT_FORMATS for item in weights.items.values()):
         notes.append("the reference's files are quantised; moezoo dequantised them for it")
 
     with torch.no_grad():
         oracle = make_reference(weights, checkpoint.config)
         run = _Run(subject, weights, ids)
+        kernels = subject.network.model.kernels
         with tqdm(
             total=shapes[0][0], desc="Verifying", unit=" layers", disable=not is_progress_bar_enabled()
         ) as run.bar:
-            fair_logits, norm_trace = oracle.run(ids, run.holding, run.check_block)
-        logits = run.finish(norm_trace, fair_logits)
+            fair_logits, norm_trace = oracle.run(
+                ids, run.holding, lambda *args: run_with(kernels, run.check_block, *args)
+            )
+        logits = run_with(kernels, run.finish, norm_trace, fair_logits)
         true_logits, loss = fair_logits, None
         if weights.substituted:
             plain = make_reference(Weights(checkpoint), checkpoint.config)
@@ -96,9 +102,12 @@ class _Run:
     """Follows the reference through its layers: checks each of the model's, and also lets the model run freely."""
 
     def __init__(self, subject: Subject, weights: SubjectWeights, ids: Tensor) -> None:
-        self.subject, self.weights, self.decoder = subject, weights, subject.network.model
+        self.subject = subject
+        self.weights = weights
+        self.decoder = subject.network.model
         self.device = torch.device("cpu") if isinstance(subject, FolderSubject) else subject.network.device
-        self.ids, self.checks = ids.to(self.device), list[Check]()
+        self.ids = ids.to(self.device)
+        self.checks: list[Check] = []
         self.bar: Any = None
         self.checker = BlockChecker(self.decoder, ids.shape[1], self.device)
         self.step = self.decoder.new_step(torch.arange(ids.shape[1], device=self.device)[None])
@@ -124,11 +133,24 @@ class _Run:
         block, name = self.decoder.layers[index], f"model.layers.{index}"
         order = ["model.embed_tokens", *(f"{name}.{part}" for part in PARTS), name]
         checks = self.weight_checks(order) + self.checker.check(block, name, trace)
+        checks += self.replay_checks(block, name, trace.block_input.to(self.device))
         if index == 0:
             checks.append(Check(order[0], "exact", relative_error(self.x, trace.block_input), EXACT_TOLERANCE))
         self.checks += sorted(checks, key=lambda check: order.index(check.part))
-        self.x, self.last_output = block(self.x, self.step, block.new_cache()), trace.block_output
+        self.x = block(self.x, self.step, block.new_cache())
+        self.last_output = trace.block_output
         self.bar.update()
+
+    def replay_checks(self, block: nn.Module, name: str, x: Tensor) -> list[Check]:
+        """A replayed decode step against the plain one, as the model normally runs. None if nothing is replayed."""
+        if self.decoder.kernels is None:
+            return []
+        plain = self.checker.decode(block, x, None)
+        with self.subject.unwatched():
+            replayed = self.checker.decode(block, x, Replayer())
+        if plain is None or replayed is None:
+            return []
+        return [Check(name, "replayed", relative_error(replayed, plain.cpu()), EXACT_TOLERANCE)]
 
     def finish(self, norm_trace: Trace, reference_logits: Tensor) -> Tensor:
         """Checks the final norm and the head, and returns the logits of the free run."""
@@ -137,8 +159,7 @@ class _Run:
             normed = self.decoder.norm(self.decoder.leave(self.last_output.to(self.device)))
             self.checks.append(Check("model.norm", "exact", relative_error(normed, hidden), EXACT_TOLERANCE))
             self.checks += self.weight_checks(["lm_head"])
-            with exactly(head):
-                error = relative_error(head(hidden.to(self.device)), reference_logits)
+            error = relative_error(exactly(self.decoder.kernels, head, hidden.to(self.device)), reference_logits)
             self.checks.append(Check("lm_head", "exact", error, EXACT_TOLERANCE))
             if self.checker.rounds:  # only a few tokens at a time are rounded
                 error = relative_error(head(hidden[:, -4:].to(self.device)), reference_logits[:, -4:], exact=False)

@@ -1,28 +1,33 @@
 """The shell that makes a network behave as a transformers causal language model."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import ModelOutput
 from transformers.utils.hub import convert_file_size_to_int
 
+from moezoo.engine.batch import Batch, Documents, admit, row_for_each_document, traceable, without_padding
+from moezoo.engine.capture import Replayer
+from moezoo.engine.inputs import checked_ids, refuse_other_arguments
 from moezoo.hf.display import summary_html, summary_text
 from moezoo.hf.generate import Decoding
-from moezoo.hf.inputs import checked_ids, checked_mask, checked_positions, refuse_other_arguments
 from moezoo.layers import Cache
-from moezoo.layers.base import needs_torch
+from moezoo.layers.cache import UNKNOWN
 from moezoo.loaders.save import SHARD_BYTES, Origin, save
 from moezoo.loaders.write import write_json
 from moezoo.models import Network
-from moezoo.models.family import Config, Family
+from moezoo.models.family import Family
+from moezoo.ops.dispatch import run_with
+from moezoo.ops.plain import is_plain
 from moezoo.parallel.ranks import Ranks
 
 
@@ -47,16 +52,23 @@ class CausalLM(Decoding, PreTrainedModel):
     base_model_prefix = "model"
 
     def __init__(
-        self, network: Network, family: Family, config: Config, generation_config: GenerationConfig, origin: Origin
+        self,
+        network: Network,
+        family: Family,
+        config: PreTrainedConfig,
+        generation_config: GenerationConfig,
+        origin: Origin,
     ) -> None:
         config._attn_implementation = config._experts_implementation = "eager"  # transformers then loads no kernels
         super().__init__(config)
-        self.model, self.lm_head, self.mtp, self.tied = network.model, network.lm_head, network.mtp, network.tied
-        self.generation_config, self.origin, self.refused_input = (
-            generation_config,
-            origin,
-            family.refused_input(config),
-        )
+        self.model = network.model
+        self.lm_head = network.lm_head
+        self.mtp = network.mtp
+        self.tied = network.tied
+        self.generation_config = generation_config
+        self.origin = origin
+        self.refused_input = family.refused_input(config)
+        self.replayer = Replayer()
         self.ranks: Ranks | None = None
         self.all_tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"} if self.tied else {}
 
@@ -76,36 +88,70 @@ class CausalLM(Decoding, PreTrainedModel):
         past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> Any:
-        lowered = kwargs.pop("_lowered", None)  # the decoding loop makes them once
         refuse_other_arguments(kwargs)
-        ids, x = self._embed(input_ids, inputs_embeds)
-        cache = self._checked_cache(past_key_values if cache is None else cache, len(ids))
-        if cache is None and use_cache is not False:
-            cache = self.new_cache()
-        past = 0 if cache is None else cache.length
-        mask = checked_mask(attention_mask, ids, past)
-        step = self.model.new_step(checked_positions(position_ids, ids, past, mask), past, mask)
-        if torch.is_grad_enabled() and needs_torch(x, *self.parameters()):
-            step.cache_dtype = torch.float32  # small gradients would vanish in float16
-        step.router_logits = [] if output_router_logits else None
-        trace: list[Tensor] = []
-        hidden = self.model(
-            x, step, cache, trace if output_hidden_states and output_hidden_states != -1 else None, lowered
-        )
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.lm_head(hidden[:, kept])
-        if self.ranks:
-            logits = self.ranks.from_first(logits)  # so that rounding on unlike CPUs cannot part the ranks
-        loss = None if labels is None else _loss(logits, labels, kwargs.get("num_items_in_batch"))
-        if cache is not None:
-            cache.commit(ids)
-        states = (*trace, hidden) if output_hidden_states else None
-        out = Output(loss, logits, cache, states, None if step.router_logits is None else tuple(step.router_logits))
+        given = past_key_values if cache is None else cache
+
+        def run() -> Output:
+            ids, x = self._embed(input_ids, inputs_embeds)
+            batch = self._admit(ids, attention_mask, position_ids, self._checked_cache(given, len(ids)), use_cache)
+            hidden, out = self._decode(x, batch, output_hidden_states, output_router_logits)
+            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            logits = self.lm_head(hidden[:, kept])
+            if self.ranks:
+                logits = self.ranks.from_first(logits)  # so that rounding on unlike CPUs cannot part the ranks
+            loss = None if labels is None else _loss(logits, labels, kwargs.get("num_items_in_batch"))
+            if not batch.is_kept or (given is None and use_cache is False):
+                return Output(loss, logits, None, *out)
+            batch.cache.commit(ids, batch.layout)
+            return Output(loss, logits, batch.cache.cache if isinstance(batch.cache, Documents) else batch.cache, *out)
+
+        out = run_with(self.model.kernels, run)
         return out.to_tuple() if return_dict is False else out
+
+    def _admit(
+        self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache | None, use_cache: bool | None
+    ) -> Batch:
+        needs_cache = cache is not None or use_cache
+        if torch.compiler.is_compiling() and not needs_cache:
+            return traceable(ids, mask, positions, self.new_cache())
+        batch = admit(ids, mask, positions, cache or self.new_cache())
+        if isinstance(batch.cache, Documents) and not self.takes_any_layout():
+            if needs_cache:
+                raise ValueError("with a mixer of your own, packed position_ids cannot fill a cache; use one row each")
+            return row_for_each_document(batch, self.new_cache())
+        # A hook, or a layer of the user's, expects the rows that the caller passed.
+        if batch.layout.places is not None and batch.layout.tokens and all(map(is_plain, self.model.modules())):
+            return without_padding(batch)
+        return batch
+
+    def _decode(
+        self, x: Tensor, batch: Batch, hidden_states: bool | int | None, router_logits: bool | None
+    ) -> tuple[Tensor, tuple[Any, Any]]:
+        """The head's input; and the hidden states and the router logits, where they are wanted."""
+        step = self.model.new_step(batch.to_layers(batch.positions), batch.past, batch.mask)
+        step.sequences = batch.sequences
+        step.router_logits = [] if router_logits else None
+        trace: list[Tensor] | None = [] if hidden_states and hidden_states != -1 else None
+        replay = None if torch.compiler.is_compiling() else self.replayer
+        hidden = batch.to_caller(self.model(batch.to_layers(x), step, batch.cache, trace, replay))
+        states = (*map(batch.to_caller, trace or ()), hidden) if hidden_states else None
+        if step.router_logits is None:
+            return hidden, (states, None)
+        by_row = [layer.unflatten(0, step.sequences.shape) for layer in step.router_logits]
+        return hidden, (states, tuple(batch.to_caller(layer).flatten(0, 1) for layer in by_row))
+
+    def takes_any_layout(self) -> bool:
+        """Whether one row may hold many sequences."""
+        return self.replayer.current(self.model.layers, self.model.kernels).survey.takes_any_layout
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.replayer.clear()  # or its captures would keep the old weights
+        return super()._apply(fn, recurse)
 
     def _embed(self, input_ids: Tensor | None, embeds: Tensor | None) -> tuple[Tensor, Tensor]:
         embedding = self.model.embed_tokens
-        (vocabulary, width), device = embedding.shape, embedding.weight.device
+        vocabulary, width = embedding.shape
+        device = embedding.weight.device
         if (input_ids is None) == (embeds is None):
             raise ValueError("pass either input_ids or inputs_embeds")
         if embeds is None:
@@ -113,7 +159,7 @@ class CausalLM(Decoding, PreTrainedModel):
             return ids, embedding(ids)
         if embeds.ndim != 3 or embeds.shape[2] != width or not embeds.numel():
             raise ValueError(f"inputs_embeds must be [batch, token, {width}], not {list(embeds.shape)}")
-        return torch.full(embeds.shape[:2], -1, device=device), embeds.to(device, torch.float32)
+        return torch.full(embeds.shape[:2], UNKNOWN, device=device), embeds.to(device, torch.float32)
 
     def _checked_cache(self, cache: Any, batch: int | None = None) -> Cache | None:
         if cache is None:

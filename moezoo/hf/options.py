@@ -15,7 +15,7 @@ from moezoo.formats.quantize import QUANTIZERS
 from moezoo.kernels.isas import KernelsMissing
 from moezoo.loaders.hub import HubOptions
 from moezoo.loaders.load import Storage
-from moezoo.ops.native import Kernels
+from moezoo.ops.dispatch import Kernels
 from moezoo.parallel.placement import GpuExperts
 
 
@@ -35,6 +35,11 @@ def flag(name: str, value: Any) -> bool:
 def storage_options(quantize: Any, dtype: Any) -> Storage:
     dtype = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
     return Storage(one_of("quantize", quantize, (None, *QUANTIZERS)), one_of("dtype", dtype, ("auto", *FLOAT_FORMATS)))
+
+
+def cache_type(value: Any) -> torch.dtype | None:
+    name = dtype_name(value) if isinstance(value, torch.dtype) else value
+    return FLOAT_FORMATS.get(one_of("cache_dtype", name, ("auto", "float16", "float32")))
 
 
 def hub_options(revision: Any, cache_dir: Any, token: Any, local_files_only: Any, subfolder: Any) -> HubOptions:

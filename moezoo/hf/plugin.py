@@ -8,8 +8,8 @@ from transformers.integrations import moe
 
 from moezoo.formats import FLOAT_FORMATS, Weight
 from moezoo.layers import SwiGLU
-from moezoo.layers.base import needs_torch
-from moezoo.ops.native import Kernels, handle
+from moezoo.ops.dispatch import Kernels, array, needs_torch
+from moezoo.ops.matrices import handle
 
 
 def register_experts() -> None:
@@ -20,7 +20,8 @@ def register_experts() -> None:
         ids, weights = sorted((*routing, *named_routing.values()), key=torch.is_floating_point)
         if not _can_serve(module, hidden_states, ids, weights):
             return type(module).forward.__wrapped__(module, hidden_states, ids, weights)  # their eager loop
-        activation, inputs = _known_activation(module), (hidden_states.float(), ids.long(), weights.float())
+        activation = _known_activation(module)
+        inputs = hidden_states.float(), ids.long(), weights.float()
         out = (
             _expert_by_expert(kernels, module, *inputs)
             if activation is None
@@ -43,7 +44,7 @@ def _can_serve(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> bool:
     usable_input = (
         x.ndim == 2 and x.dtype in FLOAT_FORMATS.values() and ids.numel() > 0 and ids.max() < len(matrices[0])
     )
-    return plain and bool(usable_input) and not needs_torch(x, weights, *module.parameters())
+    return plain and bool(usable_input) and not needs_torch(x, weights, module)
 
 
 def _known_activation(module: Any) -> SwiGLU | None:
@@ -57,7 +58,7 @@ def _known_activation(module: Any) -> SwiGLU | None:
 
 def _fused(kernels: Kernels, module: Any, activation: SwiGLU, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     handles = [handle(Weight.of(stack)) for stack in (*module.gate_up_proj.chunk(2, 1), module.down_proj)]
-    return kernels.experts(x, ids, weights, handles, activation)
+    return torch.from_numpy(kernels.ops.experts(array(x), array(ids), array(weights), *handles, activation))
 
 
 def _expert_by_expert(kernels: Kernels, module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -66,9 +67,10 @@ def _expert_by_expert(kernels: Kernels, module: Any, x: Tensor, ids: Tensor, wei
     def project(x: Tensor, name: str, expert: int) -> Tensor:
         matrix = getattr(module, name)[expert]
         if module.is_transposed:
-            out = kernels.head_linear(x[:, None], handle(Weight.of(matrix)), 0, len(matrix), transposed=True)[:, 0]
+            product = kernels.ops.head_linear(array(x[:, None]), handle(Weight.of(matrix)), 0, len(matrix), True)[:, 0]
         else:
-            out = kernels.linear(x, handle(Weight.of(matrix)))
+            product = kernels.ops.linear(array(x), handle(Weight.of(matrix)))
+        out = torch.from_numpy(product)
         return out + getattr(module, f"{name}_bias")[expert] if module.has_bias else out
 
     out = torch.zeros_like(x)

@@ -31,6 +31,7 @@ def from_pretrained(
     backend: str | None = "auto",
     exact: bool | None = False,
     dtype: str | torch.dtype | None = "auto",
+    cache_dtype: str | torch.dtype | None = "auto",
     device: str | int | torch.device | None = "cpu",
     gpu_experts: GpuExperts | None = None,
     expert_parallel: bool | None = False,
@@ -50,6 +51,7 @@ def from_pretrained(
         backend: "native" (the CPU kernels), "torch" (plain PyTorch), or "auto": native on a CPU.
         exact: float32 activations and cache throughout, for comparisons.
         dtype: how unquantised weights are held. Arithmetic is always float32.
+        cache_dtype: "float16" or "float32", for keys and values. "auto" is float16 on the kernels without `exact`.
         device: where the model runs.
         gpu_experts: how many experts of each layer, or {layer: ids}, go to `device`. The rest stay on the CPU.
         expert_parallel: under torchrun, share the experts and MLPs among the ranks.
@@ -67,11 +69,14 @@ def from_pretrained(
         options.warn_once("trust_remote_code is ignored: moezoo never runs code from a checkpoint")
     if unknown:
         raise ValueError(f"from_pretrained has no option {', '.join(unknown)}; help(moezoo.from_pretrained) lists them")
-    storage, target = options.storage_options(quantize, dtype), options.usable_device(device)
-    gpu_experts, mtp = options.expert_choice(gpu_experts), options.flag("mtp", mtp)
+    storage = options.storage_options(quantize, dtype)
+    target = options.usable_device(device)
+    gpu_experts = options.expert_choice(gpu_experts)
+    mtp = options.flag("mtp", mtp)
     latent_norm_eps = options.epsilon("latent_norm_eps", latent_norm_eps)
     on_cpu = target.type == "cpu"
     kernels = options.choose_kernels(backend, options.flag("exact", exact), on_cpu or gpu_experts is not None)
+    cache_type = options.cache_type(cache_dtype)
     hub = options.hub_options(revision, cache_dir, token, local_files_only, subfolder)
     ranks = Ranks() if options.flag("expert_parallel", expert_parallel) else None
 
@@ -82,7 +87,8 @@ def from_pretrained(
             check_fits(needed, {name: sizes[name] for name in QUANTIZERS})
 
     checkpoint = Checkpoint(locate(name_or_folder, hub, before_download=check_estimate))
-    config, settings = checkpoint.config, checkpoint.config.to_dict()
+    config = checkpoint.config
+    settings = config.to_dict()
     if mtp and not checkpoint.has_draft:
         raise CheckpointError(f"mtp=True, but {checkpoint.folder} has no draft (MTP) layer; load it without mtp")
     if latent_norm_eps is not None:
@@ -101,6 +107,7 @@ def from_pretrained(
         load_item(item, storage, torch.device("cpu") if item.on_cpu else target)
     network.tie()
     use_kernels(network, kernels)
+    network.model.cache_dtype = cache_type
     network.requires_grad_(kernels is None and ranks is None)
 
     config.name_or_path = os.fspath(name_or_folder)

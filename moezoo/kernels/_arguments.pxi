@@ -3,7 +3,7 @@
 cdef str FLOAT32 = "f"
 cdef str INT64 = "lq"
 cdef dict TYPE_NAMES = {  # by the buffer protocol's codes
-    "f": "float32", "lq": "int64", "B": "uint8", "H": "uint16", "?": "bool", "fe": "float32 or float16",
+    "f": "float32", "lq": "int64", "i": "int32", "B": "uint8", "H": "uint16", "fe": "float32 or float16",
 }
 cdef Py_ssize_t LONGEST_AXIS = 1 << 30  # the kernels index within a row in 32 bits
 
@@ -61,7 +61,7 @@ cdef Array array(object source, str name, str types, bint strided=False):
     result.name = name
     cdef const char *code = result.view.format
     cdef Py_UCS4 letter = <unsigned char>code[0]
-    cdef int size = 4 if letter == "f" else 8 if letter in "lq" else 2 if letter in "He" else 1
+    cdef int size = 4 if letter in "fi" else 8 if letter in "lq" else 2 if letter in "He" else 1
     if code[0] == 0 or code[1] != 0 or letter not in types or result.view.itemsize != size:
         raise ValueError(f"{name} must be aligned {TYPE_NAMES[types]}, not {getattr(source, 'dtype', code.decode())}")
     if <size_t>result.view.buf % result.view.itemsize:
@@ -79,24 +79,26 @@ cdef Array optional(object source, str name, str types, tuple shape):
     return Array.__new__(Array) if source is None else array(source, name, types).expect(shape)
 
 
-cdef dict FUNCTIONS = {"identity": MZ_IDENTITY, "silu": MZ_SILU, "softplus": MZ_SOFTPLUS}
+cdef dict FUNCTIONS = {
+    "identity": MZ_IDENTITY, "silu": MZ_SILU, "softplus": MZ_SOFTPLUS, "sigmoid": MZ_SIGMOID, "exp": MZ_EXP,
+}
 
 
 cdef Array operand(object source, str name):
-    """A number, or a float32 view of up to four axes."""
+    """A number, or a float32 view of up to MZ_AXES axes."""
     if isinstance(source, (int, float)):
         source = numpy.array([source], float32)
     cdef Array result = array(source, name, FLOAT32, strided=True).with_plain_rows()
-    if not 1 <= result.view.ndim <= 4:
-        raise ValueError(f"{name} must have 1 to 4 dimensions, not shape {result.shape()}")
+    if result.view.ndim > MZ_AXES:
+        raise ValueError(f"{name} must have at most {MZ_AXES} dimensions, not shape {result.shape()}")
     return result
 
 
-cdef mz_operand broadcast(Array source, size_t sizes[4]) except *:
+cdef mz_operand broadcast(Array source, const size_t *sizes) except *:
     cdef mz_operand result
-    cdef int missing = 4 - source.view.ndim
+    cdef int missing = MZ_AXES - source.view.ndim
     result.data = source.floats()
-    for axis in range(4):
+    for axis in range(<int>MZ_AXES):
         size = 1 if axis < missing else source.view.shape[axis - missing]
         if size != 1 and (size != <Py_ssize_t>sizes[axis] or source.view.strides[axis - missing] % 4):
             raise ValueError(f"{source.name} has shape {source.shape()}, which does not fit the result's")
@@ -164,35 +166,3 @@ cdef class Matrix:
         grid = (self.count, panels, self.c.row_scales, MZ_PANEL)
         self.scales = array(scales, "scales", "B" if format == "mxfp4" else FLOAT_TYPES[scale_format]).expect(grid)
         self.zeros = optional(zeros, "zeros", "B", grid)
-
-
-@cython.final
-@cython.auto_pickle(False)
-cdef class Rotation:
-    cdef Array cos, sin
-    cdef bint interleaved
-
-    def __cinit__(self, parts):
-        cos, sin, self.interleaved = parts
-        self.cos = array(cos, "cos", FLOAT32)
-        self.sin = array(sin, "sin", FLOAT32).expect(self.cos.shape())
-
-
-cdef mz_heads cache_ending_with(Array cache, Array new, Py_ssize_t end) except *:
-    if cache.view.readonly or (new.size(0), new.size(2)) != (cache.size(0), cache.size(1)) or new.size(1) > end:
-        raise ValueError(f"cannot write {new.name} {new.shape()} before slot {end} of {cache.name} {cache.shape()}")
-    return heads_of(cache, end)
-
-
-cdef mz_heads heads_of(Array cached, Py_ssize_t end) except *:
-    """[batch, heads, keys, width]: a view of a larger buffer, so only its last axis need be contiguous."""
-    cdef Py_buffer *view = &cached.view
-    cdef mz_heads heads
-    if view.ndim != 4 or not view.shape[1] or not view.shape[3] or not 1 <= end <= view.shape[2]:
-        raise ValueError(f"{cached.name} must be [batch, heads, keys, width] with {end} keys, not {cached.shape()}")
-    cached.with_plain_rows()
-    memset(&heads, 0, sizeof(heads))
-    heads.first.format = MZ_FLOAT32 if view.itemsize == 4 else MZ_FLOAT16
-    heads.first.data, heads.first.rows, heads.first.cols = <uint8_t *>view.buf, end, view.shape[3]
-    heads.batch_step, heads.first.data_step, heads.first.row_bytes = view.strides[0], view.strides[1], view.strides[2]
-    return heads

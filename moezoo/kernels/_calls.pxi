@@ -1,5 +1,12 @@
 # Making checked calls: one at a time, or a recorded run of them.
 
+cdef extern from "<omp.h>" nogil:
+    ctypedef enum omp_pause_resource_t: omp_pause_soft
+    int omp_pause_resource_all(omp_pause_resource_t kind)
+
+cdef extern from "<pthread.h>":
+    int pthread_atfork(void (*prepare)() noexcept nogil, void *parent, void *child)
+
 ctypedef mz_status (*any_op)(mz_host *, const void *) noexcept nogil
 
 cdef struct Header:  # of a call, whose arguments follow it in memory
@@ -30,63 +37,69 @@ cdef close_host(mz_process_host *host, mz_status status):
         raise MemoryError("no memory for the kernels' scratch space; pass fewer tokens at a time")
     if status == MZ_BAD_EXPERT:
         raise ValueError("the router chose an expert id that the layer does not have")
+    if status == MZ_BAD_STATE:
+        raise ValueError("a state in the cache is not of the kind that its op needs")
+    if status == MZ_OVERFLOW:
+        raise CacheOverflow
 
 
 @cython.final
 @cython.auto_pickle(False)
 cdef class Recording:
-    """Calls to make any number of times, on the same memory. It keeps that memory alive."""
+    """Calls to make again, on the same memory. It keeps that memory alive."""
 
     cdef bytearray calls
     cdef list held
-    cdef list cache_ends  # (offset in `calls`, value) of each argument that is the end of a cache
-    cdef list states  # [offsets of a recurrence's old and new state, the address of its spare one]
     cdef object threads
-    cdef readonly Py_ssize_t room  # free slots in the fullest cache
+    cdef Py_ssize_t last  # where the last call's header lies
 
     def __cinit__(self, threads):
-        self.calls, self.held, self.cache_ends, self.states = bytearray(), [], [], []
-        self.threads, self.room = threads, LONGEST_AXIS
+        self.calls = bytearray()
+        self.held = []
+        self.threads = threads
 
-    cdef add(self, any_op op, const void *call, size_t size, tuple held):
+    cdef add(self, const mz_isa *isa, any_op op, const void *call, size_t size, tuple held):
+        """Projections of one input that follow each other, such as q, k and v, become one call."""
         cdef Header header = Header(op, size)
+        cdef Header *last = <Header *>(<char *>self.calls + self.last)
+        cdef mz_linear *previous
+        if self.held and op == last.op == <any_op>isa.linear:
+            previous = <mz_linear *>(<char *>self.calls + len(self.calls)) - 1
+            previous.joined = can_join(previous, <const mz_linear *>call)
+            if previous.joined:
+                last.size += size
+                self.calls += (<const char *>call)[:size]
+                self.held.append(held)
+                return
+        self.last = len(self.calls)
         self.calls += (<char *>&header)[: sizeof(header)] + (<const char *>call)[:size]
         self.held.append(held)
 
-    cdef Py_ssize_t offset_of(self, const void *call, size_t size, const void *field) noexcept:
-        """`field` is in the call that was added last."""
-        return len(self.calls) - size + (<const char *>field - <const char *>call)
-
-    cdef alternate(self, const void *call, size_t size, const void *old, const void *new, Array spare):
-        if spare.view.readonly:
-            raise ValueError(f"{spare.name} must be writable")
-        self.states.append([self.offset_of(call, size, old), self.offset_of(call, size, new), <size_t>spare.view.buf])
-        self.held.append(spare)
-
-    cdef follow(self, const void *call, size_t size, const size_t *end, Py_ssize_t capacity):
-        self.cache_ends.append((self.offset_of(call, size, end), end[0]))
-        self.room = min(self.room, capacity - <Py_ssize_t>end[0])
-
-    def play(self, Py_ssize_t slots):
-        """With every cache `slots` longer than it was in the recording."""
-        if not 0 <= slots <= self.room:
-            raise ValueError(f"the caches have room for 0 to {self.room} more slots, not {slots}")
-        cdef char *start = self.calls
-        cdef char *place = start
-        cdef char *stop = start + len(self.calls)
+    def play(self):
+        cdef char *place = self.calls
+        cdef char *stop = place + len(self.calls)
         cdef Header *header
         cdef mz_status status = MZ_OK
-        cdef Py_ssize_t offset, end, old, new
-        for offset, end in self.cache_ends:
-            (<size_t *>(start + offset))[0] = end + slots
         cdef mz_process_host host = open_host(self.threads())
         with nogil:
             while place < stop and status == MZ_OK and not host.stopped:
                 header = <Header *>place
                 status = header.op(&host.base, header + 1)
                 place += sizeof(Header) + header.size
-        for state in self.states:
-            old, new, spare = state
-            (<size_t *>(start + old))[0] = state[2] = (<size_t *>(start + new))[0]
-            (<size_t *>(start + new))[0] = spare
         close_host(&host, status)
+
+
+cdef bint can_join(const mz_linear *a, const mz_linear *b) noexcept:
+    """With one format they read their input in one form, so joining them changes no bit."""
+    if a.x != b.x or a.tokens != b.tokens or a.weight.cols != b.weight.cols or a.weight.format != b.weight.format:
+        return False
+    whole = a.head_rows == a.weight.rows and b.head_rows == b.weight.rows
+    return whole and not (a.transposed or b.transposed or a.precise or b.precise)
+
+
+cdef void release_threads() noexcept nogil:
+    omp_pause_resource_all(omp_pause_soft)
+
+
+# A forked child has none of OpenMP's threads, and would wait for them for ever. Both sides start new ones.
+pthread_atfork(release_threads, NULL, NULL)

@@ -1,10 +1,10 @@
 # The declarations of csrc/kernels.h.
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t
 
 cdef extern from "kernels.h" nogil:
-    enum: MZ_PANEL, MZ_GROUP, MZ_STRIP, MZ_MAX_THREADS, MZ_MAX_TAPS
+    enum: MZ_PANEL, MZ_GROUP, MZ_STRIP, MZ_MAX_THREADS, MZ_MAX_KERNEL_SIZE, MZ_AXES
     ctypedef enum mz_format: MZ_FLOAT32, MZ_BFLOAT16, MZ_FLOAT16, MZ_FP8, MZ_INT8, MZ_INT4, MZ_MXFP4
-    ctypedef enum mz_status: MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT
+    ctypedef enum mz_status: MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT, MZ_BAD_STATE, MZ_OVERFLOW
     ctypedef struct mz_host:
         pass
     ctypedef struct mz_matrix:
@@ -31,31 +31,40 @@ cdef extern from "kernels.h" nogil:
         const int64_t *ids
         const float *weights
         float *out
-    ctypedef struct mz_rms_norm:
+    ctypedef struct mz_norm:
         size_t rows, width
+        int centered
         float eps
         const float *x
         const float *weight
+        const float *bias
         float *out
     ctypedef struct mz_operand:
         float *data
-        size_t steps[4]
-    ctypedef enum mz_function: MZ_IDENTITY, MZ_SILU, MZ_SOFTPLUS
+        size_t steps[5]
+    ctypedef enum mz_function: MZ_IDENTITY, MZ_SILU, MZ_SOFTPLUS, MZ_SIGMOID, MZ_EXP
     ctypedef struct mz_combine:
-        size_t sizes[4]
+        size_t sizes[5]
         mz_function function
         float low, high
         mz_operand x, gain, offset, out
-    ctypedef struct mz_heads:
-        mz_matrix first
-        size_t batch_step
     ctypedef struct mz_rope:
-        size_t batch, tokens, heads, pairs
+        size_t tokens, heads, width, pairs
         int interleaved
         const float *x
         const float *cos
         const float *sin
-        mz_heads out
+        float *out
+    ctypedef struct mz_sinkhorn:
+        size_t tokens, size, rounds
+        float eps
+        const float *logits
+        float *out
+    ctypedef struct mz_mix:
+        size_t tokens, inputs, outputs, width
+        const float *weights
+        const float *streams
+        float *out
     ctypedef struct mz_route:
         size_t tokens, experts, top_k, groups, top_groups
         int sigmoid, normalize
@@ -64,40 +73,62 @@ cdef extern from "kernels.h" nogil:
         const float *selection_bias
         int64_t *ids
         float *weights
+    ctypedef struct mz_sequence:
+        size_t start, count, past, padding, first
+        mz_matrix held
+        const float *state
+        float *new_state
+    ctypedef struct mz_batch:
+        size_t count, tokens
+        mz_sequence *sequences
+    ctypedef struct mz_store:
+        const mz_batch *batch
+        size_t heads, width
+        const float *x
     ctypedef struct mz_attention:
-        size_t batch, tokens, heads, kv_heads, window, mask_step
+        const mz_batch *keys
+        const mz_batch *values
+        size_t heads, kv_heads, width, value_width, window, places
         float scale
-        mz_heads keys, values
+        const int32_t *selection
         const float *queries
-        const uint8_t *mask
         const float *sinks
         float *out
+    ctypedef struct mz_select:
+        const mz_batch *keys
+        size_t heads, width, pool, best, tail
+        const float *queries
+        const float *weights
+        int32_t *out
+    ctypedef struct mz_pool:
+        const mz_batch *batch
+        size_t pool, width
+        const float *bias
+        float *out
     ctypedef struct mz_convolution:
-        size_t batch, tokens, channels, taps, slots, end
-        const float *x
+        const mz_batch *batch
+        size_t channels, kernel_size
         const float *weight
         const float *bias
         float *out
     ctypedef struct mz_mamba:
-        size_t batch, tokens, groups, heads, width, size
-        const float *state
+        const mz_batch *batch
+        size_t groups, heads, width, size
         const float *x
         const float *log_decay
         const float *B
         const float *C
         float *out
-        float *new_state
     ctypedef struct mz_delta:
-        size_t batch, tokens, heads, key_width, value_width
-        const float *state
+        const mz_batch *batch
+        size_t heads, key_width, value_width
         const float *q
         const float *k
         const float *decay
         const float *v
         const float *beta
         float *out
-        float *new_state
-    ctypedef struct mz_chances:
+    ctypedef struct mz_probabilities:
         size_t count, block
         float best, sharpness, floor
         const float *scores
@@ -112,15 +143,20 @@ cdef extern from "kernels.h" nogil:
         const char *name
         mz_status (*linear)(mz_host *, const mz_linear *) noexcept nogil
         mz_status (*experts)(mz_host *, const mz_experts *) noexcept nogil
-        mz_status (*rms_norm)(mz_host *, const mz_rms_norm *) noexcept nogil
+        mz_status (*norm)(mz_host *, const mz_norm *) noexcept nogil
         mz_status (*combine)(mz_host *, const mz_combine *) noexcept nogil
         mz_status (*rope)(mz_host *, const mz_rope *) noexcept nogil
+        mz_status (*sinkhorn)(mz_host *, const mz_sinkhorn *) noexcept nogil
+        mz_status (*mix)(mz_host *, const mz_mix *) noexcept nogil
         mz_status (*route)(mz_host *, const mz_route *) noexcept nogil
+        mz_status (*store)(mz_host *, const mz_store *) noexcept nogil
         mz_status (*attention)(mz_host *, const mz_attention *) noexcept nogil
+        mz_status (*select)(mz_host *, const mz_select *) noexcept nogil
+        mz_status (*pool)(mz_host *, const mz_pool *) noexcept nogil
         mz_status (*convolution)(mz_host *, const mz_convolution *) noexcept nogil
         mz_status (*mamba)(mz_host *, const mz_mamba *) noexcept nogil
         mz_status (*delta)(mz_host *, const mz_delta *) noexcept nogil
-        mz_status (*chances)(mz_host *, const mz_chances *) noexcept nogil
+        mz_status (*probabilities)(mz_host *, const mz_probabilities *) noexcept nogil
         mz_status (*limit)(mz_host *, const mz_limit *) noexcept nogil
     const mz_isa *mz_usable_isa(int index)
     ctypedef struct mz_process_host:

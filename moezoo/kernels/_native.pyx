@@ -5,14 +5,22 @@ cimport cython
 from cpython.buffer cimport (
     PyBUF_RECORDS_RO, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer,
 )
+from cpython.dict cimport PyDict_Next, PyDict_Size
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.list cimport PyList_GET_ITEM
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.object cimport PyObject, PyTypeObject
 from libc.math cimport INFINITY
 from libc.string cimport memset
 
 import numpy
 
+from moezoo.errors import CacheOverflow
+
 include "_arguments.pxi"
 include "_calls.pxi"
+include "_sequences.pxi"
+include "_snapshot.pxi"
 
 cdef object empty = numpy.empty, zeros = numpy.zeros, float32 = numpy.dtype("float32"), int64 = numpy.dtype("int64")
 
@@ -46,7 +54,7 @@ cdef class Ops:
         self.isa, self.exact, self.threads = mz_usable_isa(names.index(isa)), exact, threads
 
     def start_recording(self):
-        """From now on a call is only noted: its result is not filled in until the recording is played."""
+        """From now on each call is also noted."""
         self.recording = Recording(self.threads)
 
     def take_recording(self):
@@ -60,13 +68,13 @@ cdef class Ops:
         """`used` has every other object that the call points into."""
         cdef mz_process_host host
         cdef mz_status status
-        if out.view.len and self.recording is not None:
-            self.recording.add(op, call, size, (out, used))
-        elif out.view.len:
+        if out.view.len:
             host = open_host(self.threads())
             with nogil:
                 status = op(&host.base, call)
             close_host(&host, status)
+            if self.recording is not None:
+                self.recording.add(self.isa, op, call, size, (out, used))
         return <object>out.view.obj
 
     def linear(self, x, Matrix weight not None, Py_ssize_t index=0, bint precise=False):
@@ -77,26 +85,6 @@ cdef class Ops:
         cdef Array out = output(inputs.shape()[:-1] + (weight.c.rows,))
         call.exact, call.x, call.out = self.exact, inputs.floats(), out.floats()
         return self.run(<any_op>self.isa.linear, &call, sizeof(call), out, (inputs, weight))
-
-    def project_heads(self, x, tuple weights not None, Py_ssize_t width):
-        """Three projections of x [..., cols] in one pass, each split into heads: [..., heads, width]."""
-        cdef Array inputs = array(x, "x", FLOAT32), out = None
-        cdef mz_linear calls[3]
-        cdef Matrix weight
-        if len(weights) != 3 or None in weights or width < 1:
-            raise ValueError("project_heads takes three matrices and a positive width")
-        outputs, leading = [], inputs.shape()[:-1]
-        for i in range(3):
-            weight = weights[i]
-            if weight.c.rows % width:
-                raise ValueError(f"{weight.c.rows} rows do not divide into heads of {width}")
-            calls[i] = linear_call(weight, 0, 1, 0, weight.c.rows)
-            out = output(leading + (weight.c.rows // width, width))
-            calls[i].tokens, calls[i].exact = inputs.rows_of(weight.c.cols), self.exact
-            calls[i].x, calls[i].out, calls[i].joined = inputs.floats(), out.floats(), i < 2
-            outputs.append(out)
-        self.run(<any_op>self.isa.linear, calls, sizeof(calls), out, (inputs, weights, outputs))
-        return [<object>(<Array>part).view.obj for part in outputs]
 
     def head_linear(self, x, Matrix weight not None, Py_ssize_t start, Py_ssize_t stop, bint transposed):
         """x [..., heads, cols] -> [..., heads, stop - start], or the reverse: each head has its share of the rows."""
@@ -119,7 +107,7 @@ cdef class Ops:
         given.expect(inputs.shape()[:-1] + (call.top_k,))
         cdef Array shares = array(weights, "weights", FLOAT32).expect(given.shape())
         call.ids = <int64_t *>given.view.buf
-        for i in range(call.tokens * call.top_k if self.recording is None else 0):  # the op checks too, but names none
+        for i in range(call.tokens * call.top_k):  # the op checks too, for replays, but names none
             if not 0 <= call.ids[i] < gate.count:
                 raise ValueError(f"expert id {call.ids[i]} is outside 0 to {gate.count - 1}")
         cdef Array out = output(inputs.shape())
@@ -133,61 +121,63 @@ cdef class Ops:
         choices = array(x, "x", FLOAT32).shape()[:-1] + (1,)
         return self.experts(x, zeros(choices, int64), zeros(choices, float32) + 1, gate, up, down, activation)
 
-    def rms_norm(self, x, weight, float eps):
+    def norm(self, x, weight, bias, float eps, bint centered):
         cdef Array inputs = array(x, "x", FLOAT32), out = output(inputs.shape())
-        cdef Array gains = array(weight, "weight", FLOAT32).expect((inputs.size(-1),))
-        cdef mz_rms_norm call
-        call.width, call.rows, call.eps = inputs.size(-1), inputs.rows_of(inputs.size(-1)), eps
-        call.x, call.weight, call.out = inputs.floats(), gains.floats(), out.floats()
-        return self.run(<any_op>self.isa.rms_norm, &call, sizeof(call), out, (inputs, gains))
+        cdef Py_ssize_t width = inputs.size(-1)
+        cdef Array gains = optional(weight, "weight", FLOAT32, (width,))
+        cdef Array offsets = optional(bias, "bias", FLOAT32, (width,))
+        cdef mz_norm call = mz_norm(
+            rows=inputs.rows_of(width), width=width, centered=centered, eps=eps,
+            x=inputs.floats(), weight=gains.floats(), bias=offsets.floats(), out=out.floats(),
+        )
+        return self.run(<any_op>self.isa.norm, &call, sizeof(call), out, (inputs, gains, offsets))
 
     def combine(self, x, gain=1, offset=0, str function="identity", float low=-INFINITY, float high=INFINITY, into=None):
-        """clamp(function(x), low, high) * gain + offset, shaped like x. All may be views, `into` too."""
+        """clamp(function(x), low, high) * gain + offset, shaped like `into` or else like x. All may be views."""
         cdef Array inputs = operand(x, "x"), gains = operand(gain, "gain"), offsets = operand(offset, "offset")
-        cdef Array out = output(inputs.shape()) if into is None else operand(into, "into").expect(inputs.shape())
+        cdef Array out = output(inputs.shape()) if into is None else operand(into, "into")
         cdef mz_combine call
         if function not in FUNCTIONS or out.view.readonly:
             raise ValueError(f"combine takes a function of {', '.join(FUNCTIONS)}, and a writable `into`")
-        call.sizes = ((1, 1, 1) + inputs.shape())[-4:]
+        call.sizes = ((1,) * MZ_AXES + out.shape())[out.view.ndim :]
         call.function, call.low, call.high = FUNCTIONS[function], low, high
         call.x, call.gain = broadcast(inputs, call.sizes), broadcast(gains, call.sizes)
         call.offset, call.out = broadcast(offsets, call.sizes), broadcast(out, call.sizes)
         return self.run(<any_op>self.isa.combine, &call, sizeof(call), out, (inputs, gains, offsets))
 
     def rope(self, x, cos, sin, bint interleaved):
-        """x [batch, tokens, heads, width], cos and sin [batch, tokens, pairs]."""
-        cdef Array inputs = array(x, "x", FLOAT32), out = output(inputs.shape())
-        cdef mz_heads heads
-        memset(&heads, 0, sizeof(heads))  # `out` seen as [batch, heads, tokens, width]
-        heads.first.data, heads.first.rows, heads.first.cols = <uint8_t *>out.view.buf, out.size(1), out.size(3)
-        heads.first.format, heads.first.data_step = MZ_FLOAT32, out.size(3) * sizeof(float)
-        heads.first.row_bytes = out.size(2) * heads.first.data_step
-        heads.batch_step = out.size(1) * heads.first.row_bytes
-        self.turn_into(inputs, Rotation((cos, sin, interleaved)), heads, out, False)
-        return <object>out.view.obj
+        """x [..., heads, width], cos and sin [..., pairs]."""
+        cdef Array inputs = array(x, "x", FLOAT32), out = output(inputs.shape()), cosines = array(cos, "cos", FLOAT32)
+        cdef Py_ssize_t heads = inputs.size(-2), width = inputs.size(-1), pairs = cosines.size(-1)
+        cdef Array sines = array(sin, "sin", FLOAT32).expect(cosines.expect(inputs.shape()[:-2] + (pairs,)).shape())
+        if 2 * pairs > width:
+            raise ValueError(f"cannot turn {pairs} pairs in a head of {width} channels")
+        cdef mz_rope call = mz_rope(
+            tokens=cosines.rows_of(pairs), heads=heads, width=width, pairs=pairs, interleaved=interleaved,
+            x=inputs.floats(), cos=cosines.floats(), sin=sines.floats(), out=out.floats(),
+        )
+        return self.run(<any_op>self.isa.rope, &call, sizeof(call), out, (inputs, cosines, sines))
 
-    def store(self, x, rotation, cache, Py_ssize_t end):
-        """RoPE and the cache write: x [batch, tokens, heads, width] goes to the slots just before `end`.
+    def sinkhorn(self, logits, Py_ssize_t rounds, float eps):
+        """logits [..., size, size] -> the same."""
+        cdef Array inputs = array(logits, "logits", FLOAT32), out = output(inputs.shape())
+        cdef Py_ssize_t size = inputs.size(-2), rows = inputs.rows_of(size)
+        if not 1 <= rounds <= LONGEST_AXIS:
+            raise ValueError(f"cannot make {rounds} rounds of Sinkhorn's iteration")
+        cdef mz_sinkhorn call = mz_sinkhorn(rows // size, size, rounds, eps, inputs.floats(), out.floats())
+        return self.run(<any_op>self.isa.sinkhorn, &call, sizeof(call), out, (inputs,))
 
-        `rotation` is (cos, sin, interleaved) or None."""
-        cdef Array new = array(x, "x", FLOAT32), slots = array(cache, "cache", "fe", strided=True)
-        cdef Rotation turn = None if rotation is None else Rotation(rotation)
-        self.turn_into(new, turn, cache_ending_with(slots, new, end), slots, True)
-
-    cdef turn_into(self, Array x, Rotation rotation, mz_heads out, Array holder, bint is_cache):
-        cdef mz_rope call
-        call.batch, call.tokens, call.heads, call.pairs = x.size(0), x.size(1), x.size(2), 0
-        x.expect((call.batch, call.tokens, call.heads, out.first.cols))
-        call.x, call.out = x.floats(), out
-        if rotation is not None:
-            call.pairs, call.interleaved = rotation.cos.size(2), rotation.interleaved
-            rotation.cos.expect((call.batch, call.tokens, call.pairs))
-            call.cos, call.sin = rotation.cos.floats(), rotation.sin.floats()
-        if 2 * call.pairs > out.first.cols:
-            raise ValueError(f"cannot turn {call.pairs} pairs in a head of {out.first.cols} channels")
-        self.run(<any_op>self.isa.rope, &call, sizeof(call), x, (rotation, holder))
-        if is_cache and x.view.len and self.recording is not None:
-            self.recording.follow(&call, sizeof(call), &call.out.first.rows, holder.size(2))
+    def mix(self, weights, streams):
+        """weights [..., inputs, outputs], streams [..., inputs, width] -> [..., outputs, width]."""
+        cdef Array shares = array(weights, "weights", FLOAT32), given = array(streams, "streams", FLOAT32)
+        cdef Py_ssize_t inputs = given.size(-2), outputs = shares.size(-1), width = given.size(-1)
+        shares.expect(given.shape()[:-1] + (outputs,))
+        if not inputs:
+            raise ValueError("there are no streams to mix")
+        cdef Array out = output(given.shape()[:-2] + (outputs, width))
+        cdef Py_ssize_t tokens = given.rows_of(width) // inputs
+        cdef mz_mix call = mz_mix(tokens, inputs, outputs, width, shares.floats(), given.floats(), out.floats())
+        return self.run(<any_op>self.isa.mix, &call, sizeof(call), out, (shares, given))
 
     def route(self, logits, selection_bias, Py_ssize_t top_k, bint sigmoid, bint normalize, float scale,
               Py_ssize_t groups, Py_ssize_t top_groups):
@@ -209,106 +199,112 @@ cdef class Ops:
         call.ids, call.weights = <int64_t *>ids.view.buf, weights.floats()
         return <object>ids.view.obj, self.run(<any_op>self.isa.route, &call, sizeof(call), weights, (inputs, bias, ids))
 
-    def attention(self, queries, keys, values, float scale, mask=None, sinks=None, window=None, length=None):
-        """queries [batch, tokens, heads, width], keys and values [batch, kv_heads, keys, width], mask [batch, keys].
+    def store(self, Batch batch not None, x):
+        """x [tokens, heads, width]"""
+        cdef Array new = array(x, "x", FLOAT32).expect((batch.tokens, batch.heads(), batch.width()))
+        cdef mz_store call = mz_store(&batch.c, batch.heads(), batch.width(), new.floats())
+        self.run(<any_op>self.isa.store, &call, sizeof(call), new, (batch,))
 
-        With `length`, keys and values are caches, and only that many of their slots count."""
-        cdef Array q = array(queries, "queries", FLOAT32)
-        cdef Array k = array(keys, "keys", "fe", strided=True), v = array(values, "values", "fe", strided=True)
-        cdef Py_ssize_t end = k.size(2) if length is None else length
-        cdef mz_attention call
-        call.keys, call.values = heads_of(k, end), heads_of(v, end)
-        call.batch, call.kv_heads, call.tokens, call.heads = k.size(0), k.size(1), q.size(1), q.size(2)
-        q.expect((call.batch, call.tokens, call.heads, k.size(3)))
-        v.expect((k.size(0), k.size(1), k.size(2), v.size(3)))
-        if call.heads % call.kv_heads or q.size(1) > end:
-            raise ValueError(f"queries of shape {q.shape()} do not fit {end} keys of shape {k.shape()}")
+    def attention(self, Batch keys not None, Batch values not None, queries, Py_ssize_t value_width, float scale,
+                  sinks=None, window=None, selection=None):
+        """queries [tokens, heads, width], selection [tokens, places] -> [tokens, heads, value_width]."""
+        cdef Array q = array(queries, "queries", FLOAT32), chosen = Array.__new__(Array)
+        cdef Py_ssize_t heads = q.size(1), places = 0
+        q.expect((keys.tokens, heads, keys.width()))
+        if heads % keys.heads() or values.heads() != keys.heads() or not 1 <= value_width <= values.width():
+            raise ValueError(f"queries of shape {q.shape()} do not fit keys {keys.shape} and values {values.shape}")
         if window is not None and window < 1:
             raise ValueError(f"window must be at least 1, not {window}")
-        cdef Array real = optional(mask, "mask", "?", (call.batch, k.size(2)))
-        cdef Array sink_logits = optional(sinks, "sinks", FLOAT32, (call.heads,))
-        cdef Array out = output(q.shape()[:3] + (v.size(3),))
-        call.window, call.scale = min(window or LONGEST_AXIS, LONGEST_AXIS), scale
-        call.queries, call.out = q.floats(), out.floats()
-        call.mask, call.mask_step, call.sinks = <uint8_t *>real.view.buf, k.size(2), sink_logits.floats()
-        self.run(<any_op>self.isa.attention, &call, sizeof(call), out, (q, k, v, real, sink_logits))
-        if out.view.len and length is not None and self.recording is not None:
-            self.recording.follow(&call, sizeof(call), &call.keys.first.rows, k.size(2))
-            self.recording.follow(&call, sizeof(call), &call.values.first.rows, k.size(2))
-        return <object>out.view.obj
+        if selection is not None:
+            chosen = array(selection, "selection", "i")
+            places = chosen.expect((keys.tokens, chosen.size(1))).size(1)
+            if not places or keys is not values or window is not None:
+                raise ValueError("a selection needs at least one place, keys and values in one state, and no window")
+        cdef Array sink_logits = optional(sinks, "sinks", FLOAT32, (heads,))
+        cdef Array out = output((keys.tokens, heads, value_width))
+        cdef mz_attention call = mz_attention(
+            keys=&keys.c, values=&values.c, heads=heads, kv_heads=keys.heads(), width=keys.width(),
+            value_width=value_width, window=min(window or LONGEST_AXIS, LONGEST_AXIS), places=places, scale=scale,
+            selection=<int32_t *>chosen.view.buf, queries=q.floats(), sinks=sink_logits.floats(), out=out.floats(),
+        )
+        return self.run(<any_op>self.isa.attention, &call, sizeof(call), out, (keys, values, q, chosen, sink_logits))
 
-    def convolution(self, x, weight, bias, span=None):
-        """x [batch, taps - 1 + tokens, channels], weight [channels, 1, taps] -> [batch, tokens, channels].
+    def select(self, Batch keys not None, queries, weights, Py_ssize_t top_k, Py_ssize_t pool, bint with_tail):
+        """queries [tokens, heads, width], weights [tokens, heads] -> int32 [tokens, places]."""
+        cdef Array q = array(queries, "queries", FLOAT32)
+        cdef Py_ssize_t heads = q.size(1)
+        q.expect((keys.tokens, heads, keys.width()))
+        cdef Array shares = array(weights, "weights", FLOAT32).expect((keys.tokens, heads))
+        if not 1 <= pool <= top_k <= LONGEST_AXIS or not heads:
+            raise ValueError(f"cannot select {top_k} keys in runs of {pool} with {heads} heads")
+        cdef Py_ssize_t best = top_k // pool, tail = pool - 1 if with_tail else 0
+        cdef Array out = array(empty((keys.tokens, best * pool + tail), "int32"), "out", "i")
+        cdef mz_select call = mz_select(
+            &keys.c, heads, keys.width(), pool, best, tail, q.floats(), shares.floats(), <int32_t *>out.view.buf
+        )
+        return self.run(<any_op>self.isa.select, &call, sizeof(call), out, (keys, q, shares))
 
-        With `span`, x is a cache, and those are the start and the end of the slots to read."""
-        cdef Array inputs = array(x, "x", FLOAT32), taps = array(weight, "weight", FLOAT32)
-        cdef mz_convolution call
-        call.batch, call.channels, call.taps = inputs.size(0), inputs.size(2), taps.size(2)
-        inputs.expect((call.batch, inputs.size(1), call.channels))
-        taps.expect((call.channels, 1, call.taps))
-        cdef Py_ssize_t start, end
-        start, end = (0, inputs.size(1)) if span is None else span
-        if not (0 <= start <= end <= inputs.size(1) and 1 <= taps.size(2) <= min(MZ_MAX_TAPS, end - start)):
-            raise ValueError(f"cannot apply {call.taps} taps to inputs {start} to {end}; at most {MZ_MAX_TAPS} work")
-        call.tokens, call.slots, call.end = end - start - call.taps + 1, inputs.size(1), end
-        cdef Array offsets = optional(bias, "bias", FLOAT32, (call.channels,))
-        cdef Array out = output((call.batch, call.tokens, call.channels))
-        call.x, call.weight, call.bias, call.out = inputs.floats(), taps.floats(), offsets.floats(), out.floats()
-        self.run(<any_op>self.isa.convolution, &call, sizeof(call), out, (inputs, taps, offsets))
-        if out.view.len and span is not None and self.recording is not None:
-            self.recording.follow(&call, sizeof(call), &call.end, call.slots)
-        return <object>out.view.obj
+    def pool(self, Batch batch not None, bias):
+        """bias [pool, width] -> [tokens, width]"""
+        cdef Array offsets = array(bias, "bias", FLOAT32), out = output((batch.tokens, batch.width()))
+        offsets.expect((offsets.size(0) or 1, batch.width()))
+        batch.expect((2, batch.width()), recurrent=False)
+        cdef mz_pool call = mz_pool(&batch.c, offsets.size(0), batch.width(), offsets.floats(), out.floats())
+        return self.run(<any_op>self.isa.pool, &call, sizeof(call), out, (batch, offsets))
 
-    def mamba(self, state, x, log_decay, B, C, spare=None):
-        """The shapes are those of `layers.mamba.mamba_scan`. Returns the outputs and a new state.
+    def convolution(self, Batch batch not None, weight, bias):
+        """weight [channels, 1, kernel_size] -> [tokens, channels]"""
+        cdef Array weights = array(weight, "weight", FLOAT32)
+        cdef Py_ssize_t channels = batch.width(), kernel_size = weights.size(2)
+        batch.expect((1, channels), recurrent=False)
+        weights.expect((channels, 1, kernel_size))
+        if not 1 <= kernel_size <= MZ_MAX_KERNEL_SIZE:
+            raise ValueError(f"kernel_size must be from 1 to {MZ_MAX_KERNEL_SIZE}, not {kernel_size}")
+        cdef Array offsets = optional(bias, "bias", FLOAT32, (channels,)), out = output((batch.tokens, channels))
+        cdef mz_convolution call = mz_convolution(
+            &batch.c, channels, kernel_size, weights.floats(), offsets.floats(), out.floats()
+        )
+        return self.run(<any_op>self.isa.convolution, &call, sizeof(call), out, (batch, weights, offsets))
 
-        With `spare`, each later play of a recording reads the last one's state, and writes to the other array."""
+    def mamba(self, Batch batch not None, x, log_decay, B, C):
+        """The shapes are those of `ops.mamba.mamba_scan`, with one axis for all tokens."""
         cdef Array inputs = array(x, "x", FLOAT32), writes = array(B, "B", FLOAT32)
-        b, t, g, h, p = [inputs.size(axis) for axis in range(5)]
-        n = writes.size(3)
-        inputs.expect((b, t, g, h, p))
-        cdef Array reads = array(C, "C", FLOAT32).expect(writes.expect((b, t, g, n)).shape())
-        cdef Array decays = array(log_decay, "log_decay", FLOAT32).expect((b, t, g, h))
-        cdef Array old = array(state, "state", FLOAT32).expect((b, g, h, p, n))
-        cdef Array out = output(inputs.shape()), new = output(old.shape())
-        cdef mz_mamba call
-        call.batch, call.tokens, call.groups, call.heads, call.width, call.size = b, t, g, g * h, p, n
-        call.state, call.x, call.log_decay = old.floats(), inputs.floats(), decays.floats()
-        call.B, call.C, call.out, call.new_state = writes.floats(), reads.floats(), out.floats(), new.floats()
-        self.run(<any_op>self.isa.mamba, &call, sizeof(call), out, (old, inputs, decays, writes, reads, new))
-        if out.view.len and spare is not None and self.recording is not None:
-            other = array(spare, "spare", FLOAT32).expect(old.shape())
-            self.recording.alternate(&call, sizeof(call), &call.state, &call.new_state, other)
-        return <object>out.view.obj, <object>new.view.obj if out.view.len else state
+        t, g, h, p, n = batch.tokens, inputs.size(1), inputs.size(2), inputs.size(3), writes.size(2)
+        batch.expect((g, h, p, n), recurrent=True)
+        cdef Array out = output(inputs.expect((t, g, h, p)).shape())
+        cdef Array reads = array(C, "C", FLOAT32).expect(writes.expect((t, g, n)).shape())
+        cdef Array decays = array(log_decay, "log_decay", FLOAT32).expect((t, g, h))
+        cdef mz_mamba call = mz_mamba(
+            &batch.c, g, g * h, p, n, inputs.floats(), decays.floats(), writes.floats(), reads.floats(), out.floats()
+        )
+        return self.run(<any_op>self.isa.mamba, &call, sizeof(call), out, (batch, inputs, decays, writes, reads))
 
-    def delta(self, state, q, k, v, decay, beta):
-        """The shapes are those of `layers.delta_attention.delta_scan`. Returns the outputs and a new state."""
+    def delta(self, Batch batch not None, q, k, v, decay, beta):
+        """The shapes are those of `ops.delta.delta_scan`, with one axis for all tokens."""
         cdef Array queries = array(q, "q", FLOAT32), values = array(v, "v", FLOAT32)
-        b, t, h, key_width = [queries.size(axis) for axis in range(4)]
-        value_width = values.size(3)
-        queries.expect((b, t, h, key_width))
-        values.expect((b, t, h, value_width))
-        cdef Array keys = array(k, "k", FLOAT32).expect(queries.shape())
+        t, h, key_width, value_width = batch.tokens, queries.size(1), queries.size(2), values.size(2)
+        batch.expect((h, key_width, value_width), recurrent=True)
+        cdef Array out = output(values.expect((t, h, value_width)).shape())
+        cdef Array keys = array(k, "k", FLOAT32).expect(queries.expect((t, h, key_width)).shape())
         cdef Array decays = array(decay, "decay", FLOAT32).expect(queries.shape())
-        cdef Array rates = array(beta, "beta", FLOAT32).expect((b, t, h))
-        cdef Array old = array(state, "state", FLOAT32).expect((b, h, key_width, value_width))
-        cdef Array out = output(values.shape()), new = output(old.shape())
-        cdef mz_delta call
-        call.batch, call.tokens, call.heads, call.key_width, call.value_width = b, t, h, key_width, value_width
-        call.state, call.q, call.k, call.v = old.floats(), queries.floats(), keys.floats(), values.floats()
-        call.decay, call.beta, call.out, call.new_state = decays.floats(), rates.floats(), out.floats(), new.floats()
-        self.run(<any_op>self.isa.delta, &call, sizeof(call), out, (old, queries, keys, values, decays, rates, new))
-        return <object>out.view.obj, <object>new.view.obj if out.view.len else state
+        cdef Array rates = array(beta, "beta", FLOAT32).expect((t, h))
+        cdef mz_delta call = mz_delta(
+            batch=&batch.c, heads=h, key_width=key_width, value_width=value_width, q=queries.floats(), k=keys.floats(),
+            decay=decays.floats(), v=values.floats(), beta=rates.floats(), out=out.floats(),
+        )
+        return self.run(<any_op>self.isa.delta, &call, sizeof(call), out, (batch, queries, keys, values, decays, rates))
 
-    def chances(self, scores, Py_ssize_t block, float best, float sharpness, float floor):
-        """scores [vocabulary] -> [blocks], as in `engine.sampling.chances`."""
+    def probabilities(self, scores, Py_ssize_t block, float best, float sharpness, float floor):
+        """scores [vocabulary] -> [blocks], as in `engine.sampling.probabilities`."""
         cdef Array inputs = array(scores, "scores", FLOAT32)
         cdef Py_ssize_t count = inputs.expect((inputs.size(0),)).size(0)
         if not 1 <= block <= LONGEST_AXIS:
             raise ValueError(f"cannot sum blocks of {block} scores")
         cdef Array out = output((ceil_div(count, block),))
-        cdef mz_chances call = mz_chances(count, block, best, sharpness, floor, inputs.floats(), out.floats())
-        return self.run(<any_op>self.isa.chances, &call, sizeof(call), out, (inputs,))
+        cdef mz_probabilities call = mz_probabilities(
+            count, block, best, sharpness, floor, inputs.floats(), out.floats()
+        )
+        return self.run(<any_op>self.isa.probabilities, &call, sizeof(call), out, (inputs,))
 
     def read_memory(self, memory):
         """For timing: each thread reads its share of the bytes as one stream."""

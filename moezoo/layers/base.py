@@ -1,24 +1,27 @@
-"""What every layer shares: the choice between its PyTorch definition and a kernel."""
+"""What every layer shares."""
 
 from collections.abc import Callable
-from typing import Self
+from functools import wraps
+from typing import Any, ParamSpec, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from moezoo.ops.native import Kernels
+from moezoo.ops.dispatch import Kernels, has_backend, run_with
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class Layer(nn.Module):
-    """A module whose op has a fast form. Activations are always float32."""
+    """Activations are always float32. A layer's ops run on the backend of the model that calls it."""
 
-    kernels: Kernels | None = None
+    kernels: Kernels | None = None  # for a call from outside the model
 
-    def native(self, *inputs: Tensor) -> Kernels | None:
-        """The kernels, if they may serve this call."""
-        if torch.is_grad_enabled():
-            return None if self.kernels is None or needs_torch(*inputs, *self.parameters()) else self.kernels
-        return self.kernels if inputs[0].is_cpu else None
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.kernels is None or has_backend():
+            return super().__call__(*args, **kwargs)
+        return run_with(self.kernels, super().__call__, *args, **kwargs)
 
     def may_cast(self, tensor: Tensor, dtype: torch.dtype) -> bool:
         return False
@@ -36,27 +39,31 @@ class Layer(nn.Module):
         return super()._apply(keep_type, recurse=False)
 
 
-def needs_torch(*tensors: Tensor) -> bool:
-    """Kernels run on the CPU and have no gradients, so PyTorch takes over when one is wanted."""
-    return not tensors[0].is_cpu or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+def use_kernels(network: nn.Module, kernels: Kernels | None) -> None:
+    for module in network.modules():
+        if isinstance(module, Layer):
+            module.kernels = kernels
 
 
-def use_kernels(module: nn.Module, kernels: Kernels | None) -> None:
-    if isinstance(module, Layer):
-        module.kernels = kernels
-    for child in getattr(module, "kernel_users", module.children)():
-        use_kernels(child, kernels)
+def also_named(**aliases: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Lets a function take each of these keywords for the parameter that it names."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @wraps(function)
+        def with_aliases(*args: P.args, **kwargs: P.kwargs) -> R:
+            for alias in aliases.keys() & kwargs.keys():
+                if aliases[alias] in kwargs:
+                    raise TypeError(f"{alias} is another name for {aliases[alias]}; pass one of them")
+                kwargs[aliases[alias]] = kwargs.pop(alias)
+            return function(*args, **kwargs)
+
+        return with_aliases
+
+    return decorate
 
 
-def is_plain(module: nn.Module, kind: type, known_hooks: int = 0) -> bool:
-    """Whether a fused kernel may stand in for calling the module: nobody has replaced it or hooked into it."""
-    return module.__class__ == kind and not (
-        len(module._forward_hooks) > known_hooks
-        or module._forward_pre_hooks
-        or nn.modules.module._global_forward_hooks
-        or nn.modules.module._global_forward_pre_hooks
-        or "forward" in module.__dict__
-    )
+def scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale
 
 
 def parameter(*shape: int, fill: float = 0.0) -> nn.Parameter:

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
-from moezoo.layers.base import Layer
-from moezoo.ops.native import Kernels
+from moezoo import ops
+from moezoo.layers.base import Layer, also_named, scaled
 
 
 class Rotation(NamedTuple):
@@ -19,34 +18,30 @@ class Rotation(NamedTuple):
     sin: Tensor
     interleaved: bool  # channel 2i pairs with 2i + 1; otherwise i pairs with i + pairs
 
-    def apply(self, x: Tensor, kernels: Kernels | None = None) -> Tensor:
+    def apply(self, x: Tensor) -> Tensor:
         """Turns the first 2 * pairs channels of x [batch, token, head, channel]."""
-        if kernels:
-            return kernels.rope(x, *self)
-        channels = "(pair two)" if self.interleaved else "(two pair)"
-        turning = 2 * self.cos.shape[-1]
-        a, b = rearrange(x[..., :turning], f"... {channels} -> two ... pair", two=2)
-        cos, sin = self.cos[:, :, None], self.sin[:, :, None]
-        turned = rearrange([a * cos - b * sin, b * cos + a * sin], f"two ... pair -> ... {channels}")
-        return torch.cat([turned, x[..., turning:]], -1)
+        return ops.rope(x, self.cos, self.sin, self.interleaved)
 
 
 class Rope(Layer):
     """`settings` is a config's `rope_parameters`."""
 
-    def __init__(self, head_width: int, settings: Mapping[str, Any], *, interleaved: bool = False) -> None:
+    @also_named(head_width="head_dim")
+    def __init__(self, head_dim: int, settings: Mapping[str, Any], *, interleaved: bool = False) -> None:
         super().__init__()
-        width = int(head_width * settings.get("partial_rotary_factor", 1.0))
-        kind, theta = settings.get("rope_type", "default"), settings["rope_theta"]
-        if not 0 < width <= head_width or width % 2 or not theta > 1:
-            raise ValueError(f"RoPE cannot turn {width} of a head's {head_width} channels with rope_theta {theta}")
+        width = int(head_dim * settings.get("partial_rotary_factor", 1.0))
+        kind = settings.get("rope_type", "default")
+        theta = settings["rope_theta"]
+        if not 0 < width <= head_dim or width % 2 or not theta > 1:
+            raise ValueError(f"RoPE cannot turn {width} of a head's {head_dim} channels with rope_theta {theta}")
         if kind not in ("default", "linear", "yarn"):
             raise ValueError(f"rope_type {kind!r} is not supported; default, linear and yarn are")
         if kind != "default" and not settings["factor"] > 0:
             raise ValueError(f"the RoPE factor must be positive, not {settings['factor']}")
         pairs = torch.arange(width // 2, dtype=torch.float32, device="cpu")
         self.frequencies = 1 / theta ** (2 * pairs / width)  # radians a position
-        self.amplitude, self.interleaved = 1.0, interleaved
+        self.amplitude = 1.0
+        self.interleaved = interleaved
         if kind == "linear":
             self.frequencies /= settings["factor"]
         elif kind == "yarn":  # fast pairs keep their frequency, slow ones are stretched, and a ramp joins the two
@@ -58,7 +53,7 @@ class Rope(Layer):
     def forward(self, positions: Tensor) -> Rotation:
         """positions [batch, token]"""
         angles = positions[..., None].float() * self.frequencies.to(positions.device)
-        return Rotation(angles.cos() * self.amplitude, angles.sin() * self.amplitude, self.interleaved)
+        return Rotation(scaled(angles.cos(), self.amplitude), scaled(angles.sin(), self.amplitude), self.interleaved)
 
 
 def yarn_ramp(width: int, settings: Mapping[str, Any]) -> tuple[float, float]:
@@ -68,7 +63,8 @@ def yarn_ramp(width: int, settings: Mapping[str, Any]) -> tuple[float, float]:
         wavelength = settings["original_max_position_embeddings"] / turns
         return width / 2 * math.log(wavelength / math.tau, settings["rope_theta"])
 
-    start, end = pair_with(settings.get("beta_fast") or 32), pair_with(settings.get("beta_slow") or 1)
+    start = pair_with(settings.get("beta_fast") or 32)
+    end = pair_with(settings.get("beta_slow") or 1)
     if settings.get("truncate", True):
         start, end = math.floor(start), math.ceil(end)
     return max(start, 0), min(end, width - 1)

@@ -1,6 +1,6 @@
 """The one decoder that every family fills with its own layers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from uuid import uuid4
 
@@ -8,22 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from moezoo.layers import Cache, Embedding, Head, Linear, MoE, RMSNorm, Rope
-from moezoo.layers.base import Layer
+from moezoo.layers.base import Layer, also_named, scaled
 from moezoo.layers.cache import LayerCache
-from moezoo.layers.linear import scaled
-from moezoo.layers.lowering import LoweredBlocks
 from moezoo.layers.step import Step
 
-FEW_TOKENS = 16  # up to here the cost of calling PyTorch matters
+Replay = Callable[[nn.ModuleList, Tensor, Step, list[LayerCache]], Tensor | None]  # an `engine.capture.Replayer`
 
 
-class Block(nn.Module):
+class Block(Layer):
     """A pre-norm residual block: a token mixer, then a feed-forward.
 
     A mixer has `new_cache()` and is called with (x, step, cache). A feed-forward is called with x alone.
     """
-
-    only_connects = True  # `forward` just calls children, scales and adds, so a tape can record it. Not inherited.
 
     def __init__(
         self, self_attn: Any, mlp: nn.Module, width: int, norm_eps: float, residual_scale: float = 1.0
@@ -49,7 +45,7 @@ class Block(nn.Module):
     def feed_forward(self, x: Tensor, step: Step) -> Tensor:
         x = self.post_attention_layernorm(x)
         if step.router_logits is not None and isinstance(self.mlp, MoE):
-            step.router_logits.append(self.mlp.router.logits(x.flatten(0, 1)))  # type: ignore[operator]
+            step.router_logits.append(self.mlp.router_logits(x))
         return self.mlp(x)
 
 
@@ -67,7 +63,11 @@ class Decoder(Layer):
         super().__init__()
         self.input_scale = input_scale
         self.cache_key = uuid4().int  # marks this model's caches, and its copies'
-        self.embed_tokens, self.rope, self.layers, self.norm = embed_tokens, rope, nn.ModuleList(layers), norm
+        self.cache_dtype: torch.dtype | None = None  # of keys, values and latents, if the user has chosen
+        self.embed_tokens = embed_tokens
+        self.rope = rope
+        self.layers = nn.ModuleList(layers)
+        self.norm = norm
 
     def new_cache(self) -> Cache:
         return Cache([block.new_cache() for block in self.layers], self.cache_key)  # type: ignore[operator]
@@ -76,29 +76,22 @@ class Decoder(Layer):
         """positions [batch, token]; mask [batch, past + token]"""
         rounds = self.kernels is not None and not self.kernels.exact and positions.is_cpu
         rotation = self.rope(positions) if self.rope else None
-        return Step(past, mask, rotation, torch.float16 if rounds else torch.float32)
+        return Step(past, mask, rotation, self.cache_dtype or (torch.float16 if rounds else torch.float32))
 
-    def lowered_blocks(self) -> LoweredBlocks | None:
-        """The blocks as functions on arrays, if the kernels may run them now."""
-        if self.kernels is None or not self.embed_tokens.weight.is_cpu or torch.is_grad_enabled():
-            return None
-        return LoweredBlocks(list(self.layers), self.kernels)
-
+    @also_named(lowered="replay")
     def forward(
         self,
         x: Tensor,  # embeddings [batch, token, width]
         step: Step,
         cache: Cache | None,
         trace: list[Tensor] | None = None,  # collects each block's input
-        lowered: LoweredBlocks | None = None,  # `lowered_blocks()`, if the caller has them from an earlier step
+        replay: Replay | None = None,  # may stand in for the loop below, with a record of that very loop
     ) -> Tensor:
         """-> the head's input"""
         residual = self.enter(scaled(x, self.input_scale))
-        brief = x.shape[0] * x.shape[1] <= FEW_TOKENS and trace is None and step.router_logits is None
-        lowered = (lowered or self.lowered_blocks()) if brief else None
-        caches = cache.layers if cache else self.new_cache().layers
-        if lowered:
-            return self.norm(self.leave(lowered(residual, step, caches)))
+        caches = (cache or self.new_cache()).layers
+        if replay and trace is None and (replayed := replay(self.layers, residual, step, caches)) is not None:
+            return self.norm(self.leave(replayed))
         for block, layer_cache in zip(self.layers, caches, strict=True):
             if trace is not None:
                 trace.append(residual)
@@ -113,12 +106,13 @@ class Decoder(Layer):
         return x
 
 
-class DraftLayer(nn.Module):
+class DraftLayer(Layer):
     """GLM's multi-token prediction: from the state at token t and the embedding of token t + 1, the state at t + 1."""
 
     def __init__(self, block: Block, width: int, norm_eps: float) -> None:
         super().__init__()
-        self.enorm, self.hnorm = RMSNorm(width, norm_eps), RMSNorm(width, norm_eps)
+        self.enorm = RMSNorm(width, norm_eps)
+        self.hnorm = RMSNorm(width, norm_eps)
         self.eh_proj = Linear(2 * width, width)
         self.block = block
         self.norm = RMSNorm(width, norm_eps)
@@ -138,7 +132,9 @@ class Network(nn.Module):
     def __init__(self, model: Decoder, *, tied: bool = False, logit_scale: float = 1.0) -> None:
         super().__init__()
         vocabulary, width = model.embed_tokens.shape
-        self.model, self.lm_head, self.tied = model, Head(width, vocabulary, logit_scale), tied
+        self.model = model
+        self.lm_head = Head(width, vocabulary, logit_scale)
+        self.tied = tied
         self.mtp: DraftLayer | None = None
         self.tie()
 

@@ -1,13 +1,52 @@
 """What a family declares: how to build it from a config, and where its checkpoints keep each tensor."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from transformers import PreTrainedConfig
 
 from moezoo.errors import CheckpointError
 from moezoo.models.decoder import DraftLayer, Network
 
-Config = Any  # a transformers config, whose fields differ from family to family
+
+@dataclass(frozen=True, kw_only=True)
+class BaseConfig:
+    """A family's config lists the fields of config.json that it reads. transformers has filled in their defaults."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    rms_norm_eps: float
+    tie_word_embeddings: bool = False  # the head is the embedding table
+
+    @classmethod
+    def read(cls, config: PreTrainedConfig) -> Self:
+        return cls(**{field.name: getattr(config, field.name) for field in fields(cls) if hasattr(config, field.name)})
+
+    def per_layer(self, field: str, *choices: str) -> list[str]:
+        """A list with one of `choices` for each layer."""
+        kinds = getattr(self, field)
+        if len(kinds) != self.num_hidden_layers or not set(kinds) <= set(choices):
+            raise ValueError(
+                f"{field} must have one of {' or '.join(choices)} for each of {self.num_hidden_layers} layers"
+            )
+        return kinds
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig(BaseConfig):
+    """Of a family with grouped-query attention."""
+
+    num_key_value_heads: int
+    attention_bias: bool
+    rope_parameters: dict[str, Any]
+    head_dim: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "head_dim", self.head_dim or self.hidden_size // self.num_attention_heads)
 
 
 @dataclass(frozen=True)
@@ -28,14 +67,14 @@ class Source:
 @dataclass(frozen=True)
 class Family:
     model_type: str
-    build: Callable[[Config], Network]
+    build: Callable[[PreTrainedConfig], Network]
     # The first source that the checkpoint has is used, and a tensor's own name is tried last.
-    sources: Callable[[Config], Sequence[Source]] = lambda config: ()
+    sources: Callable[[PreTrainedConfig], Sequence[Source]] = lambda config: ()
     prefix: str = "model."  # of the decoder's tensors
     skipped: tuple[tuple[str, str], ...] = ()  # (what it is, the start of its tensors' names)
-    draft: Callable[[Config], DraftLayer] | None = None  # stored after the last layer
+    draft: Callable[[PreTrainedConfig], DraftLayer] | None = None  # stored after the last layer
     # Input that the text model cannot take, by the two token ids with which a prompt opens it.
-    refused_input: Callable[[Config], dict[str, tuple[int, int]]] = lambda config: {}
+    refused_input: Callable[[PreTrainedConfig], dict[str, tuple[int, int]]] = lambda config: {}
     translate_config: Callable[[dict], dict | None] = lambda fields: None  # claims a config with no model_type
     config_class: type | None = None  # by default transformers' class for model_type, if it has one
 
@@ -52,20 +91,6 @@ def find_family(model_type: object) -> Family:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise CheckpointError(f"config.json has model_type {model_type!r}; moezoo runs {', '.join(sorted(FAMILIES))}")
     return FAMILIES[model_type]
-
-
-def head_width(config: Config) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def per_layer(config: Config, field: str, *choices: str) -> list[str]:
-    """A config's list with one of `choices` for each layer."""
-    kinds = getattr(config, field)
-    if len(kinds) != config.num_hidden_layers or not set(kinds) <= set(choices):
-        raise ValueError(
-            f"{field} must have one of {' or '.join(choices)} for each of {config.num_hidden_layers} layers"
-        )
-    return kinds
 
 
 def gate_then_up(theirs: str, inner: int) -> list[Source]:

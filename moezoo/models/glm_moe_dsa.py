@@ -1,13 +1,38 @@
-"""GLM-5, 5.1 and 5.2: latent attention over only the `index_topk` keys that an indexer selects.
+"""GLM-5, 5.1 and 5.2: latent attention over only the keys that an indexer selects, and the GLM mixture.
+
+    x = x + attention(norm(x))
+    x = x + mlp(norm(x))
+
+    indexer:  q = wq_b(attention's normed q_a);  k = layer_norm(wk(x));  RoPE turns the first channels of both
+        a key's score = sum over heads of weights_proj(x) * relu(q . k);  a token keeps its index_topk best
+    attention, for each head, over those keys:
+        q_nope, q_rope = q_b(norm(q_a(x)));   latent, k_rope = kv_a(x);   RoPE turns q_rope and k_rope
+        k_nope, v = kv_b(norm(latent));   o(softmax((q_nope . k_nope + q_rope . k_rope) / sqrt(width of q)) v)
+    mlp:  down(silu(gate) * up) in the dense layers. In the others, a shared one plus the sum of w * expert:
+        s = sigmoid(router logits);  the top experts by s + selection bias, within the topk_group best groups;
+        w = routed_scaling_factor * s, divided by the chosen s's sum if norm_topk_prob
 
 In GLM-5.2 most layers have no indexer, and reuse the selection of the nearest earlier layer that has one.
 """
 
-from moezoo.layers import Indexer
-from moezoo.models.decoder import Block, DraftLayer, Network
-from moezoo.models.family import Config, Family, per_layer
-from moezoo.models.glm4_moe import feed_forward, sources
-from moezoo.models.glm4_moe_lite import latent_attention, network
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
+
+from moezoo.layers import Embedding, Indexer, RMSNorm, Rope
+from moezoo.models.decoder import Block, Decoder, DraftLayer, Network
+from moezoo.models.family import Family
+from moezoo.models.glm import LatentConfig, feed_forward, latent_attention, sources
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(LatentConfig):
+    q_lora_rank: int
+    indexer_types: list[str]  # "full", or "shared" for a layer with no indexer
+    index_n_heads: int
+    index_head_dim: int
+    index_topk: int
+    indexer_rope_interleave: bool = True
 
 
 def block(c: Config, sparse_mlp: bool, own_indexer: bool) -> Block:
@@ -16,19 +41,27 @@ def block(c: Config, sparse_mlp: bool, own_indexer: bool) -> Block:
     return Block(attention, feed_forward(c, sparse_mlp), c.hidden_size, c.rms_norm_eps)
 
 
-def build(c: Config) -> Network:
-    mlps, indexers = per_layer(c, "mlp_layer_types", "dense", "sparse"), per_layer(c, "indexer_types", "full", "shared")
+def build(config: PreTrainedConfig) -> Network:
+    c = Config.read(config)
+    mlps = c.per_layer("mlp_layer_types", "dense", "sparse")
+    indexers = c.per_layer("indexer_types", "full", "shared")
     if indexers[0] == "shared":
         raise ValueError("indexer_types starts with 'shared', but the first layer has no indexer to share")
-    # The indexer turns its first channels with attention's own rotation.
-    if getattr(c, "indexer_rope_interleave", True) != getattr(c, "rope_interleave", True):
+    if c.indexer_rope_interleave != c.rope_interleave:  # the indexer uses attention's own rotation
         raise ValueError("indexer_rope_interleave and rope_interleave must be equal")
     if c.index_head_dim < c.qk_rope_head_dim:
         raise ValueError("index_head_dim must be at least qk_rope_head_dim")
-    return network(c, [block(c, mlp == "sparse", kind == "full") for mlp, kind in zip(mlps, indexers, strict=True)])
+    decoder = Decoder(
+        Embedding(c.vocab_size, c.hidden_size),
+        [block(c, mlp == "sparse", indexer == "full") for mlp, indexer in zip(mlps, indexers, strict=True)],
+        RMSNorm(c.hidden_size, c.rms_norm_eps),
+        Rope(c.qk_rope_head_dim, c.rope_parameters, interleaved=c.rope_interleave),
+    )
+    return Network(decoder, tied=c.tie_word_embeddings)
 
 
-def draft(c: Config) -> DraftLayer:
+def draft(config: PreTrainedConfig) -> DraftLayer:
+    c = Config.read(config)
     return DraftLayer(block(c, sparse_mlp=True, own_indexer=True), c.hidden_size, c.rms_norm_eps)
 
 

@@ -1,12 +1,30 @@
-"""GPT-OSS: attention with sinks, alternately sliding and full; biases throughout; a clamped, shifted SwiGLU."""
+"""GPT-OSS: attention with sinks, alternately sliding and full; biases throughout; a clamped, shifted SwiGLU.
+
+x = x + attention(norm(x))     grouped queries, YaRN RoPE, and a learnt sink logit in each head's softmax;
+                               a "sliding_attention" layer sees only the last sliding_window tokens
+x = x + sum of w * expert(norm(x))     over the top experts by the router's logits; w is a softmax of theirs
+
+expert:  g = min(gate, limit);  u = clamp(up, -limit, limit);  down(g * sigmoid(alpha * g) * (u + 1))
+"""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+
+from transformers import PreTrainedConfig
 
 from moezoo.layers import Attention, Embedding, Experts, MoE, RMSNorm, Rope, Router, SwiGLU
 from moezoo.models.decoder import Block, Decoder, Network
-from moezoo.models.family import Config, Family, Source, per_layer
+from moezoo.models.family import AttentionConfig, Family, Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(AttentionConfig):
+    layer_types: list[str]
+    sliding_window: int
+    num_local_experts: int
+    num_experts_per_tok: int
+    swiglu_limit: float
+    swiglu_alpha: float = 1.702
 
 
 def block(c: Config, sliding: bool) -> Block:
@@ -21,13 +39,14 @@ def block(c: Config, sliding: bool) -> Block:
         window=c.sliding_window if sliding else None,
     )
     router = Router(c.hidden_size, c.num_local_experts, c.num_experts_per_tok, bias=True)
-    activation = SwiGLU(alpha=getattr(c, "swiglu_alpha", 1.702), limit=c.swiglu_limit, up_offset=1.0)
+    activation = SwiGLU(alpha=c.swiglu_alpha, limit=c.swiglu_limit, up_offset=1.0)
     experts = Experts(c.num_local_experts, c.hidden_size, c.intermediate_size, bias=True, activation=activation)
     return Block(attention, MoE(router, experts), c.hidden_size, c.rms_norm_eps)
 
 
-def build(c: Config) -> Network:
-    kinds = per_layer(c, "layer_types", "sliding_attention", "full_attention")
+def build(config: PreTrainedConfig) -> Network:
+    c = Config.read(config)
+    kinds = c.per_layer("layer_types", "sliding_attention", "full_attention")
     decoder = Decoder(
         Embedding(c.vocab_size, c.hidden_size),
         [block(c, sliding=kind == "sliding_attention") for kind in kinds],
@@ -37,20 +56,20 @@ def build(c: Config) -> Network:
     return Network(decoder, tied=c.tie_word_embeddings)
 
 
-def expert_sources(ours: str, gate_up: str, down: str, **layout: Any) -> list[Source]:
+def expert_sources(ours: str, gate_up: str, down: str, transposed: bool = False) -> list[Source]:
     """`ours` has {} for gate, up or down. Gate and up rows alternate, gate first."""
     return [
-        Source(ours.format("gate"), gate_up, (1, 1), 0, **layout),
-        Source(ours.format("up"), gate_up, (1, 1), 1, **layout),
-        Source(ours.format("down"), down, **layout),
+        Source(ours.format("gate"), gate_up, (1, 1), 0, transposed),
+        Source(ours.format("up"), gate_up, (1, 1), 1, transposed),
+        Source(ours.format("down"), down, transposed=transposed),
     ]
 
 
-def sources(c: Config) -> list[Source]:
+def sources(config: PreTrainedConfig) -> list[Source]:
     return [
         *expert_sources("{}_proj.weight", "gate_up_proj", "down_proj", transposed=True),
         *expert_sources("{}_proj.bias", "gate_up_proj_bias", "down_proj_bias"),
-        *(replace(source, saved=False) for source in original_sources(c)),
+        *(replace(source, saved=False) for source in original_sources(Config.read(config))),
     ]
 
 

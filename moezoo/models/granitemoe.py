@@ -1,8 +1,30 @@
-"""Granite-MoE: Llama-style blocks with experts in every layer, and four constant multipliers."""
+"""Granite-MoE: Llama-style blocks with experts in every layer, and four constant multipliers.
+
+x = embedding_multiplier * embedding
+x = x + residual_multiplier * attention(norm(x))     grouped queries and RoPE; scores times attention_multiplier
+x = x + residual_multiplier * sum of w * expert(norm(x))     over the top experts; w is a softmax of their logits
+logits = head(norm(x)) / logits_scaling
+
+expert:  down(silu(gate) * up)
+"""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
 
 from moezoo.layers import Attention, Embedding, Experts, MoE, RMSNorm, Rope, Router
 from moezoo.models.decoder import Block, Decoder, Network
-from moezoo.models.family import Config, Family, Source, gate_then_up, head_width
+from moezoo.models.family import AttentionConfig, Family, Source, gate_then_up
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(AttentionConfig):
+    num_local_experts: int
+    num_experts_per_tok: int
+    embedding_multiplier: float
+    attention_multiplier: float
+    residual_multiplier: float
+    logits_scaling: float
 
 
 def block(c: Config) -> Block:
@@ -10,8 +32,8 @@ def block(c: Config) -> Block:
         c.hidden_size,
         c.num_attention_heads,
         c.num_key_value_heads,
-        head_width(c),
-        scale=c.attention_multiplier,  # in place of 1 / sqrt(head width)
+        c.head_dim,
+        scale=c.attention_multiplier,  # in place of 1 / sqrt(head_dim)
         qkv_bias=c.attention_bias,
         out_bias=c.attention_bias,
     )
@@ -20,18 +42,20 @@ def block(c: Config) -> Block:
     return Block(attention, MoE(router, experts), c.hidden_size, c.rms_norm_eps, residual_scale=c.residual_multiplier)
 
 
-def build(c: Config) -> Network:
+def build(config: PreTrainedConfig) -> Network:
+    c = Config.read(config)
     decoder = Decoder(
         Embedding(c.vocab_size, c.hidden_size),
         [block(c) for _ in range(c.num_hidden_layers)],
         RMSNorm(c.hidden_size, c.rms_norm_eps),
-        Rope(head_width(c), c.rope_parameters),
+        Rope(c.head_dim, c.rope_parameters),
         input_scale=c.embedding_multiplier,
     )
     return Network(decoder, tied=c.tie_word_embeddings, logit_scale=1 / c.logits_scaling)
 
 
-def sources(c: Config) -> list[Source]:
+def sources(config: PreTrainedConfig) -> list[Source]:
+    c = Config.read(config)
     return [
         Source("mlp.router", "block_sparse_moe.router.layer"),
         *gate_then_up("block_sparse_moe.input_linear.weight", c.intermediate_size),

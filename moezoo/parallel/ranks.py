@@ -19,6 +19,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moezoo.errors import RankError
+from moezoo.ops.dispatch import Op
+from moezoo.ops.plain import OpHook
 from moezoo.parallel.numa import bind_to_node
 
 DEFAULT_TIMEOUT = 120.0  # seconds that a rank waits for the others at one layer
@@ -92,18 +94,20 @@ class Ranks:
             torch.get_device_module(device).manual_seed(int(torch.randint(1 << 62, ())))
 
 
-class CompleteOutput:
+@Op
+def sum_over_ranks(part: Tensor, ranks: Ranks) -> Tensor:
+    """It has no native form, so a replay calls it."""
+    return ranks.sum(part)
+
+
+class CompleteOutput(OpHook):
     """A forward hook for a module that holds only this rank's share."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
 
     def __call__(self, module: Any, inputs: Any, output: Tensor) -> Tensor:
-        return self.ranks.sum(output)
-
-    def on_array(self, output: np.ndarray) -> np.ndarray:
-        shared = self.ranks.shared
-        return shared.sum(output) if shared else self.ranks.sum(torch.from_numpy(output)).numpy()
+        return sum_over_ranks(output, self.ranks)
 
 
 class SharedSum:

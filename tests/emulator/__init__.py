@@ -8,6 +8,7 @@ import re
 import subprocess
 from math import prod
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -86,11 +87,25 @@ class Guest:
             row_scales=-(-cols // weight.block[1]), data_step=steps[0], scale_step=steps[1], zero_step=steps[2],
         )  # fmt: skip
 
-    def heads(self, array, pointer):
-        first = dict(format=f"MZ_{array.dtype.name.upper()}", rows=array.shape[2], cols=array.shape[3], data=pointer)
-        return dict(
-            first=first | dict(data_step=array.strides[1], row_bytes=array.strides[2]), batch_step=array.strides[0]
-        )
+    def bind(self, spans, states, firsts):
+        sequences, after, start = [], [], 0
+        for index, ((count, past, padding), state) in enumerate(zip(spans, states, strict=True)):
+            sequence = dict(start=start, count=count, past=past, padding=padding)
+            if firsts is None:
+                array, pointer = self.output(*state.shape)
+                sequence |= dict(state=self.put(state), new_state=pointer)
+            else:
+                self.outputs.append((array := state.copy(), pointer := self.put(state)))
+                held = dict(format=f"MZ_{state.dtype.name.upper()}", rows=past + count - firsts[index], data=pointer)
+                steps = dict(cols=state.shape[2], data_step=state.strides[0], row_bytes=state.strides[1])
+                sequence |= dict(first=firsts[index], held=held | steps)
+            sequences += [sequence] if count else []
+            after.append(array)
+            start += count
+        name = f"batch_{len(self.calls)}"
+        self.calls.append(f"static mz_sequence {name}_parts[] = {literal(sequences)};")
+        self.calls.append(f"static const mz_batch {name} = {literal([len(sequences), start, f'{name}_parts'])};")
+        return SimpleNamespace(address=f"&{name}", tokens=start, shape=states[0].shape), after
 
     def linear(self, x, weight, index=0, precise=False):
         return self.head_linear(x[:, None], weight, 0, weight["rows"], False, precise)[:, 0]
@@ -121,12 +136,27 @@ class Guest:
         )  # fmt: skip
         return out
 
-    def rms_norm(self, x, weight, eps):
-        out, pointer = self.output(*x.shape)
-        self.call(
-            "rms_norm", rows=len(x), width=x.shape[1], eps=eps, x=self.put(x), weight=self.put(weight), out=pointer
-        )
+    def call_for(self, op, shape, dtype=np.float32, **fields):
+        """Copies the arrays among the fields into the guest, and returns the output."""
+        out, pointer = self.output(*shape, dtype=dtype)
+        for name, value in fields.items():
+            if value is None or isinstance(value, np.ndarray):
+                fields[name] = self.put(value)
+        self.call(op, **fields, out=pointer)
         return out
+
+    def norm(self, x, weight, bias, eps, centered):
+        rule = dict(eps=eps, centered=centered)
+        return self.call_for("norm", x.shape, rows=len(x), width=x.shape[1], **rule, x=x, weight=weight, bias=bias)
+
+    def sinkhorn(self, logits, rounds, eps):
+        sizes = dict(tokens=len(logits), size=logits.shape[1])
+        return self.call_for("sinkhorn", logits.shape, **sizes, rounds=rounds, eps=eps, logits=logits)
+
+    def mix(self, weights, streams):
+        (tokens, inputs, outputs), width = weights.shape, streams.shape[2]
+        sizes = dict(tokens=tokens, inputs=inputs, outputs=outputs, width=width)
+        return self.call_for("mix", (tokens, outputs, width), **sizes, weights=weights, streams=streams)
 
     def combine(self, x, gain, offset, function, low, high):
         def operand(array, pointer=None):
@@ -141,19 +171,8 @@ class Guest:
         return out
 
     def rope(self, x, cos, sin, interleaved):
-        out, pointer = self.output(*x.shape)
-        sizes = dict(
-            zip(("batch", "tokens", "heads"), x.shape, strict=False), pairs=cos.shape[2], interleaved=interleaved
-        )
-        self.call(
-            "rope",
-            **sizes,
-            x=self.put(x),
-            cos=self.put(cos),
-            sin=self.put(sin),
-            out=self.heads(out.swapaxes(1, 2), pointer),
-        )
-        return out
+        sizes = dict(tokens=prod(x.shape[:2]), heads=x.shape[2], width=x.shape[3], pairs=cos.shape[2])
+        return self.call_for("rope", x.shape, **sizes, interleaved=interleaved, x=x, cos=cos, sin=sin)
 
     def route(self, logits, bias, *rule):
         rule = dict(zip(("top_k", "sigmoid", "normalize", "scale", "groups", "top_groups"), rule, strict=True))
@@ -172,43 +191,43 @@ class Guest:
         )
         return ids, weights
 
-    def attention(self, q, k, v, scale, mask, sinks, window):
-        out, pointer = self.output(*q.shape[:3], v.shape[3])
-        self.call(
-            "attention", batch=len(q), tokens=q.shape[1], heads=q.shape[2], kv_heads=k.shape[1], scale=scale,
-            window=window or k.shape[2], keys=self.heads(k, self.put(k)), values=self.heads(v, self.put(v)),
-            queries=self.put(q), mask=self.put(mask), mask_step=k.shape[2], sinks=self.put(sinks), out=pointer,
+    def store(self, batch, x):
+        self.call("store", batch=batch.address, heads=x.shape[1], width=x.shape[2], x=self.put(x))
+
+    def attention(self, keys, values, q, value_width, scale, sinks, window, selection=None):
+        return self.call_for(
+            "attention", (*q.shape[:2], value_width), keys=keys.address, values=values.address, heads=q.shape[1],
+            kv_heads=keys.shape[0], width=q.shape[2], value_width=value_width, window=window or 1 << 30, scale=scale,
+            places=0 if selection is None else selection.shape[1], queries=q, selection=selection, sinks=sinks,
         )  # fmt: skip
-        return out
 
-    def convolution(self, x, weight, bias):
-        channels, _, taps = weight.shape
-        out, pointer = self.output(len(x), x.shape[1] - taps + 1, channels)
-        sizes = dict(batch=len(x), tokens=out.shape[1], channels=channels, taps=taps, slots=x.shape[1], end=x.shape[1])
-        self.call("convolution", **sizes, x=self.put(x), weight=self.put(weight), bias=self.put(bias), out=pointer)
-        return out
+    def select(self, keys, q, weights, top_k, pool, with_tail):
+        best, tail = top_k // pool, (pool - 1) * with_tail
+        return self.call_for(
+            "select", (len(q), best * pool + tail), np.int32, keys=keys.address, heads=q.shape[1], width=q.shape[2],
+            pool=pool, best=best, tail=tail, queries=q, weights=weights,
+        )  # fmt: skip
 
-    def recurrence(self, op, sizes, like, **inputs):
-        (out, to_out), (state, to_state) = self.output(*like.shape), self.output(*inputs["state"].shape)
-        self.call(
-            op, **sizes, **{name: self.put(array) for name, array in inputs.items()}, out=to_out, new_state=to_state
-        )
-        return out, state
+    def pool(self, batch, bias):
+        pool, width = bias.shape
+        return self.call_for("pool", (batch.tokens, width), batch=batch.address, pool=pool, width=width, bias=bias)
 
-    def mamba(self, state, x, log_decay, B, C):
-        batch, tokens, groups, heads, width = x.shape
-        sizes = dict(batch=batch, tokens=tokens, groups=groups, heads=groups * heads, width=width, size=B.shape[3])
-        return self.recurrence("mamba", sizes, x, state=state, x=x, log_decay=log_decay, B=B, C=C)
+    def convolution(self, batch, weight, bias):
+        fields = dict(batch=batch.address, channels=len(weight), kernel_size=weight.shape[2], weight=weight, bias=bias)
+        return self.call_for("convolution", (batch.tokens, len(weight)), **fields)
 
-    def delta(self, state, q, k, v, decay, beta):
-        sizes = dict(zip(("batch", "tokens", "heads", "key_width"), q.shape, strict=True), value_width=v.shape[3])
-        return self.recurrence("delta", sizes, v, state=state, q=q, k=k, v=v, decay=decay, beta=beta)
+    def mamba(self, batch, x, log_decay, B, C):
+        _, groups, heads, width = x.shape
+        sizes = dict(groups=groups, heads=groups * heads, width=width, size=B.shape[2])
+        return self.call_for("mamba", x.shape, batch=batch.address, **sizes, x=x, log_decay=log_decay, B=B, C=C)
 
-    def chances(self, scores, block, best, sharpness, floor):
-        out, pointer = self.output(-(-len(scores) // block))
-        rule = dict(best=best, sharpness=sharpness, floor=floor)
-        self.call("chances", count=len(scores), block=block, **rule, scores=self.put(scores), out=pointer)
-        return out
+    def delta(self, batch, q, k, v, decay, beta):
+        sizes = dict(heads=q.shape[1], key_width=q.shape[2], value_width=v.shape[2])
+        return self.call_for("delta", v.shape, batch=batch.address, **sizes, q=q, k=k, v=v, decay=decay, beta=beta)
+
+    def probabilities(self, scores, block, best, sharpness, floor):
+        rule = dict(block=block, best=best, sharpness=sharpness, floor=floor)
+        return self.call_for("probabilities", (-(-len(scores) // block),), count=len(scores), **rule, scores=scores)
 
     def run(self, folder, bochs, model, force=None):
         """Returns the name of the kernels that the dispatcher chose, and whether every call finished."""

@@ -4,6 +4,7 @@
    once for all of them. The keys are an ordinary float matrix, and the values are already an expanded slice. */
 #pragma once
 #include "matmul_float.h"
+#include "sequences.h"
 
 enum { QUERY_BLOCK = 96, KEY_BLOCK = SLICE / 2, SCORE_STRIDE = KEY_BLOCK + 16 };
 /* With few queries, as in decode, the keys are shared out too. The shares depend on the sizes alone. */
@@ -12,17 +13,24 @@ enum { TASKS_WANTED = 128, LEAST_KEY_SHARE = 2 * KEY_BLOCK };
 typedef struct {
     _Alignas(64) float slice[SLICE * MZ_STRIP];
     float scores[QUERY_BLOCK * SCORE_STRIDE];
-    float padding[KEY_BLOCK]; /* 1 for a masked key, else 0 */
     float largest[QUERY_BLOCK], total[QUERY_BLOCK];
     const void *queries[QUERY_BLOCK], *score_rows[QUERY_BLOCK];
-    _Alignas(64) float rows[]; /* QUERY_BLOCK scaled queries, then as many sums of values */
+    _Alignas(64) float rows[]; /* QUERY_BLOCK scaled queries, as many sums of values, and KEY_BLOCK selected keys */
 } attention_space;
+
+/* Tokens that read the same keys: a sequence's, or a single one with its own selection. */
+typedef struct {
+    const mz_sequence *keys, *values;
+    size_t start, count;
+    size_t blocks, shares, share_keys;
+    size_t first_task, first_partial;
+} attention_part;
 
 typedef struct {
     const mz_attention *call;
-    size_t group, blocks, query_stride, sum_stride, space_bytes;
-    size_t shares, share_keys;
-    float *partials; /* with several shares, for each share and query: its largest score, its total and its sums */
+    size_t group, query_stride, sum_stride, space_bytes, part_count;
+    attention_part *parts;
+    float *partials; /* with several shares, for each query and share: its largest score, its total and its sums */
     uint8_t *spaces;
 } attention_job;
 
@@ -33,7 +41,7 @@ INLINE void softmax_step(attention_space *space, size_t query, size_t depth, int
     vf largest = vf_set(space->largest[query]), total = vf_set(0);
     for (size_t k = 0; k < depth; k += LANES) {
         const vi key = vi_lane_index() + (int32_t)k;
-        const vi visible = (key >= from) & (key < to) & (vf_load(space->padding + k) == 0);
+        const vi visible = (key >= from) & (key < to);
         const vf score = vf_select(visible, vf_load(scores + k), vf_set(MINUS_INFINITY));
         vf_store(scores + k, score);
         largest = vf_max(largest, score);
@@ -56,35 +64,93 @@ INLINE int32_t place_in_block(size_t key, size_t block_start) {
 
 INLINE size_t window_start(size_t end, size_t window) { return end > window ? end - window : 0; }
 
-INLINE float *partial(const attention_job *job, size_t query, size_t share) {
-    return job->partials + (query * job->shares + share) * (job->sum_stride + 2);
+INLINE float *partial(const attention_job *job, const attention_part *part, size_t query, size_t share) {
+    const size_t own = query - part->start * job->call->heads;
+    return job->partials + (part->first_partial + own * part->shares + share) * (job->sum_stride + 2);
 }
 
 INLINE void store_output(const mz_attention *call, size_t query, const float *sums, float total) {
-    const size_t width = call->values.first.cols;
-    const float inverse = total == 0 ? 0 : 1 / total; /* a padding token sees no key */
+    const size_t width = call->value_width;
+    const float inverse = total == 0 ? 0 : 1 / total; /* a selection may be empty */
     for (size_t c = 0; c < width; c += LANES)
         vf_store_upto(call->out + query * width + c, vf_load(sums + c) * inverse, width - c);
 }
 
-/* One block of the queries of one key head, by one share of the keys. */
-static void attention_task(const void *context, size_t shared_task, int thread) {
+INLINE const attention_part *part_of_task(const attention_job *job, size_t task) {
+    size_t low = 0;
+    for (size_t high = job->part_count; high - low > 1;) {
+        const size_t middle = (low + high) / 2;
+        if (job->parts[middle].first_task <= task) low = middle;
+        else high = middle;
+    }
+    return job->parts + low;
+}
+
+INLINE mz_matrix rows_from(const mz_sequence *sequence, size_t head, size_t position) {
+    mz_matrix rows = stack_item(&sequence->held, head);
+    rows.data += (position - sequence->first) * rows.row_bytes;
+    rows.rows -= position - sequence->first;
+    return rows;
+}
+
+/* Copies the rows that `count` places of a selection name. Places that name no held token are passed over. */
+static mz_matrix gather_keys(const mz_matrix *keys, const mz_sequence *sequence, const int32_t *places, size_t count,
+                             uint8_t *out) {
+    const size_t bytes = keys->cols * float_bytes(keys->format), origin = sequence->padding + sequence->first;
+    mz_matrix gathered = {
+        .format = keys->format, .cols = keys->cols, .data = out, .row_bytes = round_up(bytes, sizeof(vi))};
+    for (size_t place = 0; place < count; place++) {
+        const size_t row = (size_t)places[place] - origin; /* wraps around if it is too low */
+        if (row >= keys->rows) continue;
+        if (place + 2 < count) prefetch(float_row(keys, (size_t)places[place + 2] - origin), bytes);
+        const uint8_t *key = float_row(keys, row);
+        uint8_t *copy = out + gathered.rows++ * gathered.row_bytes;
+        for (size_t i = 0; i < bytes; i += sizeof(vi))
+            vf_store(copy + i, (vf)(i + sizeof(vi) <= bytes ? vi_load(key + i) : vi_load_bytes(key + i, bytes - i)));
+    }
+    return gathered;
+}
+
+/* `count` queries by `depth` keys from `key` on. Query i sees the keys before ends[i]; without `ends`, all. */
+static void attend_block(const attention_job *job, attention_space *space, size_t count, const mz_matrix *keys,
+                         const mz_matrix *values, size_t key, size_t depth, const size_t *ends) {
+    float *sums = space->rows + QUERY_BLOCK * job->query_stride;
+    for (size_t k = 0; k < depth; k += MZ_STRIP)
+        multiply_float(keys, key + k, space->queries, count, space->scores + k, SCORE_STRIDE, space->slice,
+                       float_row(values, key + k));
+    for (size_t i = 0; i < count; i++) {
+        const int32_t from = ends ? place_in_block(window_start(ends[i], job->call->window), key) : 0;
+        const int32_t to = ends ? place_in_block(ends[i], key) : (int32_t)depth;
+        softmax_step(space, i, depth, from, to, sums + i * job->sum_stride, job->sum_stride);
+    }
+    const size_t strips = job->sum_stride / MZ_STRIP;
+    const size_t ahead_bytes = depth * keys->cols * float_bytes(keys->format) / strips;
+    for (size_t strip = 0; strip < strips; strip++) {
+        expand_rows(values, key, strip * MZ_STRIP, depth, space->slice);
+        multiply_slice(space->slice, depth, space->score_rows, count, 0, 1, sums + strip * MZ_STRIP, job->sum_stride,
+                       float_row(keys, key + KEY_BLOCK) + strip * ahead_bytes, ahead_bytes);
+    }
+}
+
+/* One block of a part's queries of one key head, by one share of the keys. */
+static void attention_task(const void *context, size_t index, int thread) {
     const attention_job *job = context;
-    const size_t task = shared_task / job->shares, share = shared_task % job->shares;
     const mz_attention *call = job->call;
+    const attention_part *part = part_of_task(job, index);
     attention_space *space = (attention_space *)(job->spaces + thread * job->space_bytes);
-    const size_t kv_head = task / job->blocks % call->kv_heads, sequence = task / job->blocks / call->kv_heads;
-    const size_t first = task % job->blocks * QUERY_BLOCK,
-                 count = min_size(QUERY_BLOCK, call->tokens * job->group - first);
-    const mz_matrix keys = head_matrix(&call->keys, sequence, kv_head),
-                    values = head_matrix(&call->values, sequence, kv_head);
+    const size_t task = (index - part->first_task) / part->shares, share = (index - part->first_task) % part->shares;
+    const size_t kv_head = task / part->blocks, first = task % part->blocks * QUERY_BLOCK;
+    const size_t count = min_size(QUERY_BLOCK, part->count * job->group - first);
+    const size_t origin = max_size(part->keys->first, part->values->first); /* two windows slide one at a time */
+    const mz_matrix keys = rows_from(part->keys, kv_head, origin), values = rows_from(part->values, kv_head, origin);
     float *sums = space->rows + QUERY_BLOCK * job->query_stride;
 
     size_t places[QUERY_BLOCK], ends[QUERY_BLOCK]; /* a query's row in the input, and the end of the keys it sees */
     for (size_t i = 0; i < count; i++) {
-        const size_t token = (first + i) / job->group, head = kv_head * job->group + (first + i) % job->group;
-        places[i] = (sequence * call->tokens + token) * call->heads + head;
-        ends[i] = keys.rows - call->tokens + token + 1;
+        const size_t token = part->start + (first + i) / job->group;
+        const size_t head = kv_head * job->group + (first + i) % job->group;
+        places[i] = token * call->heads + head;
+        ends[i] = position_of(part->keys, token) + 1 - origin;
         float *scaled = space->rows + i * job->query_stride;
         const uint8_t *query = (const uint8_t *)(call->queries + places[i] * keys.cols);
         for (size_t c = 0; c < job->query_stride; c += LANES)
@@ -98,34 +164,25 @@ static void attention_task(const void *context, size_t shared_task, int thread) 
         space->total[i] = sink;
     }
 
-    const size_t start = window_start(ends[0], call->window) + share * job->share_keys;
-    const size_t stop = min_size(ends[count - 1], start + job->share_keys);
+    const size_t start = (call->selection ? 0 : window_start(ends[0], call->window)) + share * part->share_keys;
+    const size_t stop = min_size(call->selection ? call->places : ends[count - 1], start + part->share_keys);
     for (size_t key = start; key < stop; key += KEY_BLOCK) {
         const size_t depth = min_size(KEY_BLOCK, stop - key);
-        for (size_t k = 0; k < KEY_BLOCK; k += LANES) vf_store(space->padding + k, vf_set(0));
-        if (call->mask)
-            for (size_t k = 0; k < depth; k++) space->padding[k] = !call->mask[sequence * call->mask_step + key + k];
-        for (size_t k = 0; k < depth; k += MZ_STRIP)
-            multiply_float(&keys, key + k, space->queries, count, space->scores + k, SCORE_STRIDE, space->slice,
-                           float_row(&values, key + k));
-        for (size_t i = 0; i < count; i++)
-            softmax_step(space, i, depth, place_in_block(window_start(ends[i], call->window), key),
-                         place_in_block(ends[i], key), sums + i * job->sum_stride, job->sum_stride);
-        const size_t strips = job->sum_stride / MZ_STRIP,
-                     ahead_bytes = depth * keys.cols * float_bytes(keys.format) / strips;
-        for (size_t strip = 0; strip < strips; strip++) {
-            expand_rows(&values, key, strip * MZ_STRIP, depth, space->slice);
-            multiply_slice(space->slice, depth, space->score_rows, count, 0, 1, sums + strip * MZ_STRIP,
-                           job->sum_stride, float_row(&keys, key + KEY_BLOCK) + strip * ahead_bytes, ahead_bytes);
+        if (!call->selection) {
+            attend_block(job, space, count, &keys, &values, key, depth, ends);
+            continue;
         }
+        const mz_matrix selected = gather_keys(&keys, part->keys, call->selection + part->start * call->places + key,
+                                               depth, (uint8_t *)(sums + QUERY_BLOCK * job->sum_stride));
+        if (selected.rows) attend_block(job, space, count, &selected, &selected, 0, selected.rows, NULL);
     }
 
     for (size_t i = 0; i < count; i++) {
-        if (job->shares == 1) {
+        if (part->shares == 1) {
             store_output(call, places[i], sums + i * job->sum_stride, space->total[i]);
             continue;
         }
-        float *kept = partial(job, places[i], share);
+        float *kept = partial(job, part, places[i], share);
         kept[0] = space->largest[i], kept[1] = space->total[i];
         for (size_t c = 0; c < job->sum_stride; c += LANES)
             vf_store(kept + 2 + c, vf_load(sums + i * job->sum_stride + c));
@@ -134,36 +191,71 @@ static void attention_task(const void *context, size_t shared_task, int thread) 
 
 static void merge_task(const void *context, size_t query, int thread) {
     const attention_job *job = context;
-    float *sums = partial(job, query, 0) + 2, largest = sums[-2], total = 0;
+    const mz_attention *call = job->call;
+    const size_t token = query / call->heads;
+    const attention_part *part = job->parts + (call->selection ? token : sequence_index(call->keys, token));
     (void)thread;
-    for (size_t share = 1; share < job->shares; share++)
-        if (partial(job, query, share)[0] > largest) largest = partial(job, query, share)[0];
-    for (size_t share = 0; share < job->shares; share++) {
-        const float *kept = partial(job, query, share);
+    if (part->shares == 1) return;
+    float *sums = partial(job, part, query, 0) + 2, largest = sums[-2], total = 0;
+    for (size_t share = 1; share < part->shares; share++)
+        if (partial(job, part, query, share)[0] > largest) largest = partial(job, part, query, share)[0];
+    for (size_t share = 0; share < part->shares; share++) {
+        const float *kept = partial(job, part, query, share);
         const vf fade = vf_exp(vf_set(kept[0] - largest));
         total += kept[1] * fade[0];
         for (size_t c = 0; c < job->sum_stride; c += LANES)
             vf_store(sums + c, vf_fma(vf_load(kept + 2 + c), fade, share ? vf_load(sums + c) : vf_set(0)));
     }
-    store_output(job->call, query, sums, total);
+    store_output(call, query, sums, total);
+}
+
+/* Lays the parts out in job->parts, if there is memory for them yet. Returns where one more part would start. */
+static attention_part plan_attention(const attention_job *job) {
+    const mz_attention *call = job->call;
+    attention_part part = {0};
+    for (size_t index = 0; index < job->part_count; index++) {
+        const size_t sequence = call->selection ? sequence_index(call->keys, index) : index;
+        part.keys = call->keys->sequences + sequence;
+        part.values = call->values->sequences + sequence;
+        part.count = call->selection ? 1 : part.keys->count;
+        part.blocks = ceil_div(part.count * job->group, QUERY_BLOCK);
+        const size_t tasks = call->kv_heads * part.blocks;
+        /* the most that a block sees */
+        const size_t keys = call->selection ? call->places : min_size(part.keys->held.rows, call->window + part.count);
+        const size_t shares_wanted = part.count <= 16 ? max_size(1, TASKS_WANTED / (tasks * job->part_count)) : 1;
+        part.share_keys = max_size(LEAST_KEY_SHARE, round_up(ceil_div(keys, shares_wanted), KEY_BLOCK));
+        part.shares = ceil_div(keys, part.share_keys);
+        if (job->parts) job->parts[index] = part;
+        part.start += part.count;
+        part.first_task += tasks * part.shares;
+        part.first_partial += part.shares > 1 ? part.count * call->heads * part.shares : 0;
+    }
+    return part;
+}
+
+static void carve_attention(attention_job *job, arena *memory, int threads, size_t partials) {
+    job->spaces = carve(memory, threads * job->space_bytes);
+    job->parts = carve(memory, job->part_count * sizeof(attention_part));
+    job->partials = carve(memory, partials * (job->sum_stride + 2) * sizeof(float));
 }
 
 static mz_status attention(mz_host *host, const mz_attention *call) {
+    if (!same_sequences(call->keys, call->values)) return MZ_BAD_STATE;
     attention_job job = {.call = call, .group = call->heads / call->kv_heads};
-    job.blocks = ceil_div(call->tokens * job.group, QUERY_BLOCK);
-    const size_t tasks = call->batch * call->kv_heads * job.blocks, queries = call->batch * call->tokens * call->heads;
-    const size_t keys = min_size(call->keys.first.rows, call->window + call->tokens); /* the most that a block sees */
-    const size_t shares_wanted = call->tokens <= 16 ? max_size(1, TASKS_WANTED / tasks) : 1;
-    job.share_keys = max_size(LEAST_KEY_SHARE, round_up(ceil_div(keys, shares_wanted), KEY_BLOCK));
-    job.shares = ceil_div(keys, job.share_keys);
-    job.query_stride = round_up(call->keys.first.cols, MZ_GROUP) + 16;
-    job.sum_stride = round_up(call->values.first.cols, MZ_STRIP);
-    job.space_bytes = sizeof(attention_space) + QUERY_BLOCK * (job.query_stride + job.sum_stride) * sizeof(float);
-    const size_t partial_floats = job.shares > 1 ? queries * job.shares * (job.sum_stride + 2) : 0;
-    job.spaces = host->reserve(host, host->threads * job.space_bytes + partial_floats * sizeof(float));
-    if (!job.spaces) return MZ_NO_MEMORY;
-    job.partials = (float *)(job.spaces + host->threads * job.space_bytes);
-    host->run(host, attention_task, &job, tasks * job.shares);
-    if (job.shares > 1) run_light(host, merge_task, &job, queries, partial_floats);
+    job.part_count = call->selection ? call->keys->tokens : call->keys->count;
+    job.query_stride = round_up(call->width, MZ_GROUP) + 16;
+    job.sum_stride = round_up(call->value_width, MZ_STRIP);
+    const size_t selected = call->selection ? KEY_BLOCK * job.query_stride : 0;
+    job.space_bytes =
+        sizeof(attention_space) + (QUERY_BLOCK * (job.query_stride + job.sum_stride) + selected) * sizeof(float);
+    const attention_part end = plan_attention(&job);
+    arena memory = {0};
+    carve_attention(&job, &memory, host->threads, end.first_partial);
+    if (!reserve_counted(host, &memory)) return MZ_NO_MEMORY;
+    carve_attention(&job, &memory, host->threads, end.first_partial);
+    plan_attention(&job);
+    host->run(host, attention_task, &job, end.first_task);
+    if (end.first_partial)
+        run_light(host, merge_task, &job, end.start * call->heads, end.first_partial * job.sum_stride);
     return MZ_OK;
 }

@@ -24,12 +24,6 @@ INLINE mz_matrix stack_item(const mz_matrix *stack, size_t index) {
     return item;
 }
 
-INLINE mz_matrix head_matrix(const mz_heads *heads, size_t sequence, size_t head) {
-    mz_matrix matrix = stack_item(&heads->first, head);
-    matrix.data += sequence * heads->batch_step;
-    return matrix;
-}
-
 /* Where a strip lies. It is only prefetched, so a wrong guess costs nothing but time. */
 typedef struct {
     const uint8_t *data, *scales, *zeros;

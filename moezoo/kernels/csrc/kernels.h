@@ -1,4 +1,4 @@
-/* The C interface of the kernels. Callers check every shape and size; only expert ids are checked here. */
+/* The C interface of the kernels. Callers check every shape and size; the ops check only what is known as they run. */
 #ifndef MOEZOO_KERNELS_H
 #define MOEZOO_KERNELS_H
 #include <stddef.h>
@@ -6,7 +6,7 @@
 
 /* Packed matrices (docs/kernels.md): PANEL rows are interleaved, and GROUP inputs of a row share a scale.
    A STRIP of rows is the unit of work. Rows are padded to whole strips and inputs to whole groups. */
-enum { MZ_PANEL = 16, MZ_GROUP = 32, MZ_STRIP = 32, MZ_MAX_THREADS = 1024, MZ_MAX_TAPS = 16 };
+enum { MZ_PANEL = 16, MZ_GROUP = 32, MZ_STRIP = 32, MZ_MAX_THREADS = 1024, MZ_MAX_KERNEL_SIZE = 16, MZ_AXES = 5 };
 
 typedef enum { MZ_FLOAT32, MZ_BFLOAT16, MZ_FLOAT16, MZ_FP8, MZ_INT8, MZ_INT4, MZ_MXFP4 } mz_format;
 
@@ -58,42 +58,54 @@ typedef struct {
     float *out;           /* [tokens, hidden] */
 } mz_experts;
 
+/* RMS norm; or, if `centered`, layer norm. */
 typedef struct {
     size_t rows, width;
+    int centered;
     float eps;
-    const float *x, *weight;
+    const float *x;
+    const float *weight, *bias; /* [width], or NULL */
     float *out;
-} mz_rms_norm;
+} mz_norm;
 
 /* Steps count floats, and are 0 along a broadcast axis. The last is 0 or 1. */
 typedef struct {
     float *data;
-    size_t steps[4];
+    size_t steps[MZ_AXES];
 } mz_operand;
 
 /* out = clamp(function(x), low, high) * gain + offset */
-typedef enum { MZ_IDENTITY, MZ_SILU, MZ_SOFTPLUS } mz_function;
+typedef enum { MZ_IDENTITY, MZ_SILU, MZ_SOFTPLUS, MZ_SIGMOID, MZ_EXP } mz_function;
 typedef struct {
-    size_t sizes[4];
+    size_t sizes[MZ_AXES];
     mz_function function;
     float low, high;
     mz_operand x, gain, offset, out;
 } mz_combine;
 
-/* float32 or float16 [batch, heads, rows, cols], with any strides but the last. */
+/* Turns the first 2 * pairs channels of each head. */
 typedef struct {
-    mz_matrix first;   /* of one head; data_step leads to the next head */
-    size_t batch_step; /* bytes */
-} mz_heads;
-
-/* Turns the first 2 * pairs channels of each head, which may be none, and stores the head: in a cache, for one. */
-typedef struct {
-    size_t batch, tokens, heads, pairs;
+    size_t tokens, heads, width, pairs;
     int interleaved;        /* channel 2i pairs with 2i + 1, not i with i + pairs */
-    const float *x;         /* [batch, tokens, heads, cols] */
-    const float *cos, *sin; /* [batch, tokens, pairs] */
-    mz_heads out;           /* the tokens are its last rows */
+    const float *x;         /* [tokens, heads, width] */
+    const float *cos, *sin; /* [tokens, pairs] */
+    float *out;
 } mz_rope;
+
+/* A softmax of each row, then Sinkhorn's iteration, which starts and ends with the columns. */
+typedef struct {
+    size_t tokens, size, rounds;
+    float eps;
+    const float *logits; /* [tokens, size, size] */
+    float *out;
+} mz_sinkhorn;
+
+typedef struct {
+    size_t tokens, inputs, outputs, width;
+    const float *weights; /* [tokens, inputs, outputs] */
+    const float *streams; /* [tokens, inputs, width] */
+    float *out;           /* [tokens, outputs, width] */
+} mz_mix;
 
 typedef struct {
     size_t tokens, experts, top_k, groups, top_groups;
@@ -105,43 +117,87 @@ typedef struct {
     float *weights;              /* [tokens, top_k] */
 } mz_route;
 
+/* One sequence's share of a pass, and one of its states: a vector for each token and head, or a recurrent one. */
 typedef struct {
-    size_t batch, tokens, heads, kv_heads; /* the queries are the last `tokens` of the keys */
-    size_t window;                         /* keys that a query sees, itself included */
+    size_t start, count; /* its tokens among the pass's; at least one */
+    size_t past;         /* its tokens before the pass */
+    size_t padding;      /* a selection names a token by its position plus this */
+    size_t first;        /* the position of the first row of `held` */
+    mz_matrix held;      /* one head in float32 or float16, up to the last new token; data_step leads to the next */
+    const float *state;  /* before the pass */
+    float *new_state;    /* after it */
+} mz_sequence;
+
+/* Ops read lengths and addresses from here as they run, so a recorded call serves any sequences. */
+typedef struct {
+    size_t count, tokens;
+    mz_sequence *sequences; /* in order, with no token between them */
+} mz_batch;
+
+typedef struct {
+    const mz_batch *batch;
+    size_t heads, width;
+    const float *x; /* [tokens, heads, width] */
+} mz_store;
+
+/* The new tokens are already stored. A selection needs keys and values in one state. */
+typedef struct {
+    const mz_batch *keys, *values;
+    size_t heads, kv_heads, width, value_width; /* a value is the first value_width channels of its row */
+    size_t window;                              /* keys that a query sees, itself included */
+    size_t places;
     float scale;
-    mz_heads keys, values;
-    const float *queries; /* [batch, tokens, heads, key width] */
-    size_t mask_step;     /* from one sequence's mask to the next */
-    const uint8_t *mask;  /* [batch, keys], 0 for padding; or NULL */
-    const float *sinks;   /* [heads], or NULL */
-    float *out;           /* [batch, tokens, heads, value width] */
+    const float *queries;     /* [tokens, heads, width] */
+    const int32_t *selection; /* [tokens, places]: the keys that each token sees, or -1; NULL for all */
+    const float *sinks;       /* [heads], or NULL */
+    float *out;               /* [tokens, heads, value_width] */
 } mz_attention;
 
+/* Each token keeps its `best` runs of `pool` tokens. A run's key is that of its last token. */
 typedef struct {
-    size_t batch, tokens, channels, taps;
-    size_t slots, end;   /* the tokens lie just before `end`, after taps - 1 older ones */
-    const float *x;      /* [batch, slots, channels] */
-    const float *weight; /* [channels, taps] */
+    const mz_batch *keys;
+    size_t heads, width, pool, best;
+    size_t tail;          /* 0, or pool - 1 more places for the token's own unfinished run */
+    const float *queries; /* [tokens, heads, width] */
+    const float *weights; /* [tokens, heads] */
+    int32_t *out;         /* [tokens, best * pool + tail], with -1 in unused places */
+} mz_select;
+
+/* Head 0 of the state is keys and head 1 their gates, in float32. */
+typedef struct {
+    const mz_batch *batch;
+    size_t pool, width;
+    const float *bias; /* [pool, width] */
+    float *out;        /* [tokens, width] */
+} mz_pool;
+
+/* The state is the inputs, as one head in float32. */
+typedef struct {
+    const mz_batch *batch;
+    size_t channels, kernel_size;
+    const float *weight; /* [channels, kernel_size] */
     const float *bias;   /* [channels], or NULL */
-    float *out;          /* [batch, tokens, channels], after SiLU */
+    float *out;          /* [tokens, channels], after SiLU */
 } mz_convolution;
 
+/* A state is [heads, width, size]. */
 typedef struct {
-    size_t batch, tokens, groups, heads, width, size;
-    const float *state;     /* [batch, heads, width, size] */
-    const float *x;         /* [batch, tokens, heads, width] */
-    const float *log_decay; /* [batch, tokens, heads] */
-    const float *B, *C;     /* [batch, tokens, groups, size] */
-    float *out, *new_state; /* like x and like state */
+    const mz_batch *batch;
+    size_t groups, heads, width, size;
+    const float *x;         /* [tokens, heads, width] */
+    const float *log_decay; /* [tokens, heads] */
+    const float *B, *C;     /* [tokens, groups, size] */
+    float *out;             /* like x */
 } mz_mamba;
 
+/* A state is [heads, key_width, value_width]. */
 typedef struct {
-    size_t batch, tokens, heads, key_width, value_width;
-    const float *state;         /* [batch, heads, key_width, value_width] */
-    const float *q, *k, *decay; /* [batch, tokens, heads, key_width] */
-    const float *v;             /* [batch, tokens, heads, value_width] */
-    const float *beta;          /* [batch, tokens, heads] */
-    float *out, *new_state;     /* like v and like state */
+    const mz_batch *batch;
+    size_t heads, key_width, value_width;
+    const float *q, *k, *decay; /* [tokens, heads, key_width] */
+    const float *v;             /* [tokens, heads, value_width] */
+    const float *beta;          /* [tokens, heads] */
+    float *out;                 /* like v */
 } mz_delta;
 
 /* For sampling: in each block of scores, the sum of exp((score - best) * sharpness) over those above `floor`. */
@@ -150,7 +206,7 @@ typedef struct {
     float best, sharpness, floor;
     const float *scores;
     float *out; /* [blocks]; the last may be partial */
-} mz_chances;
+} mz_probabilities;
 
 typedef enum { MZ_LIMIT_READ, MZ_LIMIT_FLOAT, MZ_LIMIT_INT8 } mz_limit_kind;
 typedef struct {
@@ -162,20 +218,25 @@ typedef struct {
 } mz_limit;
 
 /* The ops, compiled for one instruction set. */
-typedef enum { MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT } mz_status;
+typedef enum { MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT, MZ_BAD_STATE, MZ_OVERFLOW } mz_status;
 typedef struct {
     const char *name;
     mz_status (*linear)(mz_host *, const mz_linear *);
     mz_status (*experts)(mz_host *, const mz_experts *);
-    mz_status (*rms_norm)(mz_host *, const mz_rms_norm *);
+    mz_status (*norm)(mz_host *, const mz_norm *);
     mz_status (*combine)(mz_host *, const mz_combine *);
     mz_status (*rope)(mz_host *, const mz_rope *);
+    mz_status (*sinkhorn)(mz_host *, const mz_sinkhorn *);
+    mz_status (*mix)(mz_host *, const mz_mix *);
     mz_status (*route)(mz_host *, const mz_route *);
+    mz_status (*store)(mz_host *, const mz_store *);
     mz_status (*attention)(mz_host *, const mz_attention *);
+    mz_status (*select)(mz_host *, const mz_select *);
+    mz_status (*pool)(mz_host *, const mz_pool *);
     mz_status (*convolution)(mz_host *, const mz_convolution *);
     mz_status (*mamba)(mz_host *, const mz_mamba *);
     mz_status (*delta)(mz_host *, const mz_delta *);
-    mz_status (*chances)(mz_host *, const mz_chances *);
+    mz_status (*probabilities)(mz_host *, const mz_probabilities *);
     mz_status (*limit)(mz_host *, const mz_limit *);
 } mz_isa;
 

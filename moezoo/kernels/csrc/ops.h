@@ -1,13 +1,34 @@
 /* Every op, written once over the vector header that an isa_*.c file has chosen.
    setup.py compiles each of those files with its own flags. */
 #include "attention.h"
-#include "chances.h"
 #include "experts.h"
+#include "indexer.h"
 #include "linear.h"
 #include "peaks.h"
+#include "probabilities.h"
 #include "recurrent.h"
 #include "route.h"
 #include "rowwise.h"
+#include "store.h"
+#include "streams.h"
 
-const mz_isa ISA_SYMBOL = {ISA_NAME,  linear,      experts, rms_norm, combine, rope, route,
-                           attention, convolution, mamba,   delta,    chances, limit};
+const mz_isa ISA_SYMBOL = {
+    .name = ISA_NAME,
+    .linear = linear,
+    .experts = experts,
+    .norm = norm,
+    .combine = combine,
+    .rope = rope,
+    .sinkhorn = sinkhorn,
+    .mix = mix,
+    .route = route,
+    .store = store,
+    .attention = attention,
+    .select = select_keys,
+    .pool = pool,
+    .convolution = convolution,
+    .mamba = mamba,
+    .delta = delta,
+    .probabilities = probabilities,
+    .limit = limit,
+};

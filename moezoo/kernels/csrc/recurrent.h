@@ -2,36 +2,36 @@
 
    A head's state fits in L1 or L2, so stepping token by token serves prefill as well as decode. */
 #pragma once
-#include "common.h"
+#include "sequences.h"
 
 enum { CONVOLUTION_SPAN = 256 }; /* channels in a task */
 
 static void convolution_task(const void *context, size_t task, int thread) {
     const mz_convolution call = *(const mz_convolution *)context;
-    const size_t spans = ceil_div(call.channels, CONVOLUTION_SPAN), sequence = task / spans,
-                 start = task % spans * CONVOLUTION_SPAN;
+    const size_t spans = ceil_div(call.channels, CONVOLUTION_SPAN), start = task % spans * CONVOLUTION_SPAN;
     const size_t width = min_size(CONVOLUTION_SPAN, call.channels - start);
+    const mz_sequence *sequence = call.batch->sequences + task / spans;
     (void)thread;
-    float weights[MZ_MAX_TAPS][CONVOLUTION_SPAN]; /* transposed, so that a lane is a channel */
+    float weights[MZ_MAX_KERNEL_SIZE][CONVOLUTION_SPAN]; /* transposed, so that a lane is a channel */
     for (size_t c = 0; c < width; c++)
-        for (size_t tap = 0; tap < call.taps; tap++) weights[tap][c] = call.weight[(start + c) * call.taps + tap];
-    for (size_t t = 0; t < call.tokens; t++) {
-        const float *x =
-            call.x + (sequence * call.slots + call.end - (call.tokens + call.taps - 1) + t) * call.channels + start;
+        for (size_t k = 0; k < call.kernel_size; k++) weights[k][c] = call.weight[(start + c) * call.kernel_size + k];
+    for (size_t token = sequence->start; token < sequence->start + sequence->count; token++) {
+        const size_t end = held_row(sequence, token) + 1, seen = min_size(end, call.kernel_size);
+        const float *x = (const float *)sequence->held.data + (end - seen) * call.channels + start;
         for (size_t c = 0; c < width; c += LANES) {
             vf sum = call.bias ? vf_load_upto(call.bias + start + c, width - c) : vf_set(0);
-            for (size_t tap = 0; tap < call.taps; tap++)
-                sum = vf_fma(vf_load_upto(x + tap * call.channels + c, width - c),
-                             vf_load_upto(weights[tap] + c, width - c), sum);
-            vf_store_upto(call.out + (sequence * call.tokens + t) * call.channels + start + c, sum * vf_sigmoid(sum),
-                          width - c);
+            for (size_t k = 0; k < seen; k++)
+                sum = vf_fma(vf_load_upto(x + k * call.channels + c, width - c),
+                             vf_load_upto(weights[call.kernel_size - seen + k] + c, width - c), sum);
+            vf_store_upto(call.out + token * call.channels + start + c, sum * vf_sigmoid(sum), width - c);
         }
     }
 }
 
 static mz_status convolution(mz_host *host, const mz_convolution *call) {
-    run_light(host, convolution_task, call, call->batch * ceil_div(call->channels, CONVOLUTION_SPAN),
-              call->batch * call->tokens * call->channels);
+    if (!holds_float32(call->batch)) return MZ_BAD_STATE;
+    run_light(host, convolution_task, call, call->batch->count * ceil_div(call->channels, CONVOLUTION_SPAN),
+              call->batch->tokens * call->channels);
     return MZ_OK;
 }
 
@@ -54,11 +54,12 @@ INLINE void mamba_rows(const int count, const float *old, float *state, size_t s
 
 static void mamba_task(const void *context, size_t task, int thread) {
     const mz_mamba call = *(const mz_mamba *)context;
-    const size_t sequence = task / call.heads, head = task % call.heads, group = head / (call.heads / call.groups);
-    const float *old = call.state + task * call.width * call.size;
-    float *state = call.new_state + task * call.width * call.size;
+    const mz_sequence *sequence = call.batch->sequences + task / call.heads;
+    const size_t head = task % call.heads, group = head / (call.heads / call.groups);
+    const float *old = sequence->state + head * call.width * call.size;
+    float *state = sequence->new_state + head * call.width * call.size;
     (void)thread;
-    for (size_t token = sequence * call.tokens; token < (sequence + 1) * call.tokens; token++, old = state) {
+    for (size_t token = sequence->start; token < sequence->start + sequence->count; token++, old = state) {
         const size_t place = token * call.heads + head, shared = (token * call.groups + group) * call.size;
         const vf decay = vf_exp(vf_set(call.log_decay[place]));
 #define ROWS(count)                                                                                                    \
@@ -72,7 +73,7 @@ static void mamba_task(const void *context, size_t task, int thread) {
 }
 
 static mz_status mamba(mz_host *host, const mz_mamba *call) {
-    host->run(host, mamba_task, call, call->batch * call->heads);
+    host->run(host, mamba_task, call, call->batch->count * call->heads);
     return MZ_OK;
 }
 
@@ -103,11 +104,12 @@ INLINE void delta_columns(const int count, const mz_delta *call, size_t place, s
 
 static void delta_task(const void *context, size_t task, int thread) {
     const mz_delta call = *(const mz_delta *)context;
-    const size_t sequence = task / call.heads, head = task % call.heads;
-    const float *old = call.state + task * call.key_width * call.value_width;
-    float *state = call.new_state + task * call.key_width * call.value_width;
+    const mz_sequence *sequence = call.batch->sequences + task / call.heads;
+    const size_t head = task % call.heads;
+    const float *old = sequence->state + head * call.key_width * call.value_width;
+    float *state = sequence->new_state + head * call.key_width * call.value_width;
     (void)thread;
-    for (size_t token = sequence * call.tokens; token < (sequence + 1) * call.tokens; token++, old = state) {
+    for (size_t token = sequence->start; token < sequence->start + sequence->count; token++, old = state) {
         size_t col = 0;
         for (; col + 4 * LANES <= call.value_width; col += 4 * LANES)
             delta_columns(4, &call, token * call.heads + head, col, old, state);
@@ -117,6 +119,6 @@ static void delta_task(const void *context, size_t task, int thread) {
 }
 
 static mz_status delta(mz_host *host, const mz_delta *call) {
-    host->run(host, delta_task, call, call->batch * call->heads);
+    host->run(host, delta_task, call, call->batch->count * call->heads);
     return MZ_OK;
 }

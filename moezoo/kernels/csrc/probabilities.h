@@ -2,8 +2,8 @@
 #pragma once
 #include "common.h"
 
-static void chances_task(const void *context, size_t block, int thread) {
-    const mz_chances call = *(const mz_chances *)context;
+static void probabilities_task(const void *context, size_t block, int thread) {
+    const mz_probabilities call = *(const mz_probabilities *)context;
     const size_t start = block * call.block, end = min_size(start + call.block, call.count);
     (void)thread;
     vf sum = vf_set(0);
@@ -15,7 +15,7 @@ static void chances_task(const void *context, size_t block, int thread) {
     call.out[block] = vf_sum(sum);
 }
 
-static mz_status chances(mz_host *host, const mz_chances *call) {
-    run_light(host, chances_task, call, ceil_div(call->count, call->block), call->count);
+static mz_status probabilities(mz_host *host, const mz_probabilities *call) {
+    run_light(host, probabilities_task, call, ceil_div(call->count, call->block), call->count);
     return MZ_OK;
 }

@@ -1,5 +1,7 @@
-"""Checks a forward pass's arguments where they enter."""
+"""Checks the arguments of a forward pass or a request where they enter."""
 
+import math
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -25,6 +27,8 @@ def checked_ids(ids: Any, vocabulary: int) -> Tensor:
     if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in (torch.int64, torch.int32) or not ids.numel():
         found = f"{ids.dtype} {list(ids.shape)}" if isinstance(ids, Tensor) else type(ids).__name__
         raise ValueError(f"input_ids must be an integer tensor [batch, token] with at least one token, not {found}")
+    if torch.compiler.is_compiling():  # a graph cannot look at values
+        return ids.long()
     values = set(ids.flatten().tolist())
     if min(values) < 0 or max(values) >= vocabulary:
         raise ValueError(
@@ -60,3 +64,21 @@ def checked_positions(positions: Tensor | None, ids: Tensor, past: int, mask: Te
     if positions.shape not in (ids.shape, (1, ids.shape[1])):
         raise ValueError(f"position_ids must be {list(ids.shape)}, like the input, not {list(positions.shape)}")
     return positions.to(ids.device).expand(ids.shape)
+
+
+def checked_whole(name: str, value: object, least: int, most: float = math.inf) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        limit = "up" if most == math.inf else f"to {most}"
+        raise ValueError(f"{name} must be a whole number from {least} {limit}, not {value!r}")
+    return int(value)
+
+
+def checked_number(name: str, value: object, most: float) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= most or math.isinf(value):
+        limit = "up" if most == math.inf else f"to {most}"
+        raise ValueError(f"{name} must be a finite number from 0 {limit}, not {value!r}")
+    return float(value)

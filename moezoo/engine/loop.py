@@ -1,0 +1,138 @@
+"""The one loop. Every step is one pass of the model over all the requests that are running."""
+
+import math
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from moezoo.engine.batch import Joined
+from moezoo.engine.inputs import checked_ids, checked_number, checked_whole, refuse_media_tokens
+from moezoo.engine.prompt import PREFILL_CHUNK, Prompt
+from moezoo.engine.request import Feed, Request
+from moezoo.engine.sampling import Sampler
+
+
+class Engine:
+    """Runs many sequences on one model. They join and leave between steps, and each chosen expert is read once a step.
+
+    A step gives every running request one token, and reads up to `prefill_chunk_size` tokens of the oldest prompts.
+    """
+
+    def __init__(self, model: Any, *, prefill_chunk_size: int | None = None) -> None:
+        if not hasattr(model, "replayer"):
+            raise ValueError(f"Engine needs a model from moezoo.from_pretrained, not a {type(model).__name__}")
+        self._model = model
+        self._chunk = checked_whole("prefill_chunk_size", prefill_chunk_size, least=1) or PREFILL_CHUNK
+        self._requests: list[Request] = []
+        self._joined: Joined | None = None  # of the last pass
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request is not done."""
+        return not all([request.done for request in self._requests])  # noqa: C419  (a generator is a call for each)
+
+    def add(
+        self,
+        token_ids: Sequence[int] | Tensor,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        eos_token_id: int | Sequence[int] | None = None,
+    ) -> Request:
+        """Queues a prompt. docs/generation.md gives the defaults."""
+        model = self._model
+        ids = checked_ids(_one_row(token_ids), model.lm_head.shape[0]).to(model.device, copy=True)
+        refuse_media_tokens(ids, model.refused_input)
+        new_tokens = checked_whole("max_new_tokens", max_new_tokens, least=1) or 256
+        stopping = transformers.StoppingCriteriaList([transformers.MaxLengthCriteria(ids.shape[1] + new_tokens)])
+        if ends := _end_tokens(model.generation_config.eos_token_id if eos_token_id is None else eos_token_id):
+            stopping.append(transformers.EosTokenCriteria(ends))
+        warpers = _warpers(temperature, top_k, top_p, min_p)
+        seed = checked_whole("seed", seed, least=0, most=2**64 - 1)
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        sampler = Sampler(warpers, bool(temperature), False, model.model.kernels, generator)
+        request = Request(model, Prompt(ids, ids.shape[1]), model.new_cache(), sampler, stopping)
+        self._requests.append(request)
+        return request
+
+    def step(self) -> None:
+        """One pass over what is running. If it is interrupted, call it again."""
+        self._retire()
+        with torch.no_grad():
+            feeds = self._schedule()
+            if len(feeds) > 1 and self._model.takes_any_layout():
+                self._run_together(feeds)
+            else:
+                for request, feed in feeds.items():
+                    request.advance(self._model(**feed.arguments))
+        self._retire()
+
+    def _run_alone(self, request: Request) -> None:
+        """For `generate`, whose request may have several rows, a mask and drafts."""
+        self._requests.append(request)
+        try:
+            while self.busy:
+                self.step()
+        finally:
+            request.close()
+
+    def _schedule(self) -> dict[Request, Feed]:
+        feeds = {}
+        budget = self._chunk
+        for request in self._requests[:]:  # another thread may add one
+            if not request.is_reading_prompt:
+                feeds[request] = request.next_feed(self._chunk)
+            elif budget:
+                feeds[request] = request.next_feed(budget)
+                budget -= feeds[request].count
+        return feeds
+
+    def _run_together(self, feeds: dict[Request, Feed]) -> None:
+        caches = [feed.arguments["cache"] for feed in feeds.values()]
+        if self._joined is None or self._joined.parts != caches:
+            self._joined = Joined(caches)
+        self._joined.counts = [feed.count for feed in feeds.values()]
+        ids = torch.cat([feed.arguments["input_ids"] for feed in feeds.values()], 1)
+        lasts = torch.tensor(self._joined.counts).cumsum(0) - 1
+        logits = self._model(ids, cache=self._joined, logits_to_keep=lasts).logits
+        for request, own in zip(feeds, logits.split(1, 1), strict=True):
+            request.advance(SimpleNamespace(logits=own))
+
+    def _retire(self) -> None:
+        for request in [request for request in self._requests if request.done]:
+            self._joined = None
+            request.close()
+            self._requests.remove(request)
+
+
+def _one_row(token_ids: Sequence[int] | Tensor) -> Tensor:
+    try:
+        ids = torch.as_tensor(token_ids)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"token_ids must be a list of token ids, not {type(token_ids).__name__} ({error})") from error
+    if ids.ndim != 1 and ids.shape[:-1] != (1,):
+        raise ValueError(f"token_ids must be one sequence, not of shape {list(ids.shape)}; call add for each")
+    return ids.reshape(1, ids.shape[-1])
+
+
+def _end_tokens(ids: Any) -> list[int]:
+    listed = [] if ids is None else list(ids) if isinstance(ids, Iterable) else [ids]
+    return [end for value in listed if (end := checked_whole("eos_token_id", value, least=0)) is not None]
+
+
+def _warpers(temperature: float | None, top_k: int | None, top_p: float | None, min_p: float | None) -> list[Any]:
+    settings = {
+        transformers.TemperatureLogitsWarper: checked_number("temperature", temperature, most=math.inf),
+        transformers.TopKLogitsWarper: checked_whole("top_k", top_k, least=0) or None,
+        transformers.TopPLogitsWarper: checked_number("top_p", top_p, most=1),
+        transformers.MinPLogitsWarper: checked_number("min_p", min_p, most=1),
+    }
+    return [kind(value) for kind, value in settings.items() if value is not None] if temperature else []

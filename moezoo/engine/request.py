@@ -1,0 +1,161 @@
+"""One generation, step by step: what to feed next, which token to choose, and when to stop."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import StoppingCriteriaList
+
+from moezoo.engine.drafting import Drafter
+from moezoo.engine.prompt import Prompt, joined_outputs
+from moezoo.engine.sampling import Sampler
+from moezoo.layers import Cache
+from moezoo.ops.dispatch import run_with
+
+
+class Feed(NamedTuple):
+    count: int  # type: ignore[assignment]  # of tokens in each row
+    arguments: dict[str, Any]  # for the model
+
+
+class Request:
+    """`Engine.add` makes one for a sequence. `generate` makes one for its whole batch, whose rows keep in step.
+
+    All progress follows from `ids` and the cache's length, so a step that was interrupted is simply made again.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        prompt: Prompt,
+        cache: Cache | None,
+        sampler: Sampler,
+        stopping: StoppingCriteriaList,
+        *,
+        pad_token: Tensor | None = None,  # follows a finished row's last token
+        streamer: Any = None,
+        drafter: Drafter | None = None,
+        outputs: Sequence[str] = (),  # to keep from each step: scores, logits, hidden_states, router_logits
+        options: dict[str, Any] | None = None,  # more arguments for the model
+    ) -> None:
+        self.kernels = model.model.kernels
+        self.ranks = model.ranks
+        self.prompt = prompt
+        self.cache = cache
+        self.sampler = sampler
+        self.stopping = stopping
+        self.pad_token = pad_token
+        self.streamer = streamer
+        self.drafter = drafter
+        self.options = options or {}
+        self.outputs: dict[str, tuple] = dict.fromkeys(outputs, ())
+        self.ids = prompt.ids
+        self.finished = [False] * len(prompt.ids)
+        self.done = False
+        self.drafts = prompt.ids[:, :0]  # guesses at what follows `ids`
+        self.proposed = 0
+        self.accepted = 0
+        self._was_recording = cache is not None and cache.recording
+        self._chunks: list[Any] = []  # the outputs of the prompt's passes so far
+
+    @property
+    def tokens(self) -> list[int]:
+        """The ids generated so far."""
+        return self.ids[0, self.prompt.ids.shape[1] :].tolist()
+
+    def cancel(self) -> None:
+        """It takes no further step, and keeps the tokens that it has."""
+        self.done = True
+
+    @property
+    def slots(self) -> int:
+        return self.prompt.slots_with(self.ids)
+
+    @property
+    def is_reading_prompt(self) -> bool:
+        return self.cache is not None and self.cache.length < self.slots - 1
+
+    def next_feed(self, most: int) -> Feed:
+        """At most so many of the tokens that the cache lacks, and after the last of them the drafts."""
+        start, stop = 0, self.slots
+        if self.cache is not None:
+            if self.cache.length >= stop:  # the last token must be fed for its logits
+                run_with(self.kernels, self.cache.rewind, stop - 1)
+            start = self.cache.length
+            stop = min(stop, start + most)
+        drafts = self.drafts.shape[1]
+        ids = torch.cat([self.ids, self.drafts], 1) if drafts else self.ids
+        arguments = self.prompt.inputs(ids, start, stop + drafts) | self.options
+        arguments |= dict(cache=self.cache, use_cache=self.cache is not None, logits_to_keep=drafts + 1)
+        return Feed(stop + drafts - start, arguments)
+
+    def advance(self, out: Any) -> None:
+        """Takes the model's output for the last feed.
+
+        A draft is kept only if the model, choosing as it always does, picks that very token. So drafting changes
+        neither greedy text nor the distribution of sampled text.
+        """
+        if self.cache is not None and self.cache.length < self.slots:
+            self._chunks += [out] if any(self.options.values()) else []
+            return
+        out = joined_outputs([*self._chunks, out])
+        self._chunks = []
+        drafts = self.drafts[0].tolist()
+        kept = 0
+        while True:
+            token = self._choose(out, kept if drafts else None)
+            if self.done or kept == len(drafts) or token != drafts[kept]:
+                break
+            kept += 1
+        self.proposed += len(drafts)
+        self.accepted += kept
+        if self.drafter and self.cache and not self.done:
+            self._drop_rejected()
+            self.cache.activate_past_recording()
+            guesses = self.drafter(self.prompt, self.ids, out, len(drafts) - kept)
+            self.drafts = guesses[:, : max(0, (self.stopping.max_length or 1 << 30) - self.ids.shape[1] - 1)]
+
+    def close(self) -> None:
+        """Leaves no draft in the cache, and lets go of it."""
+        if self.drafter and self.cache:
+            self._drop_rejected()
+            if not self._was_recording:
+                self.cache.stop_recording()
+        self.cache = None
+
+    def _choose(self, out: Any, place: int | None) -> Tensor:
+        """Adds one token to each row. `place` picks its logits out of a pass that also checked drafts."""
+        logits = out.logits[:, place or 0].to(self.ids.device)
+        token, scores = self.sampler(self.ids, logits.clone() if "logits" in self.outputs else logits)
+        if self.ranks and self.sampler.sample:  # unlike CPUs round the probabilities differently
+            token = self.ranks.from_first(token.float()).long()
+        if self.pad_token is not None and any(self.finished):
+            token = token.masked_fill(token.new_tensor(self.finished, dtype=torch.bool), self.pad_token)
+        if self.outputs:
+            self._keep_outputs(out, scores, logits, slice(None) if place is None else slice(place, place + 1))
+        ids = torch.cat([self.ids, token[:, None]], 1)
+        if self.streamer is not None:
+            self.streamer.put(token.cpu())
+        stops = self.stopping(ids, self.outputs.get("scores")).tolist()
+        finished = [before or now for before, now in zip(self.finished, stops, strict=True)]
+        self.ids, self.finished, self.done = ids, finished, self.done or all(finished)  # at once, for an interrupt
+        return token
+
+    def _keep_outputs(self, out: Any, scores: Tensor | None, logits: Tensor, own: slice) -> None:
+        step = dict(
+            scores=scores,
+            logits=logits,
+            hidden_states=tuple(states[:, own] for states in out.hidden_states or ()),
+            router_logits=tuple(layer[own] for layer in out.router_logits or ()),
+        )
+        for name in self.outputs:
+            self.outputs[name] += (step[name],)
+
+    def _drop_rejected(self) -> None:
+        assert self.cache
+        if self.cache.recording and self.cache.length >= self.slots - 1:
+            run_with(self.kernels, self.cache.crop, self.slots - 1 - self.cache.length)
+
+    def __repr__(self) -> str:
+        return f"Request({self.prompt.slots} prompt tokens, {len(self.tokens)} new{', done' if self.done else ''})"

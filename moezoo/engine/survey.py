@@ -1,0 +1,108 @@
+"""Which modules a capture may record, and whether a model is still as it was when it was recorded."""
+
+import sys
+from operator import attrgetter
+from types import FunctionType
+
+from torch import Tensor, nn
+
+from moezoo import ops
+from moezoo.kernels.isas import extension
+from moezoo.layers import SwiGLU
+from moezoo.layers.base import Layer
+from moezoo.ops.plain import GLOBAL_HOOKS, OpHook, has_our_forward, is_ours
+
+
+class Survey:
+    """A block, or a child of one, runs in Python at every step if anything in it has a hook or is not as we ship it."""
+
+    def __init__(self, blocks: nn.ModuleList) -> None:
+        self.blocks = blocks
+        self.in_python: set[nn.Module] = set()
+        modules = list(blocks.modules())
+        shipped = {kind: _is_shipped(kind) for kind in set(map(type, modules))}
+        ours = {module: shipped[type(module)] and _holds_only_ours(module) for module in modules}
+        recordable = {module: ours[module] and not _has_hooks(module) for module in modules}
+        # Anyone else's mixer may expect a padded batch, so it cannot be given many sequences in a row.
+        self.takes_any_layout = all(ours[module] for module in modules if _takes_step(module))
+        for block in blocks:
+            if not recordable[block]:
+                self.leave_to_python(block)
+            for child in block.children():
+                if not all(recordable[module] for module in child.modules()):
+                    self.leave_to_python(child)
+
+        left_out = {module for unit in self.in_python for module in unit.modules()}
+        self._modules = modules
+        self._kinds = list(map(type, modules))
+        self._replaced = [vars(module) for module in modules if "forward" in vars(module)]
+        self._recorded = [module for module in modules if module not in left_out]
+        self._tensors = [value for module in self._recorded for value in _members(module) if isinstance(value, Tensor)]
+        self._functions = [f for kind in shipped for f in _methods(kind)]
+        self._facts = self._current_facts()
+        self._snapshot: object = None
+
+    def runs_only_in_python(self) -> bool:
+        return self.in_python.issuperset(self.blocks._modules.values())
+
+    def leave_to_python(self, unit: nn.Module) -> None:
+        self.in_python.add(unit)
+        if _takes_step(unit):  # a selection passes from layer to layer on the step, which a replay does not update
+            self.in_python.update(module for module in self.blocks.modules() if getattr(module, "sparse", False))
+
+    def watch(self) -> None:
+        """From now on, `holds` can say yes."""
+        kinds = {base for kind in (*self._kinds, SwiGLU) for base in kind.__mro__ if base.__module__ != "builtins"}
+        sources = [vars(sys.modules[kind.__module__]) for kind in kinds if kind.__module__.startswith("moezoo.")]
+        owners = [*GLOBAL_HOOKS, vars(ops), *kinds, *sources]
+        for module in self._modules:
+            owners += [module._forward_hooks, module._forward_pre_hooks, module._modules]
+        for module in self._recorded:
+            owners += [vars(module), module._parameters, module._buffers]
+        self._snapshot = extension().Snapshot(owners)
+
+    def holds(self, blocks: nn.ModuleList) -> bool:
+        """This runs before every replay, so it makes no Python call for each module."""
+        if blocks is not self.blocks or self._snapshot is None or not self._snapshot.holds():  # type: ignore[attr-defined]
+            return False
+        return self._facts == self._current_facts()
+
+    def requires_grad(self) -> bool:
+        return any(map(attrgetter("requires_grad"), self._tensors))
+
+    def _current_facts(self) -> list[list]:
+        """What can change while every dictionary stays the same, such as `weight.data`."""
+        return [
+            list(map(Tensor.data_ptr, self._tensors)),
+            list(map(Tensor.is_contiguous, self._tensors)),
+            list(map(type, self._modules)),
+            list(map(attrgetter("__code__"), self._functions)),
+            ["forward" in members for members in self._replaced],
+        ]
+
+
+def _takes_step(module: nn.Module) -> bool:
+    return hasattr(type(module), "new_cache")
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    foreign = any(not isinstance(hook, OpHook) for hook in module._forward_hooks.values())
+    return foreign or bool(module._forward_pre_hooks) or any(GLOBAL_HOOKS)
+
+
+def _methods(kind: type) -> list[FunctionType]:
+    bases = [base for base in kind.__mro__ if issubclass(base, Layer)]
+    return [member for base in bases for member in vars(base).values() if isinstance(member, FunctionType)]
+
+
+def _is_shipped(kind: type) -> bool:
+    return issubclass(kind, Layer) and all(map(is_ours, _methods(kind)))
+
+
+def _holds_only_ours(module: nn.Module) -> bool:
+    """Any other callable, such as an activation, may do what a record would miss."""
+    return has_our_forward(module) and all(type(value) is SwiGLU for value in vars(module).values() if callable(value))
+
+
+def _members(module: nn.Module) -> list[object]:
+    return [*vars(module).values(), *module._parameters.values(), *module._buffers.values()]

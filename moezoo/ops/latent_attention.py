@@ -1,0 +1,89 @@
+"""Attention whose keys and values are linear in one small latent a token. Its native form is that of the ops it calls.
+
+`expanded` is the plain statement. `absorbed` gives the same result without ever forming the keys and values.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from moezoo.ops.attention import attend_causally, attend_selected, attention
+from moezoo.ops.layout import Sequences
+from moezoo.ops.linear import head_linear
+from moezoo.ops.mlp import Projection
+from moezoo.ops.plain import is_plain
+from moezoo.ops.store import TokenBuffer
+
+TOKEN_CHUNK = 192  # queries in latent space are wide: 144 KiB a token in GLM-5
+
+
+def latent_attention(
+    q_nope: Tensor,  # [batch, token, head, qk_nope_head_dim]
+    q_rope: Tensor,  # [batch, token, head, qk_rope_head_dim]
+    latents: TokenBuffer,  # each token's latent, then its rotary key
+    kv_b_proj: Projection,  # from a latent to each head's key and value
+    step: Sequences,
+    scale: float,
+    selection: Tensor | None,
+) -> Tensor:
+    """-> [batch, token, head, v_head_dim]"""
+    if not (getattr(kv_b_proj, "only_multiplies", False) and is_plain(kv_b_proj) and kv_b_proj.bias is None):
+        return expanded(q_nope, q_rope, latents, kv_b_proj, step, scale, selection)
+    layout = step.layout(q_nope)
+    if layout.tokens <= TOKEN_CHUNK:
+        return absorbed(q_nope, q_rope, latents, kv_b_proj, step, scale, selection)
+    q_nope, q_rope = layout.pack(q_nope), layout.pack(q_rope)
+    selection = None if selection is None else layout.pack(selection)
+    outputs = []
+    for tokens, piece in layout.pieces(TOKEN_CHUNK):
+        selected = None if selection is None else selection[None, tokens]
+        outputs.append(absorbed(q_nope[None, tokens], q_rope[None, tokens], latents, kv_b_proj, piece, scale, selected))
+    return layout.unpack(torch.cat(outputs, 1)[0])
+
+
+def expanded(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    latents: TokenBuffer,
+    kv_b_proj: Projection,
+    step: Sequences,
+    scale: float,
+    selection: Tensor | None,
+) -> Tensor:
+    """Calls the projection on every latent held, as a hook or a replacement expects."""
+    layout = step.layout(q_nope)
+    heads, nope_width = q_nope.shape[2:]
+    held = [row.read(0, span.end)[0].float() for row, span in zip(latents.rows, layout.spans, strict=True)]
+    rank = held[0].shape[1] - q_rope.shape[3]
+    latent, k_rope = pad_sequence(held, batch_first=True).split([rank, q_rope.shape[3]], -1)
+    kv = kv_b_proj(latent).unflatten(-1, (heads, -1))  # [sequence, key, head, width]
+    keys = torch.cat([kv[..., :nope_width], k_rope[:, :, None].expand(-1, -1, heads, -1)], -1)
+    queries = layout.split(torch.cat([q_nope, q_rope], -1))
+    selections = None if selection is None else layout.split(selection)
+    outputs = []
+    for index, span in enumerate(layout.spans):
+        k = keys[index, : span.end].transpose(0, 1)
+        v = kv[index, : span.end, :, nope_width:].transpose(0, 1)
+        if selections is None:
+            outputs.append(attend_causally(queries[index], k, v, span, scale, None, None))
+        else:
+            outputs.append(attend_selected(queries[index], k, v, span, scale, None, selections[index]))
+    return layout.join(outputs)
+
+
+def absorbed(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    latents: TokenBuffer,
+    kv_b_proj: Projection,
+    step: Sequences,
+    scale: float,
+    selection: Tensor | None,
+) -> Tensor:
+    """Folds the key matrix into the query, and applies the value matrix after the weighted sum."""
+    heads, nope_width = q_nope.shape[2:]
+    rows, rank = kv_b_proj.shape
+    q_latent = head_linear(q_nope, kv_b_proj, 0, nope_width, transposed=True)
+    queries = torch.cat([q_latent, q_rope], -1)
+    mixed = attention(queries, latents, latents, step, scale, value_width=rank, selection=selection)
+    return head_linear(mixed, kv_b_proj, nope_width, rows // heads)

@@ -1,0 +1,92 @@
+"""Gated MLPs: one dense, or a stack of experts. Both run on one fused kernel, unless a projection must be called."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moezoo.ops.dispatch import Kernels, Op, array
+from moezoo.ops.matrices import handle_of, is_fusable
+from moezoo.ops.plain import is_ours
+
+Projection = Any  # a `layers.Linear`, or whatever a user has put in its place
+
+
+class SwiGLU(NamedTuple):
+    """The defaults give silu(gate) * up."""
+
+    gate_scale: float = 1.0
+    alpha: float = 1.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        gate = (gate * self.gate_scale).clamp(max=self.limit)
+        up = up.clamp(-self.limit, self.limit)
+        return gate * torch.sigmoid(self.alpha * gate) * (up + self.up_offset)
+
+
+Activation = SwiGLU | Callable[[Tensor, Tensor], Tensor]
+
+
+@Op
+def gated_mlp(x: Tensor, gate: Projection, up: Projection, down: Projection, activation: Activation) -> Tensor:
+    return down(activation(gate(x), up(x)))
+
+
+@gated_mlp.native
+def _(
+    kernels: Kernels, x: Tensor, gate: Projection, up: Projection, down: Projection, activation: Activation
+) -> object:
+    if not (handles := _handles(kernels, activation, gate, up, down)):
+        return NotImplemented
+    return torch.from_numpy(kernels.ops.mlp(array(x), *handles, activation))
+
+
+@Op
+def experts(
+    x: Tensor,  # [token, width]
+    ids: Tensor,  # [token, top_k]
+    weights: Tensor,  # [token, top_k]
+    count: int,
+    gate: Projection,
+    up: Projection,
+    down: Projection,
+    activation: Activation,
+) -> Tensor:
+    """The weighted sum of each token's experts."""
+    out = torch.zeros_like(x)
+    # A compiled graph cannot loop over a tensor's values, so it visits the idle experts too.
+    for expert in range(count) if torch.compiler.is_compiling() else ids.unique().tolist():
+        if not 0 <= expert < count:
+            raise ValueError(f"expert id {expert} is outside 0 to {count - 1}")
+        tokens, slots = (index.to(x.device) for index in torch.where(ids == expert))  # ids may be on the CPU
+        hidden = activation(gate(x[tokens], expert), up(x[tokens], expert))
+        out.index_add_(0, tokens, down(hidden, expert) * weights[tokens, slots, None])
+    return out
+
+
+@experts.native
+def _(
+    kernels: Kernels,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    count: int,
+    gate: Projection,
+    up: Projection,
+    down: Projection,
+    activation: Activation,
+) -> object:
+    if not (handles := _handles(kernels, activation, gate, up, down)):
+        return NotImplemented
+    out = kernels.ops.experts(array(x), array(ids.long()), array(weights.float()), *handles, activation)
+    return torch.from_numpy(out)
+
+
+def _handles(kernels: Kernels, activation: Activation, *projections: Projection) -> list[object] | None:
+    if type(activation) is not SwiGLU or not is_ours(SwiGLU.__call__) or not all(map(is_fusable, projections)):
+        return None
+    return [handle_of(kernels, projection) for projection in projections]

@@ -1,0 +1,161 @@
+"""A state of fixed size that every token changes, and the op that takes it through a pass."""
+
+import copy
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moezoo.kernels.isas import extension
+from moezoo.ops.dispatch import Kernels, Op
+from moezoo.ops.layout import Layout, Sequences
+from moezoo.ops.state import Row, State
+
+Scan = Callable[..., tuple[Tensor, Tensor]]  # (state or None, *inputs [batch, token, ...]) -> (outputs, new state)
+NativeScan = Callable[..., np.ndarray]  # (kernels, the RecurrentState, layout, *packed inputs) -> packed outputs
+NATIVE_SCANS: dict[Scan, NativeScan] = {}
+
+
+class History(NamedTuple):
+    """A recurrence cannot run backwards. To go back, it runs again from an older state."""
+
+    start: int
+    state: Tensor | None  # after `start` tokens
+    inputs: tuple[Tensor, ...]  # [token, ...], of the tokens since
+
+
+class RecurrentRow(Row):
+    """The states before and after the last pass, by the number of tokens that each has read."""
+
+    def __init__(self) -> None:
+        self.states: dict[int, Tensor] = {}
+        self.memory: object = None  # the kernels' own pair. While there is one, `states` does not count
+        self.history: History | None = None
+
+    def held(self) -> dict[int, Tensor]:
+        if self.memory is None:
+            return self.states
+        return dict(zip(self.memory.lengths.tolist(), torch.from_numpy(self.memory.data), strict=True))  # type: ignore[attr-defined]
+
+    def at(self, length: int) -> Tensor | None:
+        return self.held()[length] if length else None
+
+    def replace(self, states: dict[int, Tensor]) -> None:
+        self.states, self.memory = states, None  # at once, so that no interrupt parts them
+
+    def tensors(self) -> list[Tensor]:
+        older = () if self.history is None else (self.history.state, *self.history.inputs)
+        return [tensor for tensor in (*self.held().values(), *older) if tensor is not None]
+
+    def copy(self, shares_past: bool) -> Self:
+        return copy.copy(self)
+
+    def __getstate__(self) -> dict[str, object]:
+        """The kernels overwrite their pair, so a copy gets its own states. Other tensors are never changed."""
+        states = self.states if self.memory is None else {n: state.clone() for n, state in self.held().items() if n > 0}
+        return vars(self) | {"states": states, "memory": None}
+
+
+class RecurrentState(State[RecurrentRow]):
+    is_recurrent = True
+
+    def __init__(self, scan: Scan) -> None:
+        super().__init__()
+        self.scan = scan
+
+    def advance(self, past: int, *inputs: Tensor) -> Tensor:
+        """For a mixer that works on the padded batch, where `past` is `step.past`. Returns the scan's outputs."""
+        self.counts_padding = True
+        return scan(self, Layout.of(inputs[0].shape, past), *inputs)
+
+    def new_row(self) -> RecurrentRow:
+        return RecurrentRow()
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(state.requires_grad for row in self.rows for state in row.states.values())
+
+    def state_at(self, row: RecurrentRow, length: int) -> Tensor | None:
+        if length == 0 or length in row.held():
+            return row.at(length)
+        if row.history is None or length < row.history.start:
+            raise ValueError(f"the recurrent state cannot go back to {length} tokens")
+        start, state, inputs = row.history
+        if length > start:
+            again = RecurrentState(self.scan).with_rows([RecurrentRow()])
+            again.rows[0].replace({} if state is None else {start: state})
+            scan(again, Layout.of((1, length - start), start), *(x[None, : length - start] for x in inputs))
+            state = again.rows[0].at(length)
+        assert state is not None
+        row.replace({length: state})
+        return state
+
+    def reserve(self, layout: Layout) -> None:
+        for row, span in zip(self.rows_for(layout), layout.spans, strict=True):
+            state = self.state_at(row, span.past)
+            if row.memory is None or span.past not in row.held():
+                pair = np.zeros((2, *self.form.shape), np.float32)
+                if state is not None:
+                    pair[0] = state.numpy(force=True)
+                row.memory, row.states = extension().Memory(pair, lengths=np.array([span.past, -1])), {}
+
+    def remember(self, layout: Layout, inputs: tuple[Tensor, ...]) -> None:
+        if not self.recording:
+            return
+        by_sequence = zip(*(x.split([span.count for span in layout.spans]) for x in inputs), strict=True)
+        for row, span, new in zip(self.rows, layout.spans, by_sequence, strict=True):
+            history = row.history
+            if history is None or span.past < history.start:
+                state = row.at(span.past)
+                history = History(span.past, None if state is None else state.clone(), tuple(x[:0] for x in new))
+            pairs = zip(history.inputs, new, strict=True)
+            row.history = history._replace(
+                inputs=tuple(torch.cat([a[: span.past - history.start], b]) for a, b in pairs)
+            )
+
+    def reaches(self, row: RecurrentRow, length: int) -> bool:
+        return length == 0 or length in row.held() or (row.history is not None and row.history.start <= length)
+
+    def settle(self, row: RecurrentRow, length: int) -> None:
+        self.state_at(row, length)
+        row.history = None
+
+
+@Op
+def scan(state: RecurrentState, step: Sequences, *inputs: Tensor) -> Tensor:
+    """Takes each sequence's state through its share of the inputs [batch, token, ...], with `state.scan`."""
+    layout = step.layout(inputs[0])
+    rows = state.rows_for(layout)
+    shares = list(zip(*map(layout.split, inputs), strict=True))
+    alike: dict[tuple[int, bool], list[int]] = {}  # sequences that can go through as one batch
+    for index, span in enumerate(layout.spans):
+        alike.setdefault((span.count, span.past > 0), []).append(index)
+    outputs = {}
+    for (count, _), indices in alike.items():
+        if not count:
+            continue
+        before = [state.state_at(rows[i], layout.spans[i].past) for i in indices]
+        held = [old for old in before if old is not None]
+        batch = [torch.stack([shares[i][k] for i in indices]) for k in range(len(inputs))]
+        out, after = state.scan(torch.stack(held) if held else None, *batch)
+        for place, i in enumerate(indices):
+            span, old = layout.spans[i], before[place]
+            rows[i].replace({span.end: after[place]} | ({} if old is None else {span.past: old}))
+            outputs[i] = out[place]
+    state.remember(layout, tuple(map(layout.pack, inputs)))
+    if not outputs:  # all is padding, which leaves no trace
+        return state.scan(None, *inputs)[0]
+    return layout.join([outputs[i] for i in range(len(rows)) if i in outputs])
+
+
+@scan.native
+def _(kernels: Kernels, state: RecurrentState, step: Sequences, *inputs: Tensor) -> object:
+    if state.scan not in NATIVE_SCANS:
+        return NotImplemented
+    layout = step.layout(inputs[0])
+    packed = tuple(map(layout.pack, inputs))
+    out = NATIVE_SCANS[state.scan](kernels, state, layout, *packed)
+    kernels.remember(state, layout, packed)
+    return layout.unpack(torch.from_numpy(out))

@@ -1,0 +1,78 @@
+"""What a layer remembers: one row for each sequence.
+
+A row is addressed by position, and a pass writes only beyond the positions that count. The cache moves its lengths
+when the whole pass has ended, so an interrupted pass has changed nothing that will be read.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Generic, NamedTuple, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from moezoo.ops.layout import Layout
+
+
+class Form(NamedTuple):
+    shape: tuple[int, ...]  # of a token's vectors [head, width], or of a recurrent state
+    dtype: torch.dtype
+
+
+class Row(ABC):
+    @abstractmethod
+    def tensors(self) -> list[Tensor]: ...
+
+    @abstractmethod
+    def copy(self, shares_past: bool) -> Self:
+        """With `shares_past` the copy is cheap, but only one of the two may go on from here."""
+
+
+RowType = TypeVar("RowType", bound=Row)
+
+
+class State(ABC, Generic[RowType]):
+    is_recurrent = False
+
+    def __init__(self) -> None:
+        self.rows: list[RowType] = []
+        self.form = Form((), torch.float32)  # known from the first pass on
+        self.recording = False  # whether it must be able to go back
+        self.counts_padding = False  # whether it is addressed by slot, as `append` and `advance` do
+
+    @abstractmethod
+    def new_row(self) -> RowType: ...
+
+    @abstractmethod
+    def reserve(self, layout: Layout) -> None:
+        """Gives each row a `memory` that the kernels can use for this pass."""
+
+    @abstractmethod
+    def reaches(self, row: RowType, length: int) -> bool:
+        """Whether the row can go on from this length."""
+
+    @abstractmethod
+    def settle(self, row: RowType, length: int) -> None:
+        """Lets go of what only a return to before `length` would need."""
+
+    def remember(self, layout: Layout, inputs: tuple[Tensor, ...]) -> None:
+        """Notes a pass's packed inputs, if going back will need them."""
+
+    def rows_for(self, layout: Layout) -> list[RowType]:
+        if len(self.rows) != len(layout.spans):
+            if any(span.past for span in layout.spans):
+                raise ValueError(f"the cache holds {len(self.rows)} sequences, but {len(layout.spans)} go on from it")
+            self.rows = [self.new_row() for _ in layout.spans]
+        return self.rows
+
+    def with_rows(self, rows: list[RowType]) -> Self:
+        twin = copy.copy(self)
+        twin.rows = rows
+        return twin
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for row in self.rows for tensor in row.tensors()]
+
+    @property
+    @abstractmethod
+    def requires_grad(self) -> bool: ...

@@ -1,0 +1,141 @@
+"""A state with a vector for each token and head, and the op that adds to it."""
+
+import copy
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from moezoo.errors import CacheOverflow
+from moezoo.kernels.isas import extension
+from moezoo.ops.dispatch import Kernels, Op, array
+from moezoo.ops.layout import Layout, Sequences
+from moezoo.ops.state import Form, Row, State
+
+SPARE_SLOTS = 64
+
+
+class TokenRow(Row):
+    def __init__(self) -> None:
+        self.data: Tensor | None = None  # [head, capacity, width]
+        self.first = 0  # the position of data[:, 0]
+        self.memory: object = None  # the same, as the kernels take it
+
+    def read(self, start: int, end: int) -> Tensor:
+        """A view [head, end - start, width]; shorter, if the first positions are no longer held."""
+        assert self.data is not None
+        return self.data[:, max(start - self.first, 0) : end - self.first]
+
+    def replace(self, data: Tensor | None, first: int) -> None:
+        self.data, self.first, self.memory = data, first, None  # at once, so that no interrupt parts them
+
+    def move(self, first: int, end: int, capacity: int) -> None:
+        kept = self.read(first, end)
+        data = _empty((len(kept), capacity, kept.shape[2]), kept.dtype, kept.device)
+        data[:, : kept.shape[1]] = kept
+        self.replace(data, first)
+
+    def tensors(self) -> list[Tensor]:
+        return [] if self.data is None else [self.data]
+
+    def copy(self, shares_past: bool) -> Self:
+        twin = copy.copy(self)
+        if self.data is not None and not shares_past:
+            twin.move(self.first, self.first + self.data.shape[1], self.data.shape[1])
+        return twin
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"memory": None}
+
+
+class TokenBuffer(State[TokenRow]):
+    """Keys, values, latents, or a convolution's inputs.
+
+    Capacity grows by half at a time, so a token is copied a few times in all, not at every step.
+    With a `window`, older tokens are dropped, again in batches.
+    """
+
+    def __init__(self, window: int | None = None) -> None:
+        super().__init__()
+        self.window = window
+
+    def append(self, new: Tensor, past: int, dtype: torch.dtype) -> Tensor:
+        """For a mixer that works on the padded batch, where `past` is `step.past`.
+
+        new [batch, token, head, width] -> [batch, head, kept + token, width], which ends with it.
+        """
+        self.counts_padding = True
+        store(new, self, Layout.of(new.shape, past), dtype)
+        first = max(row.first for row in self.rows)
+        held = [row.read(first, past + new.shape[1]) for row in self.rows]
+        return held[0][None] if len(held) == 1 else torch.stack(held)
+
+    def new_row(self) -> TokenRow:
+        return TokenRow()
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(tensor.requires_grad for tensor in self.tensors())
+
+    def make_room(self, row: TokenRow, past: int, end: int, device: torch.device) -> None:
+        if row.data is None or past < row.first:
+            heads, width = self.form.shape
+            row.replace(_empty((heads, end + SPARE_SLOTS, width), self.form.dtype, device), 0)
+        elif end - row.first > row.data.shape[1] or row.data.requires_grad:  # a backward pass may still need it
+            if self.window is None or self.recording:
+                row.move(row.first, past, (end - row.first) * 3 // 2)
+            else:
+                first = max(row.first, past - self.window)
+                row.move(first, past, max(end - first, 2 * self.window + SPARE_SLOTS))
+
+    def reserve(self, layout: Layout) -> None:
+        for row, span in zip(self.rows_for(layout), layout.spans, strict=True):
+            self.make_room(row, span.past, span.end, torch.device("cpu"))
+            row.memory = row.memory or extension().Memory(array(row.data), row.first)
+
+    def reaches(self, row: TokenRow, length: int) -> bool:
+        return self.window is None or length == 0 or row.first <= max(0, length - self.window + 1)
+
+    def settle(self, row: TokenRow, length: int) -> None:
+        if length == 0:  # a new sequence may have another type or device
+            row.replace(None, 0)
+        if self.window is None or row.data is None:
+            return
+        capacity = 2 * self.window + SPARE_SLOTS
+        if row.data.shape[1] > capacity:
+            row.move(max(row.first, length - self.window), length, capacity)
+
+
+@Op
+def store(x: Tensor, buffer: TokenBuffer, step: Sequences, dtype: torch.dtype) -> None:
+    """Adds x [batch, token, head, width] to each sequence's row."""
+    layout = step.layout(x)
+    buffer.form = Form(tuple(x.shape[2:]), dtype)
+    functional = torch.compiler.is_compiling() or (
+        torch.is_grad_enabled() and (x.requires_grad or buffer.requires_grad)
+    )
+    for row, span, new in zip(buffer.rows_for(layout), layout.spans, layout.split(x), strict=True):
+        new = new.transpose(0, 1)
+        if functional and not span.past:  # in float32: small gradients would vanish in float16
+            row.replace(new.clone(memory_format=torch.contiguous_format), 0)
+        elif functional:
+            row.replace(torch.cat([row.read(0, span.past).float(), new], 1), row.first)
+        else:
+            buffer.make_room(row, span.past, span.end, x.device)
+            written = row.read(span.past, span.end).copy_(new)
+            if written.dtype == torch.float16 and (written.isinf() & new.isfinite()).any():
+                raise CacheOverflow
+
+
+@store.native
+def _(kernels: Kernels, x: Tensor, buffer: TokenBuffer, step: Sequences, dtype: torch.dtype) -> object:
+    if x.dtype != torch.float32 or dtype not in (torch.float32, torch.float16):
+        return NotImplemented
+    layout = step.layout(x)
+    buffer.form = Form(tuple(x.shape[2:]), dtype)
+    return kernels.ops.store(kernels.batch(buffer, layout), array(layout.pack(x)))
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # or it could not be written to outside that mode
+        return torch.empty(shape, dtype=dtype, device=device)
