@@ -40,10 +40,8 @@ def cost_of_drafting(model: Any) -> None:
     ids = random_prompt(30000, DRAFTS + 1, seed=1)
     x = model.get_input_embeddings()(ids[:, :1])
 
-    replayed = {count: model.model.lowered_blocks() for count in (1, DRAFTS + 1)}  # as in `generate`
-
     def check(count: int) -> None:
-        model(ids[:, :count], cache=cache, _lowered=replayed[count])
+        model(ids[:, :count], cache=cache)
         cache.crop(-count)
 
     work = dict(decode=partial(check, 1), check=partial(check, DRAFTS + 1), head=partial(model.lm_head, x))

@@ -34,7 +34,8 @@ def checkpoint(tmp_path_factory):
 
     @functools.cache
     def make(family, **overrides):
-        return tiny.add_tokenizer(tiny.FAMILIES[family](tmp_path_factory.mktemp(family), **overrides))
+        fields = {name: list(value) if isinstance(value, tuple) else value for name, value in overrides.items()}
+        return tiny.add_tokenizer(tiny.FAMILIES[family](tmp_path_factory.mktemp(family), **fields))
 
     return make
 

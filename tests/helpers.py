@@ -56,6 +56,11 @@ def in_pieces(model, ids, sizes):
     return torch.cat([model(piece, cache=cache).logits for piece in ids.split(sizes, 1)], 1)
 
 
+@torch.no_grad()
+def decode(model, ids):
+    return in_pieces(model, ids, 1)
+
+
 def need(available, what):
     """CI installs every tool, so there a missing one is a failure."""
     if not available:

@@ -120,7 +120,8 @@ class CausalLM(Decoding, PreTrainedModel):
                 raise ValueError("with a mixer of your own, packed position_ids cannot fill a cache; use one row each")
             return row_for_each_document(batch, self.new_cache())
         # A hook, or a layer of the user's, expects the rows that the caller passed.
-        if batch.layout.places is not None and batch.layout.tokens and all(map(is_plain, self.model.modules())):
+        called = (module for module in self.model.modules() if module is not self.model.layers)
+        if batch.layout.places is not None and batch.layout.tokens and all(map(is_plain, called)):
             return without_padding(batch)
         return batch
 

@@ -1,0 +1,206 @@
+"""Many sequences in one step, each as if it ran alone."""
+
+import random
+
+import pytest
+import torch
+from helpers import FAMILIES, assert_close, left_padded, load, prompt, stock
+
+import moezoo
+from moezoo.engine.prompt import PREFILL_CHUNK
+from moezoo.layers import Attention
+
+
+def run_at_random(model, seed, steps=40):
+    """Yields each request with its prompt and options, and whether it was cancelled."""
+    rng = random.Random(seed)
+    engine = moezoo.Engine(model, prefill_chunk_size=rng.choice([5, 13, 100]))
+    jobs, cancelled = [], set()
+    for step in range(steps):
+        while rng.random() < 0.3:
+            ids = prompt(1, rng.choice([1, 2, 9, rng.randint(1, 70)]), seed=len(jobs))[0].tolist()
+            options = dict(max_new_tokens=rng.randint(1, 14), eos_token_id=rng.sample(range(256), 8))
+            options |= rng.choice([{}, dict(temperature=0.8, top_p=0.9, top_k=30, seed=step)])
+            jobs.append((engine.add(ids, **options), ids, options))
+        if (running := [job[0] for job in jobs if not job[0].done]) and rng.random() < 0.15:
+            cancelled.add(victim := rng.choice(running))
+            victim.cancel()
+        engine.step()
+    while engine.busy:
+        engine.step()
+    return [(*job, job[0] in cancelled) for job in jobs]
+
+
+def alone(model, ids, seed=0, **options):
+    torch.manual_seed(seed)
+    ids = torch.tensor([ids])
+    out = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample="temperature" in options, **options)
+    return out[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize(("backend", "seed"), [("native", 0), ("native", 1), ("native", 5), ("torch", 3)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_requests_that_join_finish_and_are_cancelled_get_the_tokens_of_their_solo_runs(
+    checkpoint, family, backend, seed
+):
+    """The solo runs are transformers' in one case, and `generate`'s in the others."""
+    jobs = run_at_random(load(checkpoint(family), backend), seed, steps=20 if backend == "torch" else 40)
+    solo = stock(checkpoint(family)) if seed == 0 else load(checkpoint(family))
+    assert len(jobs) > 5 and any(cancelled for *_, cancelled in jobs)
+    for request, ids, options, cancelled in jobs:
+        expected = alone(solo, ids, **options)
+        assert request.done and request.tokens == (expected[: len(request.tokens)] if cancelled else expected)
+        assert len(request.tokens) < len(expected) or not cancelled
+
+
+def test_a_step_is_one_pass_with_no_padding_that_mixes_prefill_with_decode(checkpoint):
+    model = load(checkpoint("granitemoe"))
+    tokens = []
+    model.model.layers[0].mlp.experts.register_forward_hook(lambda _, inputs, out: tokens.append(len(out)))
+    engine = moezoo.Engine(model, prefill_chunk_size=10)
+    requests = [engine.add(prompt(1, length), max_new_tokens=4) for length in (3, 25, 4)]
+    progress = []
+    while engine.busy:
+        engine.step()
+        progress.append([len(request.tokens) for request in requests])
+    assert tokens == [3 + 7, 1 + 10, 1 + 8 + 2, 1 + 1 + 2, 2, 2, 1]
+    assert progress[2:4] == [[3, 1, 0], [4, 2, 1]]
+    assert all(request.cache is None for request in requests)
+
+
+def test_a_mixer_that_works_on_padded_batches_gets_one_request_at_a_time(checkpoint):
+    class Counting(Attention):
+        def forward(self, x, step, cache):
+            return super().forward(x, step, cache) * (1 + step.past % 2 * (x.shape[1] == 1))
+
+    model = load(checkpoint("granitemoe"))
+    model.model.layers[1].self_attn.__class__ = Counting
+    engine = moezoo.Engine(model)
+    prompts = [prompt(1, length)[0].tolist() for length in (4, 7)]
+    requests = [engine.add(ids, max_new_tokens=8) for ids in prompts]
+    while engine.busy:
+        engine.step()
+    assert [request.tokens for request in requests] == [alone(model, ids, max_new_tokens=8) for ids in prompts]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(token_ids=[]), "at least one token"),
+        (dict(token_ids="text"), "token_ids must be a list"),
+        (dict(token_ids=[[1], [2]]), "one sequence"),
+        (dict(token_ids=[1.5]), "integer"),
+        (dict(token_ids=[256]), "vocabulary"),
+        (dict(token_ids=[9, 253, 255]), "image"),
+        *((dict([pair]), pair[0]) for pair in [("max_new_tokens", 0), ("temperature", -1), ("top_k", 1.5)]),
+        *((dict([pair]), pair[0]) for pair in [("top_p", 2), ("min_p", "x"), ("seed", -1), ("eos_token_id", "x")]),
+        (dict(temperature=float("nan")), "temperature"),
+    ],
+)
+def test_a_bad_request_is_refused_as_it_is_added(checkpoint, options, message):
+    engine = moezoo.Engine(load(checkpoint("glm5_next")))
+    with pytest.raises(ValueError, match=message):
+        engine.add(**dict(token_ids=[9]) | options)
+    assert not engine.busy
+
+
+@pytest.mark.parametrize("value", [-1, 1.5, "8", True])
+def test_a_bad_chunk_size_is_named(checkpoint, value):
+    model = load(checkpoint("granitemoe"))
+    with pytest.raises(ValueError, match="prefill_chunk_size"):
+        moezoo.Engine(model, prefill_chunk_size=value)
+    for beams in (1, 2):
+        with pytest.raises(ValueError, match="prefill_chunk_size"):
+            model.generate(prompt(), max_new_tokens=1, prefill_chunk_size=value, num_beams=beams)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_long_prompt_is_chunked_by_default(checkpoint, beams):
+    model = load(checkpoint("gpt_oss", num_hidden_layers=1))
+    lengths = []
+    model.model.layers[0].register_forward_hook(lambda _, inputs, out: lengths.append(out.shape[1]))
+    model.generate(prompt(1, 2 * PREFILL_CHUNK + 5), max_new_tokens=2, num_beams=beams)
+    assert lengths == [PREFILL_CHUNK, PREFILL_CHUNK, 5, 1]
+
+
+def test_the_layers_see_no_padding(checkpoint, monkeypatch):
+    tokens = []
+    experts = moezoo.ops.experts
+    monkeypatch.setattr(moezoo.ops, "experts", lambda x, *rest: tokens.append(len(x)) or experts(x, *rest))
+    ids, mask = left_padded((37, 40, 22))
+    wanted = dict(output_hidden_states=True, output_router_logits=True)
+    ours, theirs = (model(checkpoint("gpt_oss"))(ids, mask, **wanted) for model in (load, stock))
+    assert tokens == [99] * 4
+    real = mask.bool()
+    assert_close([x[real] for x in ours.hidden_states], [x[real] for x in theirs.hidden_states])
+    assert_close([x[real.flatten()] for x in ours.router_logits], [x[real.flatten()] for x in theirs.router_logits])
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_padding_may_lie_anywhere(checkpoint, family, backend, hooked):
+    """One row has nothing but padding at first, and so has the whole of one piece."""
+    model = load(checkpoint(family), backend)
+    if hooked:
+        model.model.layers[0].register_forward_hook(lambda *_: None)
+    ids = prompt(3, 30)
+    mask = torch.rand(3, 30) > 0.3
+    mask[0, :12] = mask[:, 12:14] = False
+    cache = model.new_cache()
+    spans = [(0, 12), (12, 14), (14, 27), (27, 28), (28, 29), (29, 30)]
+    logits = torch.cat([model(ids[:, a:b], mask[:, :b], cache=cache).logits for a, b in spans], 1)
+    for row, real, ours in zip(ids, mask, logits, strict=True):
+        assert_close(ours[real], stock(checkpoint(family))(row[real][None]).logits[0])
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "glm4_moe_lite"])
+def test_a_mask_may_hide_tokens_that_the_cache_has_read(checkpoint, family):
+    ids = prompt(2, 20)
+    mask = torch.ones_like(ids)
+    mask[0, 13:15] = 0
+    results = []
+    for model in (load(checkpoint(family)), stock(checkpoint(family))):
+        cache = model(ids[:, :17], use_cache=True).cache
+        results.append(model(ids[:, 17:], attention_mask=mask, position_ids=torch.arange(17, 20)[None], cache=cache))
+    assert_close(results[0].logits, results[1].logits)
+
+
+def test_an_indexer_selects_no_hidden_token(checkpoint):
+    model, ids = load(checkpoint("glm_moe_dsa")), prompt(1, 20)
+    cache = model(ids[:, :19]).cache
+    selections = []
+    model.model.layers[0].self_attn.indexer.register_forward_hook(lambda _, __, out: selections.append(out))
+    model(ids[:, 19:], (torch.arange(20) % 3 == 1)[None], cache=cache)
+    assert set(selections[0].flatten().tolist()) == {-1, 1, 4, 7, 10, 13, 16, 19}
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_documents_packed_in_a_row_each_equal_their_own_run(checkpoint, family, backend):
+    model, reference = load(checkpoint(family), backend), stock(checkpoint(family))
+    ids = prompt(2, 25)
+    sizes = [[3, 1, 20], [24]]
+    positions = torch.stack([torch.cat([torch.arange(size) for size in row]) for row in sizes])
+    out = model(ids[:, :24], position_ids=positions)
+    following = model(ids[:, 24:], cache=out.cache).logits  # goes on from each row's last document
+    for row, own, ours in zip(ids, sizes, torch.cat([out.logits, following], 1), strict=True):
+        documents = row.split([*own[:-1], own[-1] + 1])
+        assert_close(ours, torch.cat([reference(document[None]).logits[0] for document in documents]))
+    warm = model(ids[:, 2:24], position_ids=positions[:, 2:], cache=model(ids[:, :2]).cache)
+    assert_close(warm.logits, out.logits[:, 2:])
+
+
+def test_packed_documents_with_a_mixer_that_works_on_padded_batches(checkpoint):
+    class Summing(Attention):
+        def forward(self, x, step, cache):
+            return super().forward(x, step, cache) + x.cumsum(1) / 5
+
+    model = load(checkpoint("granitemoe"))
+    model.model.layers[1].self_attn.__class__ = Summing
+    ids = prompt(1, 7)
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3]])
+    expected = torch.cat([model(document).logits for document in ids.split([3, 4], 1)], 1)
+    assert_close(model(ids, position_ids=positions).logits, expected)
+    with pytest.raises(ValueError, match="packed position_ids"):
+        model(ids, position_ids=positions, cache=model.new_cache())
