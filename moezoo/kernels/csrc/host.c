@@ -1,5 +1,6 @@
 /* Threads and memory for the ops. OpenMP shares torch's pool, so the two never spin against each other. */
 #include <omp.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <time.h>
@@ -7,6 +8,11 @@
 #include "kernels.h"
 
 static const double POLL_SECONDS = 0.1;
+static const double TURN_SECONDS = 1e-3; /* under a time slice of Linux; see serve */
+enum {
+    CLAIM_PARTS = 8, /* a claim takes this fraction of what is left of a run, so the last ones are single tasks */
+    SPINS = 1024,    /* between offers of the core to another thread */
+};
 
 /* Read before every task, so the cheap clock that moves in ticks. */
 static double now(void) {
@@ -28,33 +34,128 @@ static int should_stop(mz_process_host *host, int thread) {
     return __atomic_load_n(&host->stopped, __ATOMIC_RELAXED);
 }
 
-/* Each thread starts on its own run of consecutive tasks, which keeps its weight reads sequential,
-   and then helps with what is left of the others' runs. */
+/* One thread's run of consecutive tasks. The other fields may be read only by a thread that holds some of the tasks:
+   until those are done the op cannot end, so nothing replaces them. */
+typedef struct {
+    _Alignas(64) _Atomic uint64_t range; /* the first task that is left, and in the upper half their end */
+    mz_task *function;
+    const void *job;
+    size_t base; /* where the range counts from */
+} lane;
+
+struct mz_team {
+    lane *lanes;
+    int threads;
+    atomic_int dismissed;
+    _Alignas(64) atomic_size_t done; /* tasks, over all ops so far */
+    _Alignas(64) size_t given;       /* likewise; only the calling thread uses it */
+};
+
+/* The owner takes tasks from the front, which keeps its weight reads sequential, and helpers from the back.
+   They take several at a time, since an atomic update waits for all of the thread's stores. */
+static size_t drain(mz_process_host *host, lane *from, int thread, int own) {
+    size_t done = 0;
+    uint64_t range = atomic_load_explicit(&from->range, memory_order_relaxed);
+    for (uint64_t first, end; (first = (uint32_t)range) < (end = range >> 32);) {
+        const uint64_t count = (end - first + CLAIM_PARTS - 1) / CLAIM_PARTS;
+        const uint64_t rest = own ? range + count : range - (count << 32);
+        if (!atomic_compare_exchange_weak(&from->range, &range, rest)) continue;
+        mz_task *const function = from->function;
+        const void *const job = from->job;
+        const size_t start = from->base + (own ? first : end - count);
+        for (size_t i = 0; i < count && !should_stop(host, thread); i++) function(job, start + i, thread);
+        done += count, range = rest;
+    }
+    return done;
+}
+
+static void work(mz_process_host *host, struct mz_team *team, int thread) {
+    for (int i = 0; i < team->threads; i++) {
+        const size_t done = drain(host, &team->lanes[(thread + i) % team->threads], thread, i == 0);
+        if (done) atomic_fetch_add_explicit(&team->done, done, memory_order_release);
+    }
+}
+
+static void share_out(struct mz_team *team, mz_task *function, const void *job, size_t base, uint64_t tasks) {
+    team->given += tasks;
+    for (int i = 0; i < team->threads; i++) {
+        lane *to = &team->lanes[i];
+        const uint64_t first = tasks * i / team->threads, end = tasks * (i + 1) / team->threads;
+        to->function = function, to->job = job, to->base = base;
+        atomic_store_explicit(&to->range, first | end << 32, memory_order_release);
+    }
+}
+
+/* The thread that is awaited may need this very core. */
+static void wait_a_little(unsigned *spins) {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+    if (++*spins % SPINS == 0) sched_yield();
+}
+
+/* A thread that is preempted while it holds tasks stalls the op for a whole time slice. So a worker offers its core
+   between ops, when it holds none, before the OS would take it. If nobody wants the core, that is one system call. */
+static void serve(mz_process_host *host, struct mz_team *team, int thread) {
+    double turn_end = omp_get_wtime() + TURN_SECONDS;
+    for (unsigned spins = 0; !atomic_load_explicit(&team->dismissed, memory_order_relaxed);) {
+        const uint64_t range = atomic_load_explicit(&team->lanes[thread].range, memory_order_relaxed);
+        if ((uint32_t)range == range >> 32) {
+            wait_a_little(&spins);
+            continue;
+        }
+        work(host, team, thread), spins = 0;
+        if (omp_get_wtime() > turn_end) sched_yield(), turn_end = omp_get_wtime() + TURN_SECONDS;
+    }
+}
+
+/* Runs `body` on the calling thread, inside one parallel region. Its ops then end when their tasks are done, whether
+   or not every thread came. The others spin between ops, so `body` should do little but call ops on this host. */
+void mz_with_team(mz_process_host *host, void (*body)(void *), void *context) {
+    const int threads = host->base.threads;
+    if (threads == 1 || host->team) {
+        body(context);
+        return;
+    }
+    lane lanes[threads];
+    for (int i = 0; i < threads; i++) atomic_init(&lanes[i].range, 0);
+    struct mz_team team = {.lanes = lanes, .threads = threads};
+    host->team = &team;
+#pragma omp parallel num_threads(threads)
+    if (omp_get_thread_num() == 0) {
+        body(context);
+        atomic_store_explicit(&team.dismissed, 1, memory_order_relaxed);
+    } else {
+        serve(host, &team, omp_get_thread_num());
+    }
+    host->team = NULL;
+}
+
+static void run_part(mz_process_host *host, mz_task *function, const void *job, size_t base, size_t tasks) {
+    struct mz_team *team = host->team;
+    if (team) {
+        share_out(team, function, job, base, tasks);
+        work(host, team, 0);
+        for (unsigned spins = 0; atomic_load_explicit(&team->done, memory_order_acquire) != team->given;)
+            wait_a_little(&spins);
+        return;
+    }
+    lane lanes[host->base.threads];
+    struct mz_team once = {.lanes = lanes, .threads = host->base.threads};
+    share_out(&once, function, job, base, tasks);
+    /* Always the whole team: libgomp ends and restarts threads when the size changes. */
+#pragma omp parallel num_threads(once.threads)
+    work(host, &once, omp_get_thread_num());
+}
+
 static void run(mz_host *base, mz_task *function, const void *job, size_t tasks) {
     mz_process_host *host = (mz_process_host *)base;
-    const int threads = base->threads;
-    if (threads == 1 || tasks <= 1) {
+    if (base->threads == 1 || tasks <= 1) {
         for (size_t task = 0; task < tasks && !should_stop(host, 0); task++) function(job, task, 0);
         return;
     }
-    struct {
-        _Alignas(64) atomic_size_t next;
-        size_t end;
-    } runs[threads];
-    for (int i = 0; i < threads; i++) {
-        atomic_init(&runs[i].next, tasks * i / threads);
-        runs[i].end = tasks * (i + 1) / threads;
-    }
-    /* Always the whole team: libgomp ends and restarts threads when the size changes. */
-#pragma omp parallel num_threads(threads)
-    for (int thread = omp_get_thread_num(), i = 0; i < threads; i++) {
-        const int owner = (thread + i) % threads;
-        while (atomic_load_explicit(&runs[owner].next, memory_order_relaxed) < runs[owner].end &&
-               !should_stop(host, thread)) {
-            const size_t task = atomic_fetch_add_explicit(&runs[owner].next, 1, memory_order_relaxed);
-            if (task < runs[owner].end) function(job, task, thread);
-        }
-    }
+    for (size_t first = 0; first < tasks; first += UINT32_MAX)
+        run_part(host, function, job, first, tasks - first < UINT32_MAX ? tasks - first : UINT32_MAX);
 }
 
 static void *reserve(mz_host *base, size_t bytes) {
@@ -67,7 +168,7 @@ static void *reserve(mz_host *base, size_t bytes) {
 }
 
 mz_process_host mz_open_host(int threads, int (*interrupted)(void)) {
-    return (mz_process_host){{threads, run, reserve}, interrupted, now() + POLL_SECONDS, 0, NULL, 0};
+    return (mz_process_host){{threads, run, reserve}, interrupted, now() + POLL_SECONDS, 0, NULL, 0, NULL};
 }
 
 void mz_close_host(mz_process_host *host) { free(host->memory); }

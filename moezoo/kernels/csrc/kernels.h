@@ -191,6 +191,7 @@ typedef struct {
     int stopped;
     void *memory;
     size_t memory_bytes;
+    struct mz_team *team; /* inside mz_with_team, else NULL */
 } mz_process_host;
 
 mz_process_host mz_open_host(int threads, int (*interrupted)(void));
