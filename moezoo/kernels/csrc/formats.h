@@ -71,6 +71,15 @@ INLINE size_t scale_index(const mz_matrix *w, size_t col) { return (uint32_t)col
 
 enum { QUADS = MZ_GROUP / 4 }; /* a lane holds a quad: 4 consecutive inputs of one row */
 
+enum { PANEL_VECTORS = MZ_PANEL / LANES, MIDDLE_CODE = 128 };
+
+/* Twice each FP4 value is an integer, and this much more is unsigned. Sums of 16 bits need it small. */
+#ifdef HAS_BYTE_DOT
+enum { FP4_ZERO = MIDDLE_CODE };
+#else
+enum { FP4_ZERO = 12 };
+#endif
+
 INLINE size_t group_bytes(mz_format format) { return MZ_PANEL * (format == MZ_INT8 ? MZ_GROUP : MZ_GROUP / 2); }
 
 /* The first group of the LANES rows that start at `row`, and the index of their first scale and zero. */
@@ -83,8 +92,9 @@ INLINE size_t first_scale(const mz_matrix *w, size_t row) {
 }
 
 INLINE vi load_codes(mz_format format, const uint8_t *group, int quad) {
-    /* Twice each FP4 value is an integer; 12 more makes it unsigned. */
-    static const uint8_t FP4_CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    enum { Z = FP4_ZERO };
+    static const uint8_t FP4_CODES[16] = {Z, Z + 1, Z + 2, Z + 3, Z + 4, Z + 6, Z + 8, Z + 12,
+                                          Z, Z - 1, Z - 2, Z - 3, Z - 4, Z - 6, Z - 8, Z - 12};
     if (format == MZ_INT8) return vi_load(group + quad * MZ_PANEL * 4);
     const vi nibbles = (vi)((vu)vi_load(group + quad / 2 * MZ_PANEL * 4) >> quad % 2 * 4) & 0x0f0f0f0f;
     return format == MZ_INT4 ? nibbles : vi_lookup(FP4_CODES, nibbles);
@@ -98,8 +108,8 @@ INLINE vf load_scales(mz_format format, const mz_matrix *w, size_t index) {
 }
 
 INLINE vf load_zeros(mz_format format, const mz_matrix *w, size_t index) {
-    if (format == MZ_MXFP4) return vf_set(12);
-    if (!w->zeros) return vf_set(format == MZ_INT8 ? 128 : 8);
+    if (format == MZ_MXFP4) return vf_set(FP4_ZERO);
+    if (!w->zeros) return vf_set(format == MZ_INT8 ? MIDDLE_CODE : 8);
     const vf zeros = vi_to_float(vi_load_u8(w->zeros + index));
     return format == MZ_INT8 ? zeros : zeros * 0.125f; /* int4 zeros count in eighths */
 }
@@ -115,4 +125,13 @@ INLINE strip_place find_strip(const mz_matrix *stack, size_t index, size_t row) 
 
 INLINE void prefetch(const uint8_t *start, size_t bytes) {
     for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i, 0, 2);
+}
+
+enum { STREAM_LEAD = 4096 }; /* bytes; on Zen 4, 2,048 is up to a quarter slower for a busy loop */
+
+/* For a loop that reads `bytes` of one long stream at each turn. A Zen 4 core's own prefetcher brings 26 GB/s of
+   one stream, and instructions for every line, or several streams, only 20. But it falls behind a loop that is `busy`
+   with arithmetic. So only that loop asks for every line, and a light one for every other. */
+INLINE void prefetch_stream(const uint8_t *now, const size_t bytes, const int busy) {
+    UNROLLED (size_t i = 0; i < bytes; i += busy ? 64 : 128) prefetch(now + STREAM_LEAD + i, 1);
 }

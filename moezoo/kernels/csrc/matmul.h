@@ -66,15 +66,27 @@ static void fill_task(const void *context, size_t token, int thread) {
 }
 
 static void fill_tokens(mz_host *host, const token_rows *rows, const float *x, size_t count) {
-    run_light(host, fill_task, &(fill_job){rows, x}, count, count * rows->cols);
+    const size_t cost = rows->form == AS_INT8 ? 8 : 1; /* rounding a value, beside copying it */
+    run_light(host, fill_task, &(fill_job){rows, x}, count, count * rows->cols * cost);
 }
 
 /* One thread's scratch. */
 typedef struct {
     _Alignas(64) float slice[SLICE * MZ_STRIP];
     float products[2][BLOCK * MZ_STRIP];
+#ifdef HAS_BYTE_DOT
+    uint8_t widened[MZ_STRIP * WIDEN_COLS];
+#endif
     const void *tokens[BLOCK];
 } workspace;
+
+INLINE void multiply_rounded(const mz_matrix *w, size_t row, workspace *space, size_t count, float *out,
+                             const uint8_t *next) {
+#ifdef HAS_BYTE_DOT
+    if (count >= WIDEN_TOKENS && multiply_widened(w, row, space->tokens, count, out, space->widened, next)) return;
+#endif
+    multiply_int(w, row, space->tokens, count, out, next);
+}
 
 /* out[t][r] = space->tokens[t] . w[row + r] + bias, for r < MZ_STRIP. Rows past the matrix hold junk.
    `next` is the strip that this thread will probably read next. */
@@ -84,7 +96,7 @@ static void multiply(const mz_matrix *w, size_t row, token_form form, workspace 
         if (next.scales) prefetch(next.scales, MZ_STRIP * w->row_scales * scale_bytes(w));
         if (next.zeros) prefetch(next.zeros, MZ_STRIP * w->row_scales);
     }
-    if (form == AS_INT8) multiply_int(w, row, space->tokens, count, out, next);
+    if (form == AS_INT8) multiply_rounded(w, row, space, count, out, next.data);
 #ifdef HAS_PAIR_DOT
     else if (form == AS_BFLOAT16) multiply_bf16(w, row, space->tokens, count, out, space->slice, next.data);
 #endif

@@ -6,6 +6,7 @@ typedef struct {
     int8_t codes[MZ_GROUP];
     float scale;
     float minus_sum; /* of the codes: times a row's zero, it makes the unsigned weights signed */
+    int32_t start;   /* the same times MIDDLE_CODE: where that is the zero, sums start here and need no correction */
 } rounded_group;
 
 /* Without VNNI, x86 adds two neighbouring byte products in 16 bits, and saturates. So the scale bounds the sum of
@@ -27,6 +28,7 @@ INLINE void round_group(const float *x, rounded_group *out) {
     }
     out->scale = bound[0] * (1.f / 127);
     out->minus_sum = -vf_sum(sum);
+    out->start = MIDDLE_CODE * (int32_t)out->minus_sum;
 }
 
 /* Integer addition is associative, so GCC would put off the additions and spill every product. */
@@ -53,35 +55,53 @@ INLINE vi add_quad(mz_format format, int quad, vi sum, vi weights, vi inputs) {
 }
 
 enum {
-    STREAM_TOKENS = 2,                    /* up to here a product is bound by memory */
-    STREAM_VECTORS = LANES == 16 ? 2 : 4, /* of rows: both panels of a strip, so that there are two streams */
-    STREAM_LEAD = 2048,                   /* bytes; on Skylake 7% faster than a whole strip ahead, into L2 */
+    STREAM_TOKENS = 2, /* up to here a product is bound by memory */
+    SCALE_LEAD = 512,  /* scales and zeros, which is at least STREAM_LEAD of codes */
 };
 
-/* `vectors` * LANES rows by `count` tokens. With each group, `ahead_bytes` more of `next` are prefetched.
-   A `streaming` tile instead prefetches just ahead of itself, and runs on into the same rows of `next`. */
-INLINE void int_tile(mz_format format, const int count, const int streaming, const mz_matrix *w, size_t row,
-                     const void *const *tokens, float *out, strip_place next, size_t ahead_bytes) {
-    const int vectors = streaming ? STREAM_VECTORS : 2;
+/* For prefetch_stream, as measured on Zen 4 with 1,024 to 4,096 columns. */
+INLINE int is_busy(mz_format format, int count) {
+#ifdef HAS_BYTE_DOT
+    return format == MZ_INT4 || (format == MZ_MXFP4 && count > 1);
+#else
+    return format != MZ_INT8 || count > 1;
+#endif
+}
+
+/* Whether every zero is MIDDLE_CODE. That leaves 10 multiplications a group for each vector of sums, not 11. */
+INLINE int is_centred(mz_format format, const mz_matrix *w) {
+    return format == MZ_INT8 ? !w->zeros : format == MZ_MXFP4 && (int)FP4_ZERO == MIDDLE_CODE;
+}
+
+/* `vectors` * LANES rows by `count` tokens. With each group, `ahead_bytes` more from `ahead` are prefetched.
+   A `streaming` tile is one panel, and instead prefetches just ahead of itself. */
+INLINE void int_tile(mz_format format, const int centred, const int count, const int streaming, const mz_matrix *w,
+                     size_t row, const void *const *tokens, float *out, const uint8_t *ahead, size_t ahead_bytes) {
+    enum { MOST_VECTORS = PANEL_VECTORS > 2 ? PANEL_VECTORS : 2 };
+    const int vectors = streaming ? PANEL_VECTORS : 2;
     const size_t groups = ceil_div(w->cols, MZ_GROUP), panel_bytes = MZ_PANEL * w->row_bytes,
-                 panel_scales = MZ_PANEL * w->row_scales, lead = min_size(STREAM_LEAD, panel_bytes);
-    const uint8_t *codes = first_codes(w, row), *const end = codes + panel_bytes;
+                 panel_scales = MZ_PANEL * w->row_scales;
+    const uint8_t *codes = first_codes(w, row);
     size_t scales = first_scale(w, row), scale_end = w->scale_cols / MZ_GROUP;
     const rounded_group *x[INT_TOKENS];
-    vf totals[INT_TOKENS][STREAM_VECTORS];
+    vf totals[INT_TOKENS][MOST_VECTORS];
     UNROLLED (int t = 0; t < count; t++) {
         x[t] = tokens[t];
         UNROLLED (int v = 0; v < vectors; v++) totals[t][v] = vf_set(0);
     }
-    for (size_t group = 0; group < groups; group++, codes += group_bytes(format), next.data += ahead_bytes) {
-        const uint8_t *soon = codes + lead < end ? codes + lead : next.data + (codes + lead - end);
-        if (!streaming) prefetch(next.data, ahead_bytes);
-        vi sums[INT_TOKENS][STREAM_VECTORS] = {0};
+    for (size_t group = 0; group < groups; group++, codes += group_bytes(format), ahead += ahead_bytes) {
+        if (streaming) {
+            prefetch_stream(codes, group_bytes(format), is_busy(format, count));
+            prefetch(w->scales + (scales + SCALE_LEAD) * scale_bytes(w), 1);
+            if (format != MZ_MXFP4 && w->zeros) prefetch(w->zeros + scales + SCALE_LEAD, 1);
+        } else {
+            prefetch(ahead, ahead_bytes);
+        }
+        vi sums[INT_TOKENS][MOST_VECTORS];
+        UNROLLED (int t = 0; t < count; t++)
+            UNROLLED (int v = 0; v < vectors; v++) sums[t][v] = vi_set(centred ? x[t][group].start : 0);
         UNROLLED (int quad = 0; quad < QUADS; quad++) {
-            if (streaming && (format == MZ_INT8 || quad % 2 == 0))
-                UNROLLED (int panel = 0; panel < vectors * LANES / MZ_PANEL; panel++)
-                    __builtin_prefetch(soon + panel * panel_bytes + quad * group_bytes(format) / QUADS);
-            vi weights[STREAM_VECTORS];
+            vi weights[MOST_VECTORS];
             UNROLLED (int v = 0; v < vectors; v++) {
                 const uint8_t *lanes = codes + v * LANES / MZ_PANEL * panel_bytes + v * LANES % MZ_PANEL * 4;
                 weights[v] = load_codes(format, lanes, quad);
@@ -100,51 +120,101 @@ INLINE void int_tile(mz_format format, const int count, const int streaming, con
             const size_t index = scales + v * LANES / MZ_PANEL * panel_scales + v * LANES % MZ_PANEL;
             const vf scale = load_scales(format, w, index), zero = load_zeros(format, w, index);
             UNROLLED (int t = 0; t < count; t++) {
-                const vf sum = vf_fma(zero, vf_set(x[t][group].minus_sum), vi_to_float(sums[t][v]));
+                vf sum = vi_to_float(sums[t][v]);
+                if (!centred) sum = vf_fma(zero, vf_set(x[t][group].minus_sum), sum);
                 totals[t][v] = vf_fma(sum, scale * x[t][group].scale, totals[t][v]);
             }
         }
-        if (group + 1 < scale_end) continue;
-        scales += MZ_PANEL, scale_end += w->scale_cols / MZ_GROUP;
-        if (streaming) {
-            prefetch(next.scales, 1), next.scales += MZ_STRIP * scale_bytes(w);
-            if (format != MZ_MXFP4 && next.zeros) prefetch(next.zeros, 1), next.zeros += MZ_STRIP;
-        }
+        if (w->scale_cols == MZ_GROUP || group + 1 == scale_end)
+            scales += MZ_PANEL, scale_end += w->scale_cols / MZ_GROUP;
     }
     UNROLLED (int t = 0; t < count; t++)
         UNROLLED (int v = 0; v < vectors; v++) vf_store(out + t * MZ_STRIP + v * LANES, totals[t][v]);
 }
 
-INLINE void int_strip(mz_format format, const mz_matrix *w, size_t row, const void *const *tokens, size_t count,
-                      float *out, strip_place next) {
+INLINE void int_strip(mz_format format, const int centred, const mz_matrix *w, size_t row, const void *const *tokens,
+                      size_t count, float *out, const uint8_t *next) {
     if (count <= STREAM_TOKENS) {
-        for (size_t r = 0; r < MZ_STRIP; r += STREAM_VECTORS * LANES) {
-#define TILE(n) int_tile(format, n, 1, w, row + r, tokens, out + r, next, 0)
+        for (size_t r = 0; r < MZ_STRIP; r += MZ_PANEL) {
+#define TILE(n) int_tile(format, centred, n, 1, w, row + r, tokens, out + r, NULL, 0)
             WITH_CONSTANT_COUNT(count, STREAM_TOKENS, TILE)
 #undef TILE
-            next.data += STREAM_VECTORS * LANES * w->row_bytes;
         }
         return;
     }
     const size_t tiles = ceil_div(count, INT_TOKENS), groups = ceil_div(w->cols, MZ_GROUP);
     /* The tiles share the prefetching of the next strip, so that memory is busy for the whole of this one. */
     const size_t share = round_up(ceil_div(group_bytes(format) * 2 * LANES / MZ_PANEL, tiles), 64);
-    const uint8_t *const next_end = next.data + MZ_STRIP * w->row_bytes;
+    const uint8_t *const next_end = next + MZ_STRIP * w->row_bytes;
     for (size_t r = 0; r < MZ_STRIP; r += 2 * LANES)
         for (size_t tile = 0, first = 0, end; tile < tiles; tile++, first = end) {
             end = share_start(count, tiles, tile + 1);
-            const size_t ahead_bytes = next.data < next_end ? share : 0;
-#define TILE(n) int_tile(format, n, 0, w, row + r, tokens + first, out + first * MZ_STRIP + r, next, ahead_bytes)
+            const size_t ahead_bytes = next < next_end ? share : 0;
+#define TILE(n)                                                                                                        \
+    int_tile(format, centred, n, 0, w, row + r, tokens + first, out + first * MZ_STRIP + r, next, ahead_bytes)
             WITH_CONSTANT_COUNT(end - first, INT_TOKENS, TILE)
 #undef TILE
-            next.data += ahead_bytes * groups;
+            next += ahead_bytes * groups;
         }
+}
+
+/* The layout that our quantisers and MXFP4 have gets its own code, in which the choices are constants. */
+INLINE void int_layouts(mz_format format, mz_matrix w, size_t row, const void *const *tokens, size_t count, float *out,
+                        const uint8_t *next) {
+    w.format = format;
+    if (w.scale_cols == MZ_GROUP && (format == MZ_MXFP4 || w.scale_format == MZ_BFLOAT16) &&
+        !w.zeros == (format != MZ_INT4)) {
+        w.scale_cols = MZ_GROUP, w.scale_format = MZ_BFLOAT16;
+        if (format != MZ_INT4) w.zeros = NULL;
+        int_strip(format, is_centred(format, &w), &w, row, tokens, count, out, next);
+    } else {
+        int_strip(format, 0, &w, row, tokens, count, out, next);
+    }
 }
 
 /* out[t][r] = tokens[t] . w[row + r], for r < MZ_STRIP. `next` is the strip to prefetch. */
 NOINLINE void multiply_int(const mz_matrix *w, size_t row, const void *const *tokens, size_t count, float *out,
-                           strip_place next) {
-#define STRIP(format) int_strip(format, w, row, tokens, count, out, next)
+                           const uint8_t *next) {
+#define STRIP(format) int_layouts(format, *w, row, tokens, count, out, next)
     WITH_PACKED_FORMAT(w->format, STRIP);
 #undef STRIP
 }
+
+#ifdef HAS_BYTE_DOT
+enum {
+    WIDEN_TOKENS =
+        48, /* from here int4 is first turned into int8: on Zen 4 that is level at 33, and 10% faster at 64 */
+    WIDEN_COLS = 8192, /* bounds the scratch */
+};
+
+/* In eighths, an int4 code less its zero fits in a byte. Returns 0 if a zero is too large for that. */
+INLINE int widen_strip(const mz_matrix *w, size_t row, uint8_t *bytes) {
+    vi largest = vi_set(0);
+    for (size_t r = row; r < row + MZ_STRIP; r += MZ_PANEL) {
+        const uint8_t *codes = first_codes(w, r), *zeros = w->zeros + first_scale(w, r);
+        for (size_t col = 0; col < w->cols; col += MZ_GROUP, codes += group_bytes(MZ_INT4), zeros += MZ_PANEL) {
+            const vi zero = vi_load_u8(zeros);
+            const vu offsets = (vu)(MIDDLE_CODE - zero) * 0x01010101;
+            largest = vi_max(largest, zero);
+            UNROLLED (int quad = 0; quad < QUADS; quad++, bytes += sizeof(vi))
+                vf_store(bytes, (vf)(((vu)load_codes(MZ_INT4, codes, quad) << 3) + offsets));
+        }
+    }
+    return vi_spread_max(largest)[0] <= MIDDLE_CODE;
+}
+
+/* The same bits as multiply_int, without its unpacking and its correction for the zeros in every tile.
+   `bytes` is scratch for MZ_STRIP x WIDEN_COLS. Returns 0 where this does not apply. */
+NOINLINE int multiply_widened(const mz_matrix *w, size_t row, const void *const *tokens, size_t count, float *out,
+                              uint8_t *bytes, const uint8_t *next) {
+    mz_matrix wide = *w;
+    if (w->format != MZ_INT4 || !w->zeros || w->scale_cols != MZ_GROUP || w->cols > WIDEN_COLS ||
+        !widen_strip(&wide, row, bytes))
+        return 0;
+    wide.format = MZ_INT8, wide.data = bytes, wide.row_bytes = round_up(w->cols, MZ_GROUP), wide.zeros = NULL;
+    wide.scales += first_scale(w, row) * scale_bytes(w);
+    multiply_int(&wide, 0, tokens, count, out, next);
+    for (size_t i = 0; i < count * MZ_STRIP; i += LANES) vf_store(out + i, vf_load(out + i) * 0.125f);
+    return 1;
+}
+#endif
