@@ -8,7 +8,7 @@
 
 enum {
     PASS_TOKENS = 2048, /* bounds the scratch of a long prompt */
-    FEW_CHOICES = 64,   /* up to here each choice's result is stored, for finer down tasks */
+    FEW_CHOICES = 128,  /* up to here results are stored, so that tasks are finer and read each matrix in order */
     MOST_SPAN = 8,      /* strips in a down task: they share one read of the hidden rows */
 };
 
@@ -24,6 +24,8 @@ typedef struct {
     size_t *choice_tokens; /* [choices] */
     float *choice_weights; /* [choices] */
     float *results;        /* [choices, padded hidden] if there are few, else NULL */
+    float *halves;         /* likewise [2, choices, padded inner]: gate and up, by batch and then by strip */
+    uint8_t *arrived;      /* [batches, strips]: whether one of the two halves is there */
     batch *batches;
     size_t batch_count, span_rows;
     workspace *spaces;
@@ -72,7 +74,21 @@ INLINE strip_place next_strip(const experts_job *job, const mz_matrix *stack, si
                                         : batch_strip(job, stack, index + 1, 0);
 }
 
-/* One batch by one strip. A strip of results is exactly one group of the down projection's input. */
+INLINE void list_inputs(const experts_job *job, batch work, workspace *space) {
+    for (size_t t = 0; t < work.count; t++)
+        space->tokens[t] = token_row(&job->inputs, job->choice_tokens[work.first + t]);
+}
+
+/* A strip of results is exactly one group of the down projection's input. */
+INLINE void put_hidden(const experts_job *job, batch work, size_t row, float *gates, const float *ups) {
+    const mz_activation activation = job->call.activation;
+    for (size_t i = 0; i < work.count * MZ_STRIP; i += LANES)
+        vf_store(gates + i, activate(activation, vf_load(gates + i), vf_load(ups + i)));
+    const token_rows hidden = job->hidden;
+    for (size_t t = 0; t < work.count; t++) put_group(&hidden, work.first + t, row, gates + t * MZ_STRIP);
+}
+
+/* One batch by one strip. */
 static void gate_up_task(const void *context, size_t task, int thread) {
     const experts_job *job = context;
     const mz_experts *call = &job->call;
@@ -81,16 +97,31 @@ static void gate_up_task(const void *context, size_t task, int thread) {
                  row = (task - index * strips) * MZ_STRIP;
     const batch work = job->batches[index];
     const mz_matrix gate = stack_item(&call->gate, work.expert), up = stack_item(&call->up, work.expert);
-    for (size_t t = 0; t < work.count; t++)
-        space->tokens[t] = token_row(&job->inputs, job->choice_tokens[work.first + t]);
+    list_inputs(job, work, space);
     float *gates = space->products[0], *ups = space->products[1];
     multiply(&gate, row, job->inputs.form, space, work.count, gates, find_strip(&up, 0, row));
     multiply(&up, row, job->inputs.form, space, work.count, ups, next_strip(job, &call->gate, index, row));
-    const mz_activation activation = call->activation;
-    for (size_t i = 0; i < work.count * MZ_STRIP; i += LANES)
-        vf_store(gates + i, activate(activation, vf_load(gates + i), vf_load(ups + i)));
-    const token_rows hidden = job->hidden;
-    for (size_t t = 0; t < work.count; t++) put_group(&hidden, work.first + t, row, gates + t * MZ_STRIP);
+    put_hidden(job, work, row, gates, ups);
+}
+
+/* One batch by one strip of gate or of up, so that a thread's run of tasks reads each matrix from end to end.
+   Whichever of the two finishes second applies the activation. */
+static void half_task(const void *context, size_t task, int thread) {
+    const experts_job *job = context;
+    const mz_experts *call = &job->call;
+    workspace *space = job->spaces + thread;
+    const size_t strips = ceil_div(call->gate.rows, MZ_STRIP), matrix = quotient(task, strips), index = matrix / 2,
+                 strip = task - matrix * strips, row = strip * MZ_STRIP, is_up = matrix % 2;
+    const batch work = job->batches[index];
+    const mz_matrix w = stack_item(is_up ? &call->up : &call->gate, work.expert);
+    const strip_place next = strip + 1 < strips ? find_strip(&w, 0, row + MZ_STRIP)
+                                                : batch_strip(job, is_up ? &call->gate : &call->up, index + is_up, 0);
+    list_inputs(job, work, space);
+    float *gates = job->halves + 2 * (work.first * strips + strip * work.count) * MZ_STRIP;
+    float *ups = gates + work.count * MZ_STRIP;
+    multiply(&w, row, job->inputs.form, space, work.count, is_up ? ups : gates, next);
+    if (__atomic_exchange_n(job->arrived + index * strips + strip, 1, __ATOMIC_ACQ_REL))
+        put_hidden(job, work, row, gates, ups);
 }
 
 INLINE void clear_span(const experts_job *job, size_t start, size_t end) {
@@ -168,8 +199,12 @@ static void carve_experts(experts_job *job, arena *memory, int threads) {
     job->choice_tokens = carve(memory, choices * sizeof(size_t));
     job->choice_weights = carve(memory, choices * sizeof(float));
     job->batches = carve(memory, (call->experts + choices / BLOCK) * sizeof(batch));
-    job->results =
-        choices <= FEW_CHOICES ? carve(memory, choices * round_up(call->down.rows, MZ_STRIP) * sizeof(float)) : NULL;
+    if (choices <= FEW_CHOICES) {
+        const size_t strips = ceil_div(call->gate.rows, MZ_STRIP);
+        job->results = carve(memory, choices * round_up(call->down.rows, MZ_STRIP) * sizeof(float));
+        job->halves = carve(memory, 2 * choices * strips * MZ_STRIP * sizeof(float));
+        job->arrived = carve(memory, choices * strips);
+    }
     job->spaces = carve(memory, threads * sizeof(workspace));
 }
 
@@ -188,11 +223,14 @@ static mz_status experts(mz_host *host, const mz_experts *call) {
         job.call.out = call->out + first * width;
         if (sort_choices(&job) != MZ_OK) return MZ_BAD_EXPERT;
         fill_tokens(host, &job.inputs, call->x + first * width, job.call.tokens);
-        host->run(host, gate_up_task, &job, job.batch_count * ceil_div(call->gate.rows, MZ_STRIP));
+        const size_t strips = job.batch_count * ceil_div(call->gate.rows, MZ_STRIP);
         if (job.results) {
+            for (size_t i = 0; i < strips; i += sizeof(vf)) vf_store(job.arrived + i, vf_set(0));
+            host->run(host, half_task, &job, 2 * strips);
             host->run(host, down_strip_task, &job, job.batch_count * ceil_div(width, MZ_STRIP));
             run_light(host, sum_task, &job, ceil_div(width, job.span_rows), call->tokens * call->top_k * width);
         } else {
+            host->run(host, gate_up_task, &job, strips);
             host->run(host, down_task, &job, ceil_div(width, job.span_rows));
         }
     }
