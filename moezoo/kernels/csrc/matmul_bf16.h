@@ -5,6 +5,9 @@
 #include "matmul_float.h"
 
 #ifdef HAS_PAIR_DOT
+/* Tokens up to which dot products beat transposing the strip. On Zen 4 they win by 13% at 64, and lose 8% at 170. */
+enum { PAIR_DOT_LIMIT = 64 };
+
 /* Two vectors of floats that bfloat16 holds exactly, as one vector of their upper halves. */
 INLINE vi upper_halves(vf first, vf second) {
     const __m256i low = _mm512_cvtepi32_epi16((__m512i)((vu)first >> 16)),
@@ -61,10 +64,45 @@ INLINE void pair_tile(const int count, const float *slice, size_t pairs, const v
         }
 }
 
+/* Four bfloat16 rows of whole groups by `count` tokens, read in place. */
+INLINE void pair_dot_tile(const int count, const mz_matrix *w, size_t row, const void *const *tokens, float *out,
+                          const uint8_t *ahead, size_t ahead_bytes) {
+    vf sums[DOT_TOKENS][4] = {0};
+    const uint8_t *rows[4];
+    UNROLLED (int r = 0; r < 4; r++) rows[r] = float_row(w, row + r);
+    for (size_t i = 0; i < 2 * w->cols; i += sizeof(vi), ahead += ahead_bytes) {
+        prefetch(ahead, ahead_bytes);
+        vi weights[4];
+        UNROLLED (int r = 0; r < 4; r++) weights[r] = vi_load(rows[r] + i);
+        UNROLLED (int t = 0; t < count; t++) {
+            const vi input = vi_load((const uint8_t *)tokens[t] + i);
+            UNROLLED (int r = 0; r < 4; r++) sums[t][r] = vf_pair_dot(sums[t][r], weights[r], input);
+        }
+    }
+    UNROLLED (int t = 0; t < count; t++) vf_sum4(out + t * MZ_STRIP, sums[t]);
+}
+
+INLINE void pair_dot_strip(const mz_matrix *w, size_t row, const void *const *tokens, size_t count, float *out,
+                           const uint8_t *next) {
+    const size_t tiles = ceil_div(count, DOT_TOKENS), pace = ceil_div(4 * sizeof(vi), tiles);
+    for (size_t tile = 0, first = 0, end; tile < tiles; tile++, first = end) {
+        end = share_start(count, tiles, tile + 1);
+#define TILE(n)                                                                                                        \
+    for (size_t r = 0; r < MZ_STRIP; r += 4, next += w->cols / MZ_GROUP * pace)                                        \
+    pair_dot_tile(n, w, row + r, tokens + first, out + first * MZ_STRIP + r, next, pace)
+        WITH_CONSTANT_COUNT(end - first, DOT_TOKENS, TILE)
+#undef TILE
+    }
+}
+
 /* out[t][r] = tokens[t] . w[row + r], for r < MZ_STRIP. */
 NOINLINE void multiply_bf16(const mz_matrix *w, size_t row, const void *const *tokens, size_t count, float *out,
                             float *slice, const uint8_t *next) {
     const int fp8 = w->format == MZ_FP8;
+    if (!fp8 && count <= PAIR_DOT_LIMIT && w->cols % MZ_GROUP == 0) {
+        pair_dot_strip(w, row, tokens, count, out, next);
+        return;
+    }
     const size_t tiles = ceil_div(count, FLOAT_TOKENS);
     for (size_t col = 0, depth; col < w->cols; col += depth) {
         depth =

@@ -6,8 +6,12 @@
 #include "expand.h"
 
 enum {
-    DOT_LIMIT = 12,  /* tokens up to which dot products beat transposing the strip */
-    FLOAT_STEPS = 4, /* between prefetches */
+    ROW_TOKENS = 2,    /* up to here long rows are read one at a time */
+    ROW_STEP = 64,     /* columns: two cache lines or more */
+    LONG_ROW = 512,    /* columns, enough to pay for a horizontal sum */
+    ROW_INPUTS = 2048, /* floats, which each row rereads; with twice as many, four rows at a time win on Zen 4 */
+    DOT_LIMIT = 12,    /* tokens up to which dot products beat transposing the strip */
+    FLOAT_STEPS = 4,   /* between prefetches */
 };
 
 INLINE void float_step(const int count, vf sums[][2], const float *slice, const float *const *x, size_t k) {
@@ -66,9 +70,9 @@ INLINE void dot_step(const int count, vf sums[][4], const vf weights[4], const v
     }
 }
 
-/* Four rows by `count` tokens. The same columns of the four rows at `ahead` are prefetched. */
+/* Four rows by `count` tokens. With each vector of columns, the prefetching from `ahead` moves on `pace` bytes. */
 INLINE void dot_tile(mz_format format, const int count, const mz_matrix *w, size_t row, const void *const *tokens,
-                     float *out, size_t out_stride, const uint8_t *ahead) {
+                     float *out, size_t out_stride, const uint8_t *ahead, size_t pace) {
     vf sums[DOT_TOKENS][4], weights[4];
     const uint8_t *rows[4];
     UNROLLED (int r = 0; r < 4; r++) {
@@ -98,7 +102,7 @@ INLINE void dot_tile(mz_format format, const int count, const mz_matrix *w, size
             }
             UNROLLED (int r = 0; r < 4; r++) sums[0][r] = vf_fma(partial[0][r], vf_set(scale[r]), sums[0][r]);
         }
-        for (; col + LANES <= end; col += LANES, ahead += step_bytes) {
+        for (; col + LANES <= end; col += LANES, ahead += pace) {
             UNROLLED (size_t i = 0; i < step_bytes; i += 64) __builtin_prefetch(ahead + i, 0, 2);
             UNROLLED (int r = 0; r < 4; r++) weights[r] = load_floats(format, rows[r], col) * scale[r];
             dot_step(count, sums, weights, tokens, col);
@@ -112,14 +116,47 @@ INLINE void dot_tile(mz_format format, const int count, const mz_matrix *w, size
     UNROLLED (int t = 0; t < count; t++) vf_sum4(out + t * out_stride, sums[t]);
 }
 
+/* One row by `count` tokens, so that the strip is read as one stream. Four sums hide the additions' latency. */
+INLINE void row_tile(mz_format format, const int count, const uint8_t *row, size_t cols, const void *const *tokens,
+                     float *out, size_t out_stride) {
+    vf sums[ROW_TOKENS][4] = {0};
+    size_t col = 0;
+    for (; col + ROW_STEP <= cols; col += ROW_STEP) {
+        prefetch_stream(row + col * float_bytes(format), ROW_STEP * float_bytes(format), count > 1);
+        UNROLLED (int i = 0; i < ROW_STEP / LANES; i++) {
+            const vf weights = load_floats(format, row, col + i * LANES);
+            UNROLLED (int t = 0; t < count; t++)
+                sums[t][i % 4] = vf_fma(weights, vf_load((const float *)tokens[t] + col + i * LANES), sums[t][i % 4]);
+        }
+    }
+    for (; col < cols; col += LANES) {
+        const vf weights = load_floats_upto(format, row, col, cols);
+        UNROLLED (int t = 0; t < count; t++)
+            sums[t][0] = vf_fma(weights, vf_load((const float *)tokens[t] + col), sums[t][0]);
+    }
+    UNROLLED (int t = 0; t < count; t++)
+        out[t * out_stride] = vf_sum((sums[t][0] + sums[t][1]) + (sums[t][2] + sums[t][3]));
+}
+
 INLINE void dot_strip(mz_format format, const mz_matrix *w, size_t row, const void *const *tokens, size_t count,
                       float *out, size_t out_stride, const uint8_t *next) {
+    if (format != MZ_FP8 && count <= ROW_TOKENS && w->cols >= LONG_ROW && count * w->cols <= ROW_INPUTS) {
+#define TILE(n)                                                                                                        \
+    for (size_t r = 0; r < MZ_STRIP; r++)                                                                              \
+    row_tile(format, n, float_row(w, row + r), w->cols, tokens, out + r, out_stride)
+        WITH_CONSTANT_COUNT(count, ROW_TOKENS, TILE)
+#undef TILE
+        return;
+    }
+    /* The tiles share the prefetching of the next strip, so that memory is busy for the whole of this one. */
     const size_t tiles = ceil_div(count, DOT_TOKENS);
+    const size_t pace = quotient(4 * LANES * float_bytes(format) + tiles - 1, tiles);
+    const size_t share = ceil_div(w->cols, LANES) * pace;
     for (size_t tile = 0, first = 0, end; tile < tiles; tile++, first = end) {
         end = share_start(count, tiles, tile + 1);
 #define TILE(n)                                                                                                        \
-    for (size_t r = 0; r < MZ_STRIP; r += 4)                                                                           \
-    dot_tile(format, n, w, row + r, tokens + first, out + first * out_stride + r, out_stride, next + r * w->row_bytes)
+    for (size_t r = 0; r < MZ_STRIP; r += 4, next += tiles == 1 ? 4 * w->row_bytes : share)                            \
+    dot_tile(format, n, w, row + r, tokens + first, out + first * out_stride + r, out_stride, next, pace)
         WITH_CONSTANT_COUNT(end - first, DOT_TOKENS, TILE)
 #undef TILE
     }
