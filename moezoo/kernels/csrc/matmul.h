@@ -11,7 +11,8 @@ typedef enum { AS_FLOAT32, AS_INT8, AS_BFLOAT16 } token_form;
 /* The form in which a matrix reads a call's tokens. */
 INLINE token_form form_for(const mz_matrix *w, int exact, size_t tokens) {
 #ifdef HAS_PAIR_DOT /* a few tokens are bound by memory, and would gain nothing for the rounding */
-    if (!exact && tokens > MZ_STRIP && (w->format == MZ_BFLOAT16 || w->format == MZ_FP8)) return AS_BFLOAT16;
+    if (!exact && w->format == MZ_BFLOAT16 && tokens > DOT_LIMIT) return AS_BFLOAT16;
+    if (!exact && w->format == MZ_FP8 && tokens > MZ_STRIP) return AS_BFLOAT16;
 #endif
     (void)tokens;
     return !exact && is_packed(w->format) ? AS_INT8 : AS_FLOAT32;
