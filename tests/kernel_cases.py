@@ -62,7 +62,7 @@ def random_matrix(rng, format, rows, cols, variant=0):
     elif format == "mxfp4":
         levels = FP4[codes]
     elif variant % 2:
-        zeros = torch.from_numpy(rng.integers(100, 150, grid, dtype=np.uint8) // (2 if format == "int4" else 1))
+        zeros = torch.from_numpy(rng.integers(40 if format == "int4" else 100, 150, grid, dtype=np.uint8))
         levels = codes - spread(zeros.double().numpy()) / (8 if format == "int4" else 1)
     else:
         levels = codes - (8.0 if format == "int4" else 128.0)
@@ -124,6 +124,13 @@ def head_cases(ops, handle, format, exact):
             np.einsum("thr,hrc->thc", back, parts),
             1e-5,
         )
+
+
+def lookup_cases(ops, handle, format):
+    rng = np.random.default_rng(14)
+    for variant, cols in enumerate((1, 32, 77)):
+        (weight, values), ids = random_matrix(rng, format, 70, cols, variant), np.array([69, 0, 33, 33, 17])
+        yield "lookup", ops.lookup(ids, handle(weight)), values[ids], 2e-7 * np.abs(values[ids])
 
 
 def swiglu(gate, up, activation):
@@ -355,6 +362,10 @@ def small_op_cases(ops, handle):
         yield "bare norm", ops.norm(x, None, None, 0.01, False), unit, 1e-5
         standard = (x - x.mean(1, float, keepdims=True)) / np.sqrt(x.var(1, float, keepdims=True) + 0.01)
         yield "layer norm", ops.norm(x, gain, bias, 0.01, True), standard * gain + bias, 1e-5
+    positions, frequencies = np.array([0, 1, -3, 22, 4097, 131071, 10**7]), np.float32(0.6) ** np.arange(19, dtype="f")
+    radians = (positions[:, None].astype(np.float32) * frequencies).astype(float)
+    for result, function in zip(ops.angles(positions, frequencies, 1.3), (np.cos, np.sin), strict=True):
+        yield "angles", result, 1.3 * function(radians), 1e-6
     for (width, pairs), interleaved in itertools.product([(2, 1), (24, 6), (64, 32), (75, 19)], (False, True)):
         x, angles = floats(rng, 2, 3, 2, width), floats(rng, 2, 3, pairs, scale=3)
         yield "rope", ops.rope(x, np.cos(angles), np.sin(angles), interleaved), turned(x, angles, interleaved), 1e-5
@@ -450,7 +461,9 @@ def format_cases(ops, handle, format, exact):
     yield from linear_cases(
         ops, handle, format, exact, [(tokens, *next(sizes)) for tokens in [*TILE_EDGES, 35, 40, 41, 193]]
     )
+    yield from linear_cases(ops, handle, format, exact, [(1, 33, 546), (48, 70, 161), (2, 70, 1001), (13, 33, 96)])
     yield from precise_cases(ops, handle, format)
+    yield from lookup_cases(ops, handle, format)
     yield from head_cases(ops, handle, format, exact)
     yield from expert_cases(
         ops, handle, format, exact, [(1, 64, 48), (7, 33, 31), (22, 40, 65), (110, 32, 32), (0, 32, 32)]

@@ -41,7 +41,7 @@ def test_replays_equal_transformers_and_give_a_plain_calls_bits(checkpoint, fami
     replays.clear()
     replayed = in_pieces(model, ids, sizes)
     assert len(replays) >= 45 and all(len(capture.notes.calls) == 1 for capture in replays)
-    monkeypatch.setattr(Replayer, "__call__", lambda *_: None)
+    monkeypatch.setattr(Replayer, "_run", lambda *_: None)
     assert torch.equal(replayed, in_pieces(model, ids, sizes))
 
 

@@ -167,6 +167,8 @@ def good_calls():
         "head_linear": [heads, square, 0, 4, False],
         "experts": [x, np.array([[0, 2], [1, 2]]), x[:, :2].copy(), stack, stack, stack, (1, 1, 7, 0)],
         "mlp": [x, square, square, square, (1, 1, 7, 0)],
+        "lookup": [np.array([0, 7]), square],
+        "angles": [np.array([0, 7]), x[0], 1.5],
         "norm": [x, x[0], x[1], 0.1, True],
         "rope": [heads, angles, angles, False],
         "route": [x, x[0], 2, True, True, 1.0, 2, 1],

@@ -86,7 +86,7 @@ def test_an_interrupt_at_any_line_of_a_step_leaves_a_cache_that_continues(checkp
     def prepare():
         cache = copy.deepcopy(start)
         if kind == "recorded":
-            model.replayer.captures.idle.clear()
+            model.replayer.idle.clear()
         elif kind == "replayed":
             model(ids[:, 66:67], cache=copy.deepcopy(start))
 

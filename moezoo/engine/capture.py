@@ -5,7 +5,9 @@ layer take a fifth of the time. Lengths and states are data, so one capture serv
 A replay gives the bits that the plain call would.
 """
 
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -16,26 +18,31 @@ from moezoo.kernels.isas import extension
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.rope import Rotation
 from moezoo.layers.step import Step
-from moezoo.ops.dispatch import Kernels, active_kernels
-from moezoo.ops.layout import Layout
+from moezoo.models.decoder import Replay
+from moezoo.ops.dispatch import active_kernels
+from moezoo.ops.layout import Layout, Sequences
 
 FEW_TOKENS = 16  # up to here the cost of calling PyTorch matters
 KEPT_TOKENS = 64  # over all of a model's captures, each of which holds its tokens' activations in every layer
 
+Pass = Callable[..., Sequence[Tensor]]  # (what runs the blocks, *input tensors) -> output tensors
+
 
 class Capture:
-    def __init__(self, key: tuple, notes: Notes, inputs: list[Tensor], out: Tensor) -> None:
+    def __init__(self, key: Hashable, tokens: int, notes: Notes, inputs: list[Tensor], outputs: Sequence[Tensor]):
         self.key = key
+        self.tokens = tokens
         self.notes = notes
-        self.inputs = inputs
-        self.out = out
-        self.tokens = out.shape[0] * out.shape[1]
+        self.inputs = [tensor.numpy() for tensor in inputs]  # on cold caches NumPy copies faster than torch
+        self.outputs = [tensor.numpy() for tensor in outputs]
         self.batches = [batch for _, batch in notes.states.values()]
 
-    def fits(self, key: tuple, layout: Layout) -> bool:
+    def fits(self, key: Hashable, layout: Layout) -> bool:
         return key == self.key and all((layout.longest <= limit) == answer for limit, answer in self.notes.assumptions)
 
-    def replay(self, inputs: list[Tensor], step: Step, layout: Layout, caches: list[LayerCache]) -> Tensor | None:
+    def replay(
+        self, inputs: list[Tensor], step: Sequences, layout: Layout, caches: list[LayerCache]
+    ) -> list[Tensor] | None:
         """None if a state carries gradients, which the kernels would drop."""
         states = [caches[layer][name] for layer, name in self.notes.states]  # type: ignore[index]
         if not extension().bind_all(self.batches, layout.spans, [state.rows for state in states]):
@@ -46,28 +53,103 @@ class Capture:
                 state.reserve(layout)
                 batch.bind(layout.spans, state.rows)
         for own, given in zip(self.inputs, inputs, strict=True):
-            own.copy_(given)
+            own[...] = given.numpy(force=True)
         for call in self.notes.calls:
             if isinstance(call, PythonCall):
                 call(step, caches)
             else:
                 call.play()
         extension().release_all(self.batches)
-        if True in [state.recording for state in states]:
+        if self.notes.recurrences and True in [state.recording for state in states]:
             for place, scanned in self.notes.recurrences:
                 place.find(step, caches).remember(layout, scanned)
-        return self.out.clone()
+        return [torch.from_numpy(out.copy()) for out in self.outputs]
 
 
-class Captures:
-    """Those of one state of one model. A pass takes its capture out while it runs, so threads never share one."""
+class Replayer:
+    """The captures of a model as it now is. Its owner drops it when `survey.holds()` no longer does.
 
-    def __init__(self, blocks: nn.ModuleList) -> None:
-        self.survey = Survey(blocks)
-        self.seen: set[tuple] = set()
+    A pass takes its capture out while it runs, so threads never share one.
+    """
+
+    def __init__(self, blocks: nn.ModuleList, outer: Sequence[nn.Module] = ()) -> None:
+        self.survey = Survey(blocks, outer)
+        self.seen: set[Hashable] = set()
         self.idle: list[Capture] = []  # the latest last
 
-    def take(self, key: tuple, layout: Layout) -> Capture | None:
+    def __reduce__(self) -> tuple:
+        return type(None), ()  # a copy of a model records afresh
+
+    def whole(
+        self, run: Pass, variant: Hashable, inputs: list[Tensor], layout: Layout, caches: list[LayerCache]
+    ) -> Sequence[Tensor] | None:
+        """A pass from ids to logits, if nothing in the model has to run in Python. None if the caller should run it."""
+        if not self.survey.outer_is_recordable or self.survey.in_python:
+            return None
+        return self._run(run, variant, inputs, layout, layout, caches)
+
+    def blocks(self, blocks: nn.ModuleList, x: Tensor, step: Step, caches: list[LayerCache]) -> Tensor | None:
+        """What `Decoder.forward` takes as `replay`: the blocks alone, with calls into Python where they need them."""
+        if step.sequences is None or step.router_logits is not None or step.selection is not None:
+            return None
+        if x.dtype != torch.float32 or type(step.rotation) not in (Rotation, type(None)):
+            return None
+        # A hook on the decoder may have changed the blocks just now.
+        if blocks is not self.survey.blocks or self.survey.runs_only_in_python() or not self.survey.holds():
+            return None
+
+        def run(run_blocks: Replay, x: Tensor, *angles: Tensor) -> list:
+            rotation = step.rotation and step.rotation._replace(cos=angles[0], sin=angles[1])
+            return [run_blocks(blocks, x, replace(step, rotation=rotation), caches)]
+
+        inputs = [x] if step.rotation is None else [x, step.rotation.cos, step.rotation.sin]
+        variant = step.rotation and step.rotation.interleaved, step.cache_dtype
+        outputs = self._run(run, variant, inputs, step, step.sequences, caches)
+        return None if outputs is None else outputs[0]
+
+    def _run(
+        self,
+        run: Pass,
+        variant: Hashable,  # whatever else decides what `run` does
+        inputs: list[Tensor],
+        step: Sequences,
+        layout: Layout,
+        caches: list[LayerCache],
+    ) -> Sequence[Tensor] | None:
+        kernels = active_kernels()
+        if kernels is None or not inputs[0].is_cpu or self._may_need_gradients(inputs):
+            return None
+        if layout.tokens > FEW_TOKENS or layout.places is not None or layout.hides_tokens:
+            return None
+        key = variant, kernels, torch.is_inference_mode_enabled(), *[(x.shape, x.dtype) for x in inputs]
+        if capture := self._take(key, layout):
+            replayed = capture.replay(inputs, step, layout, caches)
+            if replayed is not None:
+                self._keep(capture)
+            return replayed
+        if key not in self.seen:  # recording costs several steps, and many shapes come only once
+            self.seen.add(key)
+            return None
+        if torch.is_grad_enabled() and any(state.requires_grad for cache in caches for state in cache.values()):
+            return None
+        recorder = Recorder(kernels, self.survey.in_python, step, layout, caches)
+        own = [given.detach().clone(memory_format=torch.contiguous_format) for given in inputs]
+        outputs = recorder.record(run, own)
+        results = [out.clone() for out in outputs]
+        for block in recorder.unrepeatable_blocks:
+            self.survey.leave_to_python(block)
+        self.survey.outer_is_recordable &= not recorder.unrepeatable
+        if not (recorder.unrepeatable or recorder.unrepeatable_blocks):
+            self._keep(Capture(key, layout.tokens, recorder.notes, own, outputs))
+        return results
+
+    def _may_need_gradients(self, inputs: list[Tensor]) -> bool:
+        """A hook may bring one in."""
+        if not torch.is_grad_enabled():
+            return False
+        return bool(self.survey.in_python) or any(x.requires_grad for x in inputs) or self.survey.requires_grad()
+
+    def _take(self, key: Hashable, layout: Layout) -> Capture | None:
         for capture in self.idle[::-1]:
             if capture.fits(key, layout):
                 with suppress(ValueError):  # another thread was first
@@ -75,76 +157,7 @@ class Captures:
                     return capture
         return None
 
-    def keep(self, capture: Capture) -> None:
+    def _keep(self, capture: Capture) -> None:
         self.idle.append(capture)
         while sum([kept.tokens for kept in self.idle]) > KEPT_TOKENS:
             del self.idle[:1]
-
-
-class Replayer:
-    """What `Decoder.forward` takes as `replay`. It returns None for a pass that the decoder should make itself."""
-
-    def __init__(self) -> None:
-        self.captures: Captures | None = None
-
-    def __reduce__(self) -> tuple:
-        return Replayer, ()
-
-    def clear(self) -> None:
-        self.captures = None
-
-    def current(self, blocks: nn.ModuleList, kernels: Kernels | None) -> Captures:
-        """Drops every capture if a weight, hook or module has changed."""
-        captures = self.captures
-        if captures is None or not captures.survey.holds(blocks):
-            captures = self.captures = Captures(blocks)
-            if kernels:
-                captures.survey.watch()
-        return captures
-
-    def __call__(self, blocks: nn.ModuleList, x: Tensor, step: Step, caches: list[LayerCache]) -> Tensor | None:
-        kernels = active_kernels()
-        if kernels is None or not x.is_cpu:
-            return None
-        captures = self.current(blocks, kernels)
-        layout = step.sequences
-        if layout is None or not _is_replayable(x, step, layout, captures.survey):
-            return None
-        inputs = [x] if step.rotation is None else [x, step.rotation.cos, step.rotation.sin]
-        interleaved = step.rotation and step.rotation.interleaved
-        key = x.shape, inputs[-1].shape, interleaved, step.cache_dtype, kernels, torch.is_inference_mode_enabled()
-        if capture := captures.take(key, layout):
-            out = capture.replay(inputs, step, layout, caches)
-            if out is not None:
-                captures.keep(capture)
-            return out
-        if key not in captures.seen:  # recording costs several steps, and many shapes come only once
-            captures.seen.add(key)
-            return None
-        if torch.is_grad_enabled() and any(state.requires_grad for cache in caches for state in cache.values()):
-            return None
-        return _record(captures, key, inputs, Recorder(kernels, step, caches))
-
-
-def _is_replayable(x: Tensor, step: Step, layout: Layout, survey: Survey) -> bool:
-    if x.dtype != torch.float32 or layout.tokens > FEW_TOKENS or layout.places is not None or layout.hides_tokens:
-        return False
-    if step.router_logits is not None or step.selection is not None or survey.runs_only_in_python():
-        return False
-    if step.rotation is not None and (type(step.rotation) is not Rotation or step.rotation.cos.requires_grad):
-        return False
-    # A hook may bring a gradient in.
-    return not (torch.is_grad_enabled() and (x.requires_grad or survey.in_python or survey.requires_grad()))
-
-
-def _record(captures: Captures, key: tuple, inputs: list[Tensor], recorder: Recorder) -> Tensor:
-    survey = captures.survey
-    own = [given.clone(memory_format=torch.contiguous_format) for given in inputs]
-    rotation = recorder.step.rotation and recorder.step.rotation._replace(cos=own[1], sin=own[2])
-    out, unrepeatable = recorder.record(survey.blocks, survey.in_python, own[0], rotation)
-    result = out.clone()
-    for block in unrepeatable:
-        survey.leave_to_python(block)
-    if not unrepeatable:
-        captures.keep(Capture(key, recorder.notes, own, out))
-    return result

@@ -101,7 +101,7 @@ class Engine:
             self._joined = Joined(caches)
         self._joined.counts = [feed.count for feed in feeds.values()]
         ids = torch.cat([feed.arguments["input_ids"] for feed in feeds.values()], 1)
-        lasts = torch.tensor(self._joined.counts).cumsum(0) - 1
+        lasts = 0 if ids.shape[1] == len(feeds) else torch.tensor(self._joined.counts).cumsum(0) - 1
         logits = self._model(ids, cache=self._joined, logits_to_keep=lasts).logits
         for request, own in zip(feeds, logits.split(1, 1), strict=True):
             request.advance(SimpleNamespace(logits=own))

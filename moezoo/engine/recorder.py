@@ -1,10 +1,10 @@
-"""Runs the blocks' real `forward` once, and takes notes from which the pass can be made again.
+"""Runs the real `forward` once, and takes notes from which the pass can be made again.
 
 Our ops note their kernel calls. Torch operations between them are seen through a dispatch mode, and become kernel
 calls too where they can. Anything else is noted as a call back into Python. All work on the tensors of this one pass.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from moezoo.kernels.isas import extension
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.step import Step
 from moezoo.ops.dispatch import Kernels, Op, run_with
-from moezoo.ops.layout import Layout
+from moezoo.ops.layout import Layout, Sequences
 from moezoo.ops.state import Form, State
 
 
@@ -30,7 +30,7 @@ class Place(NamedTuple):
     layer: int | None = None
     name: str | None = None
 
-    def find(self, step: Step, caches: list[LayerCache]) -> Any:
+    def find(self, step: Sequences, caches: list[LayerCache]) -> Any:
         if self.layer is None:
             return step
         return caches[self.layer] if self.name is None else caches[self.layer][self.name]
@@ -43,7 +43,7 @@ class PythonCall:
     kwargs: dict[str, Any]
     outputs: list[Tensor]  # what the later calls read
 
-    def __call__(self, step: Step, caches: list[LayerCache]) -> None:
+    def __call__(self, step: Sequences, caches: list[LayerCache]) -> None:
         args = [value.find(step, caches) if isinstance(value, Place) else value for value in self.args]
         results = [leaf for leaf in tree_leaves(self.function(*args, **self.kwargs)) if leaf is not None]
         for output, result in zip(self.outputs, results, strict=True):
@@ -74,42 +74,50 @@ class Notes:
 
 
 class Recorder(Kernels):
-    def __init__(self, kernels: Kernels, step: Step, caches: list[LayerCache]) -> None:
+    def __init__(
+        self, kernels: Kernels, in_python: set[nn.Module], step: Sequences, layout: Layout, caches: list[LayerCache]
+    ) -> None:
         vars(self).update(vars(kernels))
         self.ops = extension().Ops(kernels.isa, kernels.exact, kernels.threads)
         self.ops.start_recording()
         self.kernels = kernels
-        self.step = step
+        self.in_python = in_python
+        self.step = step  # for what runs in Python
+        self.layout = layout
         self.caches = caches
         self.notes = Notes()
         self.places = {id(cache): Place(layer) for layer, cache in enumerate(caches)}
         self.places |= {id(state): Place(i, name) for i, cache in enumerate(caches) for name, state in cache.items()}
         self.listening = False
         self.op_depth = 0
-        self.unrepeatable = False  # the block in hand has done something that notes cannot express
+        self.unrepeatable = False  # something has happened that notes cannot express
+        self.unrepeatable_blocks: list[nn.Module] = []  # where it was inside a block
 
-    def record(self, blocks: nn.ModuleList, in_python: set[nn.Module], x: Tensor, rotation: Any) -> tuple[Tensor, list]:
-        """Returns the output, and the blocks that turned out to be unrepeatable."""
-        step = _WatchedStep(**{field.name: getattr(self.step, field.name) for field in fields(Step)})
-        step.rotation = rotation
+    def record(self, run: Callable[..., Sequence[Tensor]], inputs: list[Tensor]) -> Sequence[Tensor]:
         modes = _TorchOperations(self), _ReadsIntoPython(self)
-        failures = []
         try:
-            step.recorder = self
             for mode in modes:
                 mode.__enter__()
-            for block, cache in zip(blocks, self.caches, strict=True):
-                stand_in = self.stand_in(block, in_python)
-                self.listening, self.unrepeatable = True, False
-                x = run_with(self, stand_in, x, step, cache)
-                self.listening = False
-                failures += [block] if self.unrepeatable else []
+            self.listening = True
+            outputs = run_with(self, run, self.run_blocks, *inputs)
             self.flush()
             self.stop(modes)
         except BaseException:  # not `finally`, whose own lines an interrupt could skip
             self.stop(modes)
             raise
-        return x, failures
+        return outputs
+
+    def run_blocks(self, blocks: nn.ModuleList, x: Tensor, step: Step, caches: list[LayerCache]) -> Tensor:
+        watched = _WatchedStep(**{field.name: getattr(step, field.name) for field in fields(Step)})
+        watched.recorder = self
+        outside = self.unrepeatable
+        for block, cache in zip(blocks, caches, strict=True):
+            self.unrepeatable = False
+            x = self.stand_in(block)(x, watched, cache)
+            if self.unrepeatable:
+                self.unrepeatable_blocks.append(block)
+        self.unrepeatable = outside
+        return x
 
     def stop(self, modes: tuple["_TorchOperations", "_ReadsIntoPython"]) -> None:
         self.listening = False
@@ -119,15 +127,15 @@ class Recorder(Kernels):
         if torch.utils._python_dispatch._get_current_dispatch_mode() is modes[0]:
             modes[0].__exit__(None, None, None)
 
-    def stand_in(self, module: nn.Module, in_python: set[nn.Module]) -> Any:
+    def stand_in(self, module: nn.Module) -> Any:
         """The module itself or, if a child runs in Python, a shallow copy whose calls of that child come here."""
-        if module in in_python:
+        if module in self.in_python:
             return lambda *args: self.call_python(Isolated(module), args, {})
-        if in_python.isdisjoint(module.children()):
+        if self.in_python.isdisjoint(module.children()):
             return module
         twin = object.__new__(type(module))
         vars(twin).update(vars(module))
-        vars(twin).update({name: self.stand_in(child, in_python) for name, child in module.named_children()})
+        vars(twin).update({name: self.stand_in(child) for name, child in module.named_children()})
         return twin
 
     def call_python(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -169,7 +177,7 @@ class Recorder(Kernels):
 
     def batch(self, state: State, layout: Layout) -> object:
         place = self.places.get(id(state))
-        self.unrepeatable |= place is None or layout is not self.step.sequences
+        self.unrepeatable |= place is None or layout is not self.layout
         if place in self.notes.states and not self.unrepeatable:
             return self.notes.states[place][1]
         with self.preparing():

@@ -1,8 +1,10 @@
 """Which modules a capture may record, and whether a model is still as it was when it was recorded."""
 
 import sys
+from collections.abc import Sequence
 from operator import attrgetter
 from types import FunctionType
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -16,15 +18,20 @@ from moezoo.ops.plain import GLOBAL_HOOKS, OpHook, has_our_forward, is_ours
 class Survey:
     """A block, or a child of one, runs in Python at every step if anything in it has a hook or is not as we ship it."""
 
-    def __init__(self, blocks: nn.ModuleList) -> None:
+    def __init__(self, blocks: nn.ModuleList, outer: Sequence[nn.Module]) -> None:
+        """`outer` has the decoder around the blocks, and the head."""
         self.blocks = blocks
+        self.outer = tuple(outer)
         self.in_python: set[nn.Module] = set()
-        modules = list(blocks.modules())
+        inner = list(blocks.modules())
+        around = {module for root in outer for module in root.modules()}.difference(inner)
+        modules = [*inner, *around]
         shipped = {kind: _is_shipped(kind) for kind in set(map(type, modules))}
         ours = {module: shipped[type(module)] and _holds_only_ours(module) for module in modules}
         recordable = {module: ours[module] and not _has_hooks(module) for module in modules}
         # Anyone else's mixer may expect a padded batch, so it cannot be given many sequences in a row.
-        self.takes_any_layout = all(ours[module] for module in modules if _takes_step(module))
+        self.takes_any_layout = all(ours[module] for module in inner if _takes_step(module))
+        self.outer_is_recordable = all(recordable[module] for module in around)
         for block in blocks:
             if not recordable[block]:
                 self.leave_to_python(block)
@@ -33,6 +40,7 @@ class Survey:
                     self.leave_to_python(child)
 
         left_out = {module for unit in self.in_python for module in unit.modules()}
+        left_out |= {module for module in around if not recordable[module]}
         self._modules = modules
         self._kinds = list(map(type, modules))
         self._replaced = [vars(module) for module in modules if "forward" in vars(module)]
@@ -40,7 +48,7 @@ class Survey:
         self._tensors = [value for module in self._recorded for value in _members(module) if isinstance(value, Tensor)]
         self._functions = [f for kind in shipped for f in _methods(kind)]
         self._facts = self._current_facts()
-        self._snapshot: object = None
+        self._snapshot: Any = None
 
     def runs_only_in_python(self) -> bool:
         return self.in_python.issuperset(self.blocks._modules.values())
@@ -59,13 +67,14 @@ class Survey:
             owners += [module._forward_hooks, module._forward_pre_hooks, module._modules]
         for module in self._recorded:
             owners += [vars(module), module._parameters, module._buffers]
-        self._snapshot = extension().Snapshot(owners)
+        # A tensor's object, and the two C++ objects behind it.
+        read = [address for t in self._tensors for address in (id(t), t._cdata, t.untyped_storage()._cdata)]
+        lines = [address + offset for address in read for offset in (0, 64, 128)]
+        self._snapshot = extension().Snapshot(owners, [*lines, *map(id, self._modules), *map(id, self._functions)])
 
-    def holds(self, blocks: nn.ModuleList) -> bool:
+    def holds(self) -> bool:
         """This runs before every replay, so it makes no Python call for each module."""
-        if blocks is not self.blocks or self._snapshot is None or not self._snapshot.holds():  # type: ignore[attr-defined]
-            return False
-        return self._facts == self._current_facts()
+        return self._snapshot is not None and self._snapshot.holds() and self._facts == self._current_facts()
 
     def requires_grad(self) -> bool:
         return any(map(attrgetter("requires_grad"), self._tensors))

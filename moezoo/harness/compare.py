@@ -83,17 +83,19 @@ class BlockChecker:
                 checks.append(Check(f"{name}.{part}", "cached", error, EXACT_TOLERANCE))
         return checks
 
-    def decode(self, block: nn.Module, x: Tensor, replayer: Replayer | None) -> Tensor | None:
+    def decode(self, block: nn.Module, x: Tensor, replaying: bool) -> Tensor | None:
         """The block's output for its last token, fed singly as the few before. None if that step was no replay."""
         blocks = nn.ModuleList([block])
+        replayer = Replayer(blocks)
+        replayer.survey.watch()
         cache = block.new_cache()  # type: ignore[operator]
         for start, stop in pairwise(sorted({0, *range(max(0, self.tokens - DECODED), self.tokens + 1)})):
             piece = x[:, start:stop].clone()
             step = self.decoder.new_step(torch.arange(start, stop, device=self.device)[None], start)
             step.sequences = step.layout(piece)
-            replayed = replayer(blocks, piece, step, [cache]) if replayer else None
+            replayed = replayer.blocks(blocks, piece, step, [cache]) if replaying else None
             out = block(piece, step, cache) if replayed is None else replayed
-        return replayed if replayer else out
+        return replayed if replaying else out
 
     def forced_pass(self, block: Any, name: str, trace: Trace, exact: bool) -> tuple[list[Check], dict[str, tuple]]:
         checks, inputs = [], {}

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers.utils.logging import is_progress_bar_enabled
 
-from moezoo.engine.capture import Replayer
 from moezoo.engine.inputs import checked_ids
 from moezoo.errors import CheckpointError
 from moezoo.formats import FLOAT_FORMATS
@@ -145,9 +144,9 @@ class _Run:
         """A replayed decode step against the plain one, as the model normally runs. None if nothing is replayed."""
         if self.decoder.kernels is None:
             return []
-        plain = self.checker.decode(block, x, None)
+        plain = self.checker.decode(block, x, replaying=False)
         with self.subject.unwatched():
-            replayed = self.checker.decode(block, x, Replayer())
+            replayed = self.checker.decode(block, x, replaying=True)
         if plain is None or replayed is None:
             return []
         return [Check(name, "replayed", relative_error(replayed, plain.cpu()), EXACT_TOLERANCE)]

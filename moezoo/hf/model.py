@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +25,9 @@ from moezoo.layers.cache import UNKNOWN
 from moezoo.loaders.save import SHARD_BYTES, Origin, save
 from moezoo.loaders.write import write_json
 from moezoo.models import Network
+from moezoo.models.decoder import Replay
 from moezoo.models.family import Family
-from moezoo.ops.dispatch import run_with
+from moezoo.ops.dispatch import active_kernels, run_with
 from moezoo.ops.plain import is_plain
 from moezoo.parallel.ranks import Ranks
 
@@ -46,6 +47,23 @@ class Output(ModelOutput):
     @property
     def attentions(self) -> None:
         return None
+
+
+class Wanted(NamedTuple):
+    """`forward`'s arguments about its outputs."""
+
+    logits: int | Tensor
+    hidden_states: bool | int | None
+    router_logits: bool
+
+    @property
+    def kept(self) -> slice | Tensor:
+        return slice(-self.logits, None) if isinstance(self.logits, int) else self.logits
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether it is only the last logits, and perhaps the head's input."""
+        return isinstance(self.logits, int) and self.hidden_states in (None, False, -1) and not self.router_logits
 
 
 class CausalLM(Decoding, PreTrainedModel):
@@ -68,7 +86,7 @@ class CausalLM(Decoding, PreTrainedModel):
         self.generation_config = generation_config
         self.origin = origin
         self.refused_input = family.refused_input(config)
-        self.replayer = Replayer()
+        self.replayer: Replayer | None = None
         self.ranks: Ranks | None = None
         self.all_tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"} if self.tied else {}
 
@@ -92,18 +110,18 @@ class CausalLM(Decoding, PreTrainedModel):
         given = past_key_values if cache is None else cache
 
         def run() -> Output:
-            ids, x = self._embed(input_ids, inputs_embeds)
+            ids, embeds = self._checked_input(input_ids, inputs_embeds)
             batch = self._admit(ids, attention_mask, position_ids, self._checked_cache(given, len(ids)), use_cache)
-            hidden, out = self._decode(x, batch, output_hidden_states, output_router_logits)
-            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            logits = self.lm_head(hidden[:, kept])
+            wanted = Wanted(logits_to_keep, output_hidden_states, bool(output_router_logits))
+            logits, *extras = self._run(ids, embeds, batch, wanted)
             if self.ranks:
                 logits = self.ranks.from_first(logits)  # so that rounding on unlike CPUs cannot part the ranks
             loss = None if labels is None else _loss(logits, labels, kwargs.get("num_items_in_batch"))
             if not batch.is_kept or (given is None and use_cache is False):
-                return Output(loss, logits, None, *out)
+                return Output(loss, logits, None, *extras)
             batch.cache.commit(ids, batch.layout)
-            return Output(loss, logits, batch.cache.cache if isinstance(batch.cache, Documents) else batch.cache, *out)
+            kept = batch.cache.cache if isinstance(batch.cache, Documents) else batch.cache
+            return Output(loss, logits, kept, *extras)
 
         out = run_with(self.model.kernels, run)
         return out.to_tuple() if return_dict is False else out
@@ -125,39 +143,59 @@ class CausalLM(Decoding, PreTrainedModel):
             return without_padding(batch)
         return batch
 
-    def _decode(
-        self, x: Tensor, batch: Batch, hidden_states: bool | int | None, router_logits: bool | None
-    ) -> tuple[Tensor, tuple[Any, Any]]:
-        """The head's input; and the hidden states and the router logits, where they are wanted."""
-        step = self.model.new_step(batch.to_layers(batch.positions), batch.past, batch.mask)
-        step.sequences = batch.sequences
-        step.router_logits = [] if router_logits else None
-        trace: list[Tensor] | None = [] if hidden_states and hidden_states != -1 else None
-        replay = None if torch.compiler.is_compiling() else self.replayer
-        hidden = batch.to_caller(self.model(batch.to_layers(x), step, batch.cache, trace, replay))
-        states = (*map(batch.to_caller, trace or ()), hidden) if hidden_states else None
-        if step.router_logits is None:
-            return hidden, (states, None)
-        by_row = [layer.unflatten(0, step.sequences.shape) for layer in step.router_logits]
-        return hidden, (states, tuple(batch.to_caller(layer).flatten(0, 1) for layer in by_row))
+    def _run(self, ids: Tensor, embeds: Tensor | None, batch: Batch, wanted: Wanted) -> tuple[Tensor, Any, Any]:
+        """The logits, hidden states and router logits: from a replay of `run`, where there can be one."""
+        replayer = self._current_replayer() if active_kernels() else None
+        trace: list[Tensor] | None = [] if wanted.hidden_states and wanted.hidden_states != -1 else None
+        routing: list[Tensor] | None = [] if wanted.router_logits else None
+
+        def run(replay: "Replay | None", ids: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+            x = self.model.embed_tokens(ids) if embeds is None else embeds
+            step = self.model.new_step(batch.to_layers(positions), batch.past, batch.mask)
+            step.sequences = batch.sequences
+            step.router_logits = routing
+            hidden = batch.to_caller(self.model(batch.to_layers(x), step, batch.cache, trace, replay))
+            logits = self.lm_head(hidden[:, wanted.kept])
+            return (logits, hidden) if wanted.hidden_states else (logits,)
+
+        outputs = None
+        if replayer and embeds is None and batch.source is None and wanted.is_brief:
+            variant = wanted.logits, bool(wanted.hidden_states)
+            outputs = replayer.whole(run, variant, [ids, batch.positions], batch.layout, batch.cache.layers)
+        logits, *last = outputs or run(replayer.blocks if replayer else None, ids, batch.positions)
+        states = (*map(batch.to_caller, trace or ()), *last) if last else None
+        if routing is None:
+            return logits, states, None
+        by_row = [layer.unflatten(0, batch.sequences.shape) for layer in routing]
+        return logits, states, tuple(batch.to_caller(layer).flatten(0, 1) for layer in by_row)
+
+    def _current_replayer(self) -> Replayer:
+        """Drops every capture if a weight, hook or module has changed."""
+        replayer = self.replayer
+        outer = self.model, self.lm_head
+        if replayer is None or replayer.survey.outer != outer or not replayer.survey.holds():
+            replayer = Replayer(self.model.layers, outer)
+            if self.model.kernels:
+                replayer.survey.watch()
+            self.replayer = replayer
+        return replayer
 
     def takes_any_layout(self) -> bool:
         """Whether one row may hold many sequences."""
-        return self.replayer.current(self.model.layers, self.model.kernels).survey.takes_any_layout
+        return self._current_replayer().survey.takes_any_layout
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.replayer.clear()  # or its captures would keep the old weights
+        self.replayer = None  # or its captures would keep the old weights
         return super()._apply(fn, recurse)
 
-    def _embed(self, input_ids: Tensor | None, embeds: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _checked_input(self, input_ids: Tensor | None, embeds: Tensor | None) -> tuple[Tensor, Tensor | None]:
         embedding = self.model.embed_tokens
         vocabulary, width = embedding.shape
         device = embedding.weight.device
         if (input_ids is None) == (embeds is None):
             raise ValueError("pass either input_ids or inputs_embeds")
         if embeds is None:
-            ids = checked_ids(input_ids, vocabulary).to(device)
-            return ids, embedding(ids)
+            return checked_ids(input_ids, vocabulary).to(device), None
         if embeds.ndim != 3 or embeds.shape[2] != width or not embeds.numel():
             raise ValueError(f"inputs_embeds must be [batch, token, {width}], not {list(embeds.shape)}")
         return torch.full(embeds.shape[:2], UNKNOWN, device=device), embeds.to(device, torch.float32)

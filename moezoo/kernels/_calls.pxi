@@ -37,6 +37,8 @@ cdef close_host(mz_process_host *host, mz_status status):
         raise MemoryError("no memory for the kernels' scratch space; pass fewer tokens at a time")
     if status == MZ_BAD_EXPERT:
         raise ValueError("the router chose an expert id that the layer does not have")
+    if status == MZ_BAD_TOKEN:
+        raise ValueError("a token's id is outside the vocabulary")
     if status == MZ_BAD_STATE:
         raise ValueError("a state in the cache is not of the kind that its op needs")
     if status == MZ_OVERFLOW:
@@ -76,17 +78,28 @@ cdef class Recording:
         self.held.append(held)
 
     def play(self):
-        cdef char *place = self.calls
-        cdef char *stop = place + len(self.calls)
-        cdef Header *header
-        cdef mz_status status = MZ_OK
         cdef mz_process_host host = open_host(self.threads())
+        cdef Playback playback = Playback(&host, self.calls, len(self.calls), MZ_OK)
         with nogil:
-            while place < stop and status == MZ_OK and not host.stopped:
-                header = <Header *>place
-                status = header.op(&host.base, header + 1)
-                place += sizeof(Header) + header.size
-        close_host(&host, status)
+            mz_with_team(&host, play_calls, &playback)
+        close_host(&host, playback.status)
+
+
+cdef struct Playback:
+    mz_process_host *host
+    char *calls
+    size_t size
+    mz_status status
+
+
+cdef void play_calls(void *context) noexcept nogil:
+    cdef Playback *playback = <Playback *>context
+    cdef Header *header
+    cdef size_t place = 0
+    while place < playback.size and playback.status == MZ_OK and not playback.host.stopped:
+        header = <Header *>(playback.calls + place)
+        playback.status = header.op(&playback.host.base, header + 1)
+        place += sizeof(Header) + header.size
 
 
 cdef bint can_join(const mz_linear *a, const mz_linear *b) noexcept:

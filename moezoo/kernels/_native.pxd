@@ -1,10 +1,10 @@
 # The declarations of csrc/kernels.h.
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
 cdef extern from "kernels.h" nogil:
     enum: MZ_PANEL, MZ_GROUP, MZ_STRIP, MZ_MAX_THREADS, MZ_MAX_KERNEL_SIZE, MZ_AXES
     ctypedef enum mz_format: MZ_FLOAT32, MZ_BFLOAT16, MZ_FLOAT16, MZ_FP8, MZ_INT8, MZ_INT4, MZ_MXFP4
-    ctypedef enum mz_status: MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT, MZ_BAD_STATE, MZ_OVERFLOW
+    ctypedef enum mz_status: MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT, MZ_BAD_TOKEN, MZ_BAD_STATE, MZ_OVERFLOW
     ctypedef struct mz_host:
         pass
     ctypedef struct mz_matrix:
@@ -31,6 +31,18 @@ cdef extern from "kernels.h" nogil:
         const int64_t *ids
         const float *weights
         float *out
+    ctypedef struct mz_lookup:
+        mz_matrix table
+        size_t tokens
+        const int64_t *ids
+        float *out
+    ctypedef struct mz_angles:
+        size_t tokens, pairs
+        float amplitude
+        const int64_t *positions
+        const float *frequencies
+        float *cos
+        float *sin
     ctypedef struct mz_norm:
         size_t rows, width
         int centered
@@ -143,6 +155,8 @@ cdef extern from "kernels.h" nogil:
         const char *name
         mz_status (*linear)(mz_host *, const mz_linear *) noexcept nogil
         mz_status (*experts)(mz_host *, const mz_experts *) noexcept nogil
+        mz_status (*lookup)(mz_host *, const mz_lookup *) noexcept nogil
+        mz_status (*angles)(mz_host *, const mz_angles *) noexcept nogil
         mz_status (*norm)(mz_host *, const mz_norm *) noexcept nogil
         mz_status (*combine)(mz_host *, const mz_combine *) noexcept nogil
         mz_status (*rope)(mz_host *, const mz_rope *) noexcept nogil
@@ -163,4 +177,5 @@ cdef extern from "kernels.h" nogil:
         mz_host base
         int stopped
     mz_process_host mz_open_host(int threads, int (*interrupted)() except -1 nogil)
+    void mz_with_team(mz_process_host *host, void (*body)(void *) noexcept nogil, void *context)
     void mz_close_host(mz_process_host *host)

@@ -121,6 +121,22 @@ cdef class Ops:
         choices = array(x, "x", FLOAT32).shape()[:-1] + (1,)
         return self.experts(x, zeros(choices, int64), zeros(choices, float32) + 1, gate, up, down, activation)
 
+    def lookup(self, ids, Matrix table not None):
+        """ids [...] -> those rows [..., cols]"""
+        cdef Array given = array(ids, "ids", INT64), out = output(given.shape() + (table.c.cols,))
+        cdef mz_lookup call = mz_lookup(table.c, given.view.len // 8, <int64_t *>given.view.buf, out.floats())
+        return self.run(<any_op>self.isa.lookup, &call, sizeof(call), out, (given, table))
+
+    def angles(self, positions, frequencies, float amplitude):
+        """positions [...], frequencies [pairs] -> cos and sin [..., pairs]"""
+        cdef Array given = array(positions, "positions", INT64), rates = array(frequencies, "frequencies", FLOAT32)
+        cdef Py_ssize_t pairs = rates.expect((rates.size(0),)).size(0)
+        cdef Array cos = output(given.shape() + (pairs,)), sin = output(cos.shape())
+        cdef mz_angles call = mz_angles(
+            given.view.len // 8, pairs, amplitude, <int64_t *>given.view.buf, rates.floats(), cos.floats(), sin.floats()
+        )
+        return self.run(<any_op>self.isa.angles, &call, sizeof(call), cos, (given, rates, sin)), <object>sin.view.obj
+
     def norm(self, x, weight, bias, float eps, bint centered):
         cdef Array inputs = array(x, "x", FLOAT32), out = output(inputs.shape())
         cdef Py_ssize_t width = inputs.size(-1)

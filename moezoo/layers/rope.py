@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moezoo import ops
-from moezoo.layers.base import Layer, also_named, scaled
+from moezoo.layers.base import Layer, also_named
 
 
 class Rotation(NamedTuple):
@@ -52,8 +52,7 @@ class Rope(Layer):
 
     def forward(self, positions: Tensor) -> Rotation:
         """positions [batch, token]"""
-        angles = positions[..., None].float() * self.frequencies.to(positions.device)
-        return Rotation(scaled(angles.cos(), self.amplitude), scaled(angles.sin(), self.amplitude), self.interleaved)
+        return Rotation(*ops.angles(positions, self.frequencies, self.amplitude), self.interleaved)
 
 
 def yarn_ramp(width: int, settings: Mapping[str, Any]) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from moezoo.layers.base import Layer, also_named, scaled
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.step import Step
 
-Replay = Callable[[nn.ModuleList, Tensor, Step, list[LayerCache]], Tensor | None]  # an `engine.capture.Replayer`
+Replay = Callable[[nn.ModuleList, Tensor, Step, list[LayerCache]], Tensor | None]  # see engine/capture.py
 
 
 class Block(Layer):

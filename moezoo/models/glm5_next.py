@@ -207,7 +207,8 @@ class StreamDecoder(Decoder):
         return repeat(x, "batch token width -> batch token stream width", stream=self.streams)
 
     def leave(self, x: Tensor) -> Tensor:
-        return x.mean(2)
+        first, *others = x.unbind(2)
+        return sum(others, first) * (1 / self.streams)
 
 
 def linear_attention(c: Config) -> nn.Module:

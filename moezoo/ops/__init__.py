@@ -8,7 +8,7 @@ from moezoo.ops.linear import embedding, linear
 from moezoo.ops.mlp import experts, gated_mlp
 from moezoo.ops.norm import layer_norm, rms_norm
 from moezoo.ops.recurrence import scan
-from moezoo.ops.rope import rope
+from moezoo.ops.rope import angles, rope
 from moezoo.ops.route import route
 from moezoo.ops.selection import all_within, pool_keys, select_keys
 from moezoo.ops.store import store
@@ -16,6 +16,7 @@ from moezoo.ops.streams import mix_streams, sinkhorn
 
 __all__ = [
     "all_within",
+    "angles",
     "attention",
     "convolution",
     "embedding",

@@ -1,6 +1,5 @@
 """Products with a weight matrix in any format."""
 
-import numpy as np
 import torch
 from einops import einsum, rearrange
 from torch import Tensor
@@ -10,8 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from moezoo.ops.dispatch import Kernels, Op, array
 from moezoo.ops.matrices import Matrix, handle_of
 
-ONE = np.ones((1, 1), np.float32)
-FEW_ROWS = 16  # up to here a kernel call for each row beats unpacking them in PyTorch
+FEW_ROWS = 16  # beyond, unpacking whole rows in PyTorch is faster
 
 
 @Op
@@ -64,9 +62,6 @@ def embedding(ids: Tensor, matrix: Matrix) -> Tensor:
 
 @embedding.native
 def _(kernels: Kernels, ids: Tensor, matrix: Matrix) -> object:
-    """A row of the matrix is its transposed product with a single 1."""
-    if not 0 < ids.numel() <= FEW_ROWS or matrix.order is not None:
+    if ids.numel() > FEW_ROWS or ids.dtype != torch.int64 or matrix.order is not None:
         return NotImplemented
-    handle = handle_of(kernels, matrix)
-    rows = [kernels.ops.head_linear(ONE, handle, row, row + 1, True) for row in ids.flatten().tolist()]
-    return torch.from_numpy(np.concatenate(rows).reshape(*ids.shape, -1))
+    return torch.from_numpy(kernels.ops.lookup(array(ids), handle_of(kernels, matrix)))

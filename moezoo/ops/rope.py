@@ -6,6 +6,20 @@ from moezoo.ops.dispatch import Kernels, Op, array
 
 
 @Op
+def angles(positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
+    """positions [...], frequencies [pair] -> cos and sin [..., pair]"""
+    radians = positions[..., None].float() * frequencies.to(positions.device)
+    return radians.cos() * amplitude, radians.sin() * amplitude
+
+
+@angles.native
+def _(kernels: Kernels, positions: Tensor, frequencies: Tensor, amplitude: float) -> object:
+    if positions.dtype != torch.int64 or frequencies.dtype != torch.float32:
+        return NotImplemented
+    return tuple(map(torch.from_numpy, kernels.ops.angles(array(positions), array(frequencies), amplitude)))
+
+
+@Op
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Turns the first 2 * pairs channels of x [batch, token, head, channel]. cos and sin are [batch, token, pair]."""
     channels = "(pair two)" if interleaved else "(two pair)"

@@ -145,6 +145,17 @@ class Guest:
         self.call(op, **fields, out=pointer)
         return out
 
+    def lookup(self, ids, table):
+        return self.call_for("lookup", (len(ids), table["cols"]), table=table, tokens=len(ids), ids=ids)
+
+    def angles(self, positions, frequencies, amplitude):
+        (cos, to_cos), (sin, to_sin) = (self.output(len(positions), len(frequencies)) for _ in range(2))
+        self.call(
+            "angles", tokens=len(positions), pairs=len(frequencies), amplitude=amplitude, positions=self.put(positions),
+            frequencies=self.put(frequencies), cos=to_cos, sin=to_sin,
+        )  # fmt: skip
+        return cos, sin
+
     def norm(self, x, weight, bias, eps, centered):
         rule = dict(eps=eps, centered=centered)
         return self.call_for("norm", x.shape, rows=len(x), width=x.shape[1], **rule, x=x, weight=weight, bias=bias)

@@ -58,6 +58,22 @@ typedef struct {
     float *out;           /* [tokens, hidden] */
 } mz_experts;
 
+typedef struct {
+    mz_matrix table;
+    size_t tokens;
+    const int64_t *ids; /* [tokens] */
+    float *out;         /* [tokens, cols] */
+} mz_lookup;
+
+/* The cosine and sine of position * frequency, times the amplitude. */
+typedef struct {
+    size_t tokens, pairs;
+    float amplitude;
+    const int64_t *positions; /* [tokens] */
+    const float *frequencies; /* [pairs] */
+    float *cos, *sin;         /* [tokens, pairs] */
+} mz_angles;
+
 /* RMS norm; or, if `centered`, layer norm. */
 typedef struct {
     size_t rows, width;
@@ -218,11 +234,13 @@ typedef struct {
 } mz_limit;
 
 /* The ops, compiled for one instruction set. */
-typedef enum { MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT, MZ_BAD_STATE, MZ_OVERFLOW } mz_status;
+typedef enum { MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT, MZ_BAD_TOKEN, MZ_BAD_STATE, MZ_OVERFLOW } mz_status;
 typedef struct {
     const char *name;
     mz_status (*linear)(mz_host *, const mz_linear *);
     mz_status (*experts)(mz_host *, const mz_experts *);
+    mz_status (*lookup)(mz_host *, const mz_lookup *);
+    mz_status (*angles)(mz_host *, const mz_angles *);
     mz_status (*norm)(mz_host *, const mz_norm *);
     mz_status (*combine)(mz_host *, const mz_combine *);
     mz_status (*rope)(mz_host *, const mz_rope *);
@@ -256,6 +274,7 @@ typedef struct {
 } mz_process_host;
 
 mz_process_host mz_open_host(int threads, int (*interrupted)(void));
+void mz_with_team(mz_process_host *host, void (*body)(void *), void *context);
 void mz_close_host(mz_process_host *host);
 
 #endif

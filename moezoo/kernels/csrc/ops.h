@@ -3,6 +3,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "indexer.h"
+#include "inputs.h"
 #include "linear.h"
 #include "peaks.h"
 #include "probabilities.h"
@@ -16,6 +17,8 @@ const mz_isa ISA_SYMBOL = {
     .name = ISA_NAME,
     .linear = linear,
     .experts = experts,
+    .lookup = lookup,
+    .angles = angles,
     .norm = norm,
     .combine = combine,
     .rope = rope,
