@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import json
 import os
@@ -59,6 +60,18 @@ def in_pieces(model, ids, sizes):
 @torch.no_grad()
 def decode(model, ids):
     return in_pieces(model, ids, 1)
+
+
+def rounding_errors(exact, rounding, ids, sizes):
+    """Each token's relative error, with the exact model's choices of experts and keys: a flipped one moves it far."""
+    choices = []
+    with contextlib.ExitStack() as hooks:
+        for model, hook in [(exact, lambda _, __, out: choices.append(out)), (rounding, lambda *_: choices.pop(0))]:
+            for name, module in model.named_modules():
+                if name.endswith((".router", ".indexer")):
+                    hooks.enter_context(module.register_forward_hook(hook))
+        expected = in_pieces(exact, ids, sizes)
+        return (in_pieces(rounding, ids, sizes) - expected).norm(dim=-1) / expected.norm(dim=-1)
 
 
 def need(available, what):

@@ -69,9 +69,13 @@ def test_stock_models_run_on_our_experts(checkpoint, monkeypatch, family, overri
     assert calls
     model(prompt(), labels=prompt()).loss.backward()
     assert all(p.grad.abs().max() > 0 for name, p in model.named_parameters() if name.endswith("experts.down_proj"))
+    halved, seen = load_stock(folder, experts_implementation="moezoo", dtype=torch.bfloat16), []
+    name = [name for name, _ in halved.named_modules() if name.endswith(".experts")][-1]
+    halved.get_submodule(name).register_forward_hook(lambda _, inputs, out: seen.extend([*inputs, out]))
     with torch.no_grad():
-        halved = load_stock(folder, experts_implementation="moezoo", dtype=torch.bfloat16)(prompt(1, 8)).logits
-    assert (halved - model(prompt(1, 8)).logits).abs().median() < 0.1
+        assert (halved(prompt(1, 8)).logits - model(prompt(1, 8)).logits).abs().median() < 0.1
+        *inputs, out = (x.float() if x.is_floating_point() else x for x in seen)
+        torch.testing.assert_close(out, stock(folder).get_submodule(name)(*inputs), rtol=2**-8, atol=1e-5)
 
 
 def test_the_routing_record_and_its_plots(checkpoint):

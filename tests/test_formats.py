@@ -6,7 +6,7 @@ import re
 import pytest
 import tiny
 import torch
-from helpers import EXACT_BACKENDS, assert_close, in_pieces, load, load_stock, prompt, stock
+from helpers import EXACT_BACKENDS, assert_close, in_pieces, load, load_stock, prompt, rounding_errors, stock
 from quantized import SOURCES, quantized_pair
 
 import moezoo
@@ -32,6 +32,7 @@ def assert_equals_twin(folder, twin, tmp_path):
             assert torch.equal(in_pieces(load(tmp_path / copy, backend), ids, [18, 1, 1]), logits)
     rounding = in_pieces(load(folder, exact=False), ids, [18, 1, 1])
     assert ((rounding - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.08
+    assert rounding_errors(model, load(folder, exact=False), ids, [18, 1, 1]).max() < 4 * 0.08
     return model
 
 

@@ -6,7 +6,18 @@ import pickle
 
 import pytest
 import torch
-from helpers import EXACT_BACKENDS, FAMILIES, assert_close, in_pieces, left_padded, load, load_stock, prompt, stock
+from helpers import (
+    EXACT_BACKENDS,
+    FAMILIES,
+    assert_close,
+    in_pieces,
+    left_padded,
+    load,
+    load_stock,
+    prompt,
+    rounding_errors,
+    stock,
+)
 from shapes import SHAPES
 
 import moezoo
@@ -78,16 +89,17 @@ def test_rare_settings(tmp_path, family, overrides):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("format", ["float32", "bfloat16", "float16", "int8", "int4"])
 def test_rounding_paths_stay_near_the_exact_ones(checkpoint, family, format):
-    """The bounds of docs/accuracy.md. A flipped choice moves one token far, so they are on the median token."""
+    """The bounds of docs/accuracy.md. They are on the median token and, with no flipped choice, on the worst."""
     options = dict(quantize=format) if "int" in format else dict(dtype=format)
     exact, rounding = (load(checkpoint(family), exact=exact, **options) for exact in (True, False))
     ids = prompt(4, 10 if family in ("glm_moe_dsa", "glm5_next") else 40)
     expected = exact(ids).logits
     assert_close(load(checkpoint(family), "torch", **options)(ids).logits, expected)
-    for logits in (rounding(ids).logits, in_pieces(rounding, ids, 1)):
-        errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
-        bound = {"int8": 0.05, "int4": 0.05, "bfloat16": 0.01}.get(format, 0.001)
-        assert 0 < errors.median() < bound * (2.5 if family == "glm5_next" else 1)
+    bound = {"int8": 0.05, "int4": 0.05, "bfloat16": 0.01}.get(format, 0.001) * (2.5 if family == "glm5_next" else 1)
+    for sizes in (ids.shape[1], 1):
+        errors = (in_pieces(rounding, ids, sizes) - expected).norm(dim=-1) / expected.norm(dim=-1)
+        assert 0 < errors.median() < bound
+        assert rounding_errors(exact, rounding, prompt(2, 20), min(sizes, 20)).max() < 4 * bound
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -26,6 +26,7 @@ def imported_modules(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
@@ -35,6 +36,16 @@ def test_imports_run_one_way_and_the_models_are_ours(part):
     used = {module.split(".")[1] for module in modules if module.startswith("moezoo.")} - {"__version__"}
     assert modules and used <= set(PARTS[: PARTS.index(part) + 1])
     assert not [module for module in modules if re.match(r"transformers\.models\.(?!auto)", module)]
+
+
+def test_every_part_has_its_place_in_that_order():
+    found = {path.stem for path in (ROOT / "moezoo").iterdir() if path.suffix == ".py" or any(path.rglob("*.py"))}
+    assert found == {*PARTS, "__init__", "__main__"}
+
+
+def test_the_architecture_names_files_that_exist():
+    names = re.findall(r"`(\w+/[\w/]+\.(?:py|pyx|pxi|h|c))`", (ROOT / "docs/architecture.md").read_text())
+    assert len(names) > 20 and [name for name in names if not (ROOT / "moezoo" / name).exists()] == []
 
 
 def test_the_public_names_are_documented():

@@ -9,6 +9,7 @@ from helpers import FAMILIES, assert_close, load, prompt, stock
 from quantized import quantized_pair
 
 import moezoo
+from moezoo.engine import aten
 from moezoo.harness.reference import make_reference
 from moezoo.harness.subject import FolderSubject
 from moezoo.harness.weights import Weights
@@ -55,6 +56,7 @@ def test_sound_models_pass(checkpoint, tmp_path, family):
         assert report.ok and report.reference.startswith("transformers"), report
     assert plain.quantization_loss is None and int8.quantization_loss.mean_kl > 0
     assert {check.kind for check in int4.checks} >= {"exact", "weights", "rounding", "cached", "split", "padded"}
+    assert all(sum(check.kind == "replayed" for check in report.checks) >= 3 for report in (plain, int8, int4))
 
 
 @pytest.mark.parametrize("source", ["fp8-ragged", "fp8-channel", "gptq-ordered", "awq", "compressed-int8-zeros"])
@@ -132,6 +134,20 @@ def test_faults_in_a_folder_a_residual_and_a_cache(checkpoint, own_checkpoint):
     assert [(c.part, c.kind) for c in verify(model).checks if not c.ok][:2] == [
         ("model.layers.1.self_attn", kind) for kind in ("split", "cached")
     ]
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_fault_in_a_replay_is_named(checkpoint, monkeypatch, loaded):
+    """Only a recording takes this way of multiplying, and here it hands the later steps a stale factor."""
+
+    def multiply_by_a_copy(combine, out, a, b):
+        combine(a.copy(), b, into=out)
+
+    monkeypatch.setitem(aten.NATIVE, torch.ops.aten.mul.Tensor, multiply_by_a_copy)
+    folder = checkpoint("granitemoe")
+    report = verify(moezoo.from_pretrained(folder) if loaded else folder)
+    assert report.first_divergence == "model.layers.0"
+    assert {check.kind for check in report.checks if not check.ok} == {"replayed"}
 
 
 def test_a_flip_on_a_near_tie_is_no_fault(own_checkpoint):
