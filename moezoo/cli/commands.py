@@ -159,9 +159,11 @@ def info(as_json: Json = False) -> None:
     from moezoo.models.family import FAMILIES
 
     try:
-        isa, usable = isas.choose_isa(), isas.extension().usable_isas()
+        isa = isas.choose_isa()
+        usable = isas.extension().usable_isas()
     except isas.KernelsMissing as error:
-        isa, usable = None, []
+        isa = None
+        usable = []
         print(f"warning: {error}", file=sys.stderr)
     facts = dict(
         version=moezoo.__version__, cpu=cpu_name(), isa=isa, usable_isas=usable, threads=threads.thread_counter()()

@@ -37,7 +37,8 @@ def bench_rows(facts: dict[str, Any]) -> list[tuple[str, Any]]:
         ("peak memory", gibibytes(facts["peak_memory_bytes"])),
     ]
     if bandwidth := facts["memory_bandwidth_bytes_per_second"]:
-        share, weights = facts["decode_share_of_bandwidth"], facts["weight_bytes_per_token"]
+        share = facts["decode_share_of_bandwidth"]
+        weights = facts["weight_bytes_per_token"]
         rows.append(
             ("bandwidth", f"decode uses {share:.0%} of {bandwidth / 1e9:.1f} GB/s, at {weights / 1e6:,.0f} MB a token")
         )

@@ -22,7 +22,8 @@ class Printer:
     """The answer goes to standard output, and the reasoning to standard error, dimmed on a terminal."""
 
     def __init__(self, silent: bool = False) -> None:
-        self.silent, self.kind = silent, ""
+        self.silent = silent
+        self.kind = ""
 
     def __call__(self, piece: Piece) -> None:
         if self.silent:
@@ -108,7 +109,9 @@ def generate(name: str, prompt: str, raw: bool, loading: dict[str, Any], decodin
 def chat(name: str, system: str | None, loading: dict[str, Any], decoding: dict[str, Any]) -> None:
     tokenizer = open_tokenizer(name, loading)
     chat_prompt(tokenizer, [{"role": "user", "content": "."}])  # a model without a template fails now
-    model, printer, interactive = load_model(name, tokenizer, loading), Printer(), sys.stdin.isatty()
+    model = load_model(name, tokenizer, loading)
+    printer = Printer()
+    interactive = sys.stdin.isatty()
     conversation = Conversation(model, tokenizer, system)
     if interactive:
         with suppress(ImportError):
@@ -125,7 +128,8 @@ def chat(name: str, system: str | None, loading: dict[str, Any], decoding: dict[
                 start = time.perf_counter()
                 conversation.say(line, printer, **decoding)
                 printer.end_line()
-                reused, new = conversation.reused_tokens, conversation.cache.length - conversation.reused_tokens
+                reused = conversation.reused_tokens
+                new = conversation.cache.length - conversation.reused_tokens
                 print(
                     f"[{reused} tokens from the cache, {new} new in {time.perf_counter() - start:.1f} s]",
                     file=sys.stderr,

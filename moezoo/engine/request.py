@@ -78,7 +78,8 @@ class Request:
 
     def next_feed(self, most: int) -> Feed:
         """At most so many of the tokens that the cache lacks, and after the last of them the drafts."""
-        start, stop = 0, self.slots
+        start = 0
+        stop = self.slots
         if self.cache is not None:
             if self.cache.length >= stop:  # the last token must be fed for its logits
                 run_with(self.kernels, self.cache.rewind, stop - 1)

@@ -35,7 +35,8 @@ def relative_error(ours: Tensor, theirs: Tensor, exact: bool = True) -> float:
     if not isinstance(ours, Tensor) or ours.numel() != theirs.numel():
         return torch.inf
     theirs = theirs.reshape(-1, theirs.shape[-1]).double()
-    errors, sizes = (ours.cpu().reshape(theirs.shape) - theirs).norm(dim=1), theirs.norm(dim=1)
+    errors = (ours.cpu().reshape(theirs.shape) - theirs).norm(dim=1)
+    sizes = theirs.norm(dim=1)
     if not exact:
         return float(errors.norm() / sizes.norm().clamp(min=1e-30))
     return float((errors / sizes.clamp(min=0.1 * float(sizes.median()) + 1e-30)).max())
@@ -98,12 +99,14 @@ class BlockChecker:
         return replayed if replaying else out
 
     def forced_pass(self, block: Any, name: str, trace: Trace, exact: bool) -> tuple[list[Check], dict[str, tuple]]:
-        checks, inputs = [], {}
+        checks = []
+        inputs = {}
         kind, tolerance = ("exact", EXACT_TOLERANCE) if exact else ("rounding", ROUNDING_TOLERANCE)
 
         def hook(part: str) -> Any:
             def compare_and_replace(module: nn.Module, arguments: tuple, output: Any) -> Any:
-                inputs[part], theirs = arguments, trace.outputs[part]
+                inputs[part] = arguments
+                theirs = trace.outputs[part]
                 if part in READ_THE_RESIDUAL:  # a fault in the residual belongs to the block
                     output = module.forward(trace.inputs[part][0].to(self.device))
                 if part not in CHOOSERS:
@@ -178,7 +181,8 @@ def _causal(selection: Tensor) -> Tensor:
 
 def _choice_checks(name: str, ours: Any, theirs: Any, fragile: Tensor) -> list[Check]:
     """The error of a choice is the share of tokens that chose otherwise without the excuse of a near tie."""
-    is_router, tokens = isinstance(theirs, tuple), len(fragile)
+    is_router = isinstance(theirs, tuple)
+    tokens = len(fragile)
     if is_router:
         ids = [side[0].cpu().long() for side in (ours, theirs)]
     else:

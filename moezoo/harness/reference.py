@@ -51,7 +51,8 @@ class Reference:
     around: Any = nullcontext
 
     def __init__(self, weights: Weights, config: Any) -> None:
-        self.weights, self.config = weights, config
+        self.weights = weights
+        self.config = config
         self.model: Any = build(weights.checkpoint.family, config, weights.checkpoint.folder)
         self.decoder = self.model.model
 
@@ -167,7 +168,8 @@ class Reference:
             if part in CHOOSERS:
                 ties.__exit__(None, None, None)
                 trace.fragile[part] = ties.tokens
-            trace.inputs[part], trace.outputs[part] = inputs, self.part_output(part, output)
+            trace.inputs[part] = inputs
+            trace.outputs[part] = self.part_output(part, output)
 
         def before(*_: Any) -> None:
             if part in CHOOSERS:
@@ -181,7 +183,8 @@ class StockReference(Reference):
     description = f"transformers {transformers.__version__} in float32"
 
     def __init__(self, weights: Weights, config: Any) -> None:
-        self.weights, self.config = weights, copy.deepcopy(config)
+        self.weights = weights
+        self.config = copy.deepcopy(config)
         vars(self.config).pop("quantization_config", None)
         auto = (
             transformers.AutoModelForImageTextToText
@@ -222,7 +225,8 @@ class StockReference(Reference):
 
     def lone_expert(self, module: Any, tensors: dict[str, Tensor]) -> Callable[..., Tensor]:
         lone = copy.copy(module)
-        lone._parameters, lone.num_experts = {}, 1
+        lone._parameters = {}
+        lone.num_experts = 1
         for kind, suffix in (("weight", ""), ("bias", "_bias")):
             if f"down_proj.{kind}" in tensors:
                 pair = [tensors[f"gate_proj.{kind}"], tensors[f"up_proj.{kind}"]]
@@ -245,7 +249,8 @@ class NearTies(TorchFunctionMode):
         self.tokens = torch.zeros(tokens, dtype=torch.bool)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
         if name in ("topk", "argsort") and args[0].numel() == len(self.tokens) * args[0].shape[-1]:
             scores = args[0].reshape(len(self.tokens), -1).sort(descending=True).values
             kept = result.values.shape[-1] if name == "topk" else None

@@ -43,7 +43,8 @@ class Quality:
     @staticmethod
     def of(logits: Tensor, reference: Tensor, ids: Tensor) -> "Quality":
         """logits and reference [token, vocabulary], ids [token]"""
-        ours, theirs = logits.log_softmax(-1), reference.log_softmax(-1)
+        ours = logits.log_softmax(-1)
+        theirs = reference.log_softmax(-1)
         kl = (theirs.exp() * (theirs - ours)).sum(-1).mean()
         agreement = (ours.argmax(-1) == theirs.argmax(-1)).float().mean()
         perplexities = (float((-x[:-1].gather(1, ids[1:, None]).double().mean()).exp()) for x in (ours, theirs))

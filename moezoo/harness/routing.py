@@ -16,7 +16,8 @@ class Routing:
     """Tokens are in the order in which they were fed: call by call, and row by row within a call."""
 
     def __init__(self, expert_counts: dict[int, int]) -> None:
-        self._counts, self._tokens = expert_counts, list[Tensor]()
+        self._counts = expert_counts
+        self._tokens = list[Tensor]()
         self._choices = defaultdict[int, list[tuple[Tensor, Tensor]]](list)
 
     @property
@@ -48,7 +49,8 @@ class Routing:
 
     def plot_load(self) -> Any:
         """A matplotlib figure of each expert's share of its layer's tokens."""
-        load, ids = self.load(), self.ids
+        load = self.load()
+        ids = self.ids
         figure, axes = new_figure(8, 1.6 + min(6, 0.14 * len(load)))
         shares = torch.stack([100 * counts / len(ids[layer]) for layer, counts in load.items()])
         figure.colorbar(

@@ -20,7 +20,9 @@ class Clock:
     """A streamer that notes when the prompt and each token arrive, and passes them on to another."""
 
     def __init__(self, inner: Any = None) -> None:
-        self.inner, self.times, self.prompt_tokens = inner, list[float](), 0
+        self.inner = inner
+        self.times = list[float]()
+        self.prompt_tokens = 0
 
     def put(self, tokens: Tensor) -> None:
         self.prompt_tokens = self.prompt_tokens or tokens.shape[-1]
@@ -107,9 +109,11 @@ def cpu_name() -> str:
 
 def bench(model: Any, prompt_tokens: int, new_tokens: int, repeats: int) -> dict[str, Any]:
     """Decode starts from an empty context."""
-    vocabulary, kernels = model.lm_head.shape[0], model.model.kernels
+    vocabulary = model.lm_head.shape[0]
+    kernels = model.model.kernels
     time_generate(model, random_prompt(vocabulary, min(prompt_tokens, 64)), 2)  # touches the weights and the threads
-    prefills, decodes = [], []
+    prefills = []
+    decodes = []
     for seed in range(repeats):
         prefills.append(time_generate(model, random_prompt(vocabulary, prompt_tokens, seed), 1).prefill_speed)
         decodes.append(time_generate(model, random_prompt(vocabulary, 1, seed), new_tokens + 1).decode_speed or 0.0)

@@ -48,7 +48,8 @@ class Subject:
             return None
         if isinstance(module, SplitExperts) and expert is not None:
             places = module.places
-            module, expert = module.on_device if module.is_on_device[expert] else module.on_cpu, int(places[expert])
+            module = module.on_device if module.is_on_device[expert] else module.on_cpu
+            expert = int(places[expert])
         matrix = getattr(module, part, None)
         if not isinstance(matrix, Matrix) or len(matrix.shape) != (2 if expert is None else 3):
             return None
@@ -117,7 +118,8 @@ class LazyStack:
     """A stack of experts that is filled as they are chosen. Pages that are never written take no memory."""
 
     def __init__(self, item: Item, format: str) -> None:
-        self.item, self.loaded = item, set[int]()
+        self.item = item
+        self.loaded = set[int]()
         self.start(format)
 
     def start(self, format: str) -> None:
@@ -125,7 +127,8 @@ class LazyStack:
         self.format = format
         self.stack = first.map(lambda part: allocate((self.item.shape[0], *part.shape), part.dtype), self.item.shape)
         self.item.module.store(self.stack)  # type: ignore[operator]
-        earlier, self.loaded = self.loaded, set()
+        earlier = self.loaded
+        self.loaded = set()
         for expert in earlier:
             self.need(expert)
 

@@ -87,7 +87,8 @@ def verify(
                 ids, run.holding, lambda *args: run_with(kernels, run.check_block, *args)
             )
         logits = run_with(kernels, run.finish, norm_trace, fair_logits)
-        true_logits, loss = fair_logits, None
+        true_logits = fair_logits
+        loss = None
         if weights.substituted:
             plain = make_reference(Weights(checkpoint), checkpoint.config)
             true_logits, _ = plain.run(ids)
@@ -129,7 +130,8 @@ class _Run:
         return list(worst.values())
 
     def check_block(self, index: int, trace: Trace) -> None:
-        block, name = self.decoder.layers[index], f"model.layers.{index}"
+        block = self.decoder.layers[index]
+        name = f"model.layers.{index}"
         order = ["model.embed_tokens", *(f"{name}.{part}" for part in PARTS), name]
         checks = self.weight_checks(order) + self.checker.check(block, name, trace)
         checks += self.replay_checks(block, name, trace.block_input.to(self.device))
@@ -153,7 +155,8 @@ class _Run:
 
     def finish(self, norm_trace: Trace, reference_logits: Tensor) -> Tensor:
         """Checks the final norm and the head, and returns the logits of the free run."""
-        head, hidden = self.subject.network.lm_head, norm_trace.block_output
+        head = self.subject.network.lm_head
+        hidden = norm_trace.block_output
         with self.subject.holding("model.norm"), self.subject.holding("lm_head"):
             normed = self.decoder.norm(self.decoder.leave(self.last_output.to(self.device)))
             self.checks.append(Check("model.norm", "exact", relative_error(normed, hidden), EXACT_TOLERANCE))
@@ -173,7 +176,8 @@ def _subject(model: Any, quantize: str | None, backend: str | None) -> tuple[Sub
         return Subject(model), model.config, model.origin.folder
     if not isinstance(model, str | os.PathLike):
         raise ValueError(f"verify needs a moezoo model, a folder or a Hub name, not a {type(model).__name__}")
-    storage, kernels = options.storage_options(quantize, None), options.choose_kernels(backend, False, True)
+    storage = options.storage_options(quantize, None)
+    kernels = options.choose_kernels(backend, False, True)
     checkpoint = Checkpoint(locate(model, side_files=True))
     return FolderSubject(checkpoint, storage, kernels), checkpoint.config, checkpoint.folder
 
@@ -185,7 +189,8 @@ def _input(
         raise ValueError(f"tokens must be a whole number from 2 up, not {tokens!r}")
     if text is not None and ids is not None:
         raise ValueError("pass text or input_ids, not both")
-    notes, count = [], tokens or (DEFAULT_TOKENS if text is None and ids is None else None)
+    notes = []
+    count = tokens or (DEFAULT_TOKENS if text is None and ids is None else None)
     if ids is None:
         try:
             ids = torch.tensor(

@@ -15,7 +15,8 @@ def facts(model: Any) -> dict[str, str]:
     for module in model.modules():
         if isinstance(module, Matrix) and module.quantizable and not (model.tied and module is model.lm_head):
             weights[module.format] += prod(module.shape)
-    kernels, blocks = model.model.kernels, Counter(map(describe_block, model.model.layers))
+    kernels = model.model.kernels
+    blocks = Counter(map(describe_block, model.model.layers))
     backend = "torch" if kernels is None else f"native ({kernels.isa}{', exact' if kernels.exact else ''})"
     return {
         "model": f"{model.name_or_path} ({model.origin.fields['model_type']})",

@@ -65,7 +65,8 @@ def yarn_ramp(width: int, settings: Mapping[str, Any]) -> tuple[float, float]:
     start = pair_with(settings.get("beta_fast") or 32)
     end = pair_with(settings.get("beta_slow") or 1)
     if settings.get("truncate", True):
-        start, end = math.floor(start), math.ceil(end)
+        start = math.floor(start)
+        end = math.ceil(end)
     return max(start, 0), min(end, width - 1)
 
 

@@ -99,7 +99,8 @@ class RecurrentState(State[RecurrentRow]):
                 pair = np.zeros((2, *self.form.shape), np.float32)
                 if state is not None:
                     pair[0] = state.numpy(force=True)
-                row.memory, row.states = extension().Memory(pair, lengths=np.array([span.past, -1])), {}
+                row.memory = extension().Memory(pair, lengths=np.array([span.past, -1]))
+                row.states = {}
 
     def remember(self, layout: Layout, inputs: tuple[Tensor, ...]) -> None:
         if not self.recording:
@@ -141,7 +142,8 @@ def scan(state: RecurrentState, step: Sequences, *inputs: Tensor) -> Tensor:
         batch = [torch.stack([shares[i][k] for i in indices]) for k in range(len(inputs))]
         out, after = state.scan(torch.stack(held) if held else None, *batch)
         for place, i in enumerate(indices):
-            span, old = layout.spans[i], before[place]
+            span = layout.spans[i]
+            old = before[place]
             rows[i].replace({span.end: after[place]} | ({} if old is None else {span.past: old}))
             outputs[i] = out[place]
     state.remember(layout, tuple(map(layout.pack, inputs)))

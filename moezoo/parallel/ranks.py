@@ -44,7 +44,8 @@ class Ranks:
             with _rank_errors():
                 dist.init_process_group("gloo")
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.shared: SharedSum | None = None
         with _rank_errors():
             self.patient = dist.new_group(backend="gloo", timeout=LOADING_TIMEOUT)
@@ -56,7 +57,8 @@ class Ranks:
         """Waits until every rank has loaded. If all can open one file in memory, they will sum through it."""
         # Plain stores publish the data in order only on x86.
         willing = platform.machine() == "x86_64" and os.environ.get("MOEZOO_SHARED_MEMORY", "1") != "0"
-        token, shared = torch.tensor([secrets.randbits(62)]), None
+        token = torch.tensor([secrets.randbits(62)])
+        shared = None
         with _rank_errors():
             dist.broadcast(token, 0, group=self.patient)
             path = Path(f"/dev/shm/moezoo-{int(token):x}")
@@ -118,7 +120,10 @@ class SharedSum:
     """
 
     def __init__(self, path: Path, rank: int, size: int, timeout: float) -> None:
-        self.rank, self.size, self.timeout, self.round = rank, size, timeout, 0
+        self.rank = rank
+        self.size = size
+        self.timeout = timeout
+        self.round = 0
         self.file = open(path, "x+b" if rank == 0 else "r+b", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
         length = size * (64 + 2 * SLOT_FLOATS * 4)
         os.posix_fallocate(self.file.fileno(), 0, length)  # a full /dev/shm fails here, and not with a bus error later
@@ -128,12 +133,15 @@ class SharedSum:
         fcntl.lockf(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
 
     def sum(self, part: np.ndarray) -> np.ndarray:
-        flat, total = part.reshape(-1), np.empty(part.size, np.float32)
+        flat = part.reshape(-1)
+        total = np.empty(part.size, np.float32)
         for start in range(0, part.size, SLOT_FLOATS):
             self.round += 1
-            piece, side = flat[start : start + SLOT_FLOATS], self.round % 2
+            piece = flat[start : start + SLOT_FLOATS]
+            side = self.round % 2
             slots = self.slots[side, :, : len(piece)]
-            slots[self.rank], self.counters[self.rank, 1 + side] = piece, part.size
+            slots[self.rank] = piece
+            self.counters[self.rank, 1 + side] = part.size
             self.counters[self.rank, 0] = self.round
             for rank in range(self.size):
                 self.wait_for(rank)

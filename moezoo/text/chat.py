@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, TextStreamer
 
+from moezoo.engine.prompt import PREFILL_CHUNK
 from moezoo.errors import CheckpointError
 from moezoo.loaders.config import read_config
 from moezoo.loaders.hub import companion_folder, has_tokenizer
@@ -54,7 +55,8 @@ class ReplyStreamer(TextStreamer):
 
     def __init__(self, tokenizer: Any, parser: ReplyParser | None, show: Callable[[Piece], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
-        self.parser, self.show = parser, show
+        self.parser = parser
+        self.show = show
         harmony = "<|channel|>" in str(tokenizer.chat_template)
         marks = set() if parser is None else HARMONY_MARKS if harmony else GLM_MARKS
         self.hidden = {
@@ -81,7 +83,9 @@ class Conversation:
     """
 
     def __init__(self, model: Any, tokenizer: Any, system: str | None = None) -> None:
-        self.model, self.tokenizer, self.cache = model, tokenizer, model.new_cache()
+        self.model = model
+        self.tokenizer = tokenizer
+        self.cache = model.new_cache()
         self.messages = [] if system is None else [{"role": "system", "content": system}]
         self.before_reply = self.cache.branch()
         self.reused_tokens = 0  # in the last turn
@@ -94,13 +98,14 @@ class Conversation:
         if not self.cache.reaches(_shared_start(self.cache.token_ids, ids)):
             self.cache = self.before_reply.branch()
         self.cache.rewind(_shared_start(self.cache.token_ids, ids))
-        self.before_reply, self.reused_tokens = self.cache.branch(), self.cache.length
+        self.before_reply = self.cache.branch()
+        self.reused_tokens = self.cache.length
         # The next prompt will agree with this one up to where the template opens a reply.
         later = chat_prompt(self.tokenizer, [*messages, {"role": "assistant", "content": "."}, messages[-1]])
         lasting = _shared_start(encode(self.tokenizer, later, add_special_tokens=False), ids)
-        if lasting > self.cache.length:
-            with torch.no_grad():
-                self.model(ids[:, self.cache.length : lasting], cache=self.cache, logits_to_keep=1)
+        with torch.no_grad():
+            for start in range(self.cache.length, lasting, PREFILL_CHUNK):
+                self.model(ids[:, start : min(start + PREFILL_CHUNK, lasting)], cache=self.cache, logits_to_keep=1)
         self.before_reply = self.cache.branch()
         parser = ReplyParser(prompt=prompt)
         streamer = ReplyStreamer(self.tokenizer, parser, show)

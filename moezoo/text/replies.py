@@ -55,7 +55,8 @@ class ReplyParser:
         self._state = "header" if opening != prompt else "reasoning" if prompt.rstrip().endswith("<think>") else "start"
         self._unread = opening if opening != prompt else ""
         self._held = ""  # of a header or a call, which mean nothing until they are whole
-        self._channel, self._recipient = "content", ""
+        self._channel = "content"
+        self._recipient = ""
         self._spaces = {"reasoning": "", "content": ""}  # trailing white space waits for more text
         self._pieces: list[Piece] = []
 
@@ -63,7 +64,8 @@ class ReplyParser:
         """Returns what has become certain. However the text is cut up, the pieces add up to the same reply."""
         self._unread += text
         self._read(final=False)
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         return pieces
 
     def finish(self) -> list[Piece]:
@@ -109,16 +111,19 @@ class ReplyParser:
     def _close(self, marker: str) -> None:
         """An empty marker is the end of the reply."""
         if marker in ("<arg_value>", "</arg_value>"):
-            self._held, self._state = self._held + marker, "value" if marker == "<arg_value>" else "call"
+            self._held = self._held + marker
+            self._state = "value" if marker == "<arg_value>" else "call"
             return
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         if self._state == "header":
             self._open_message(held, marker)
         elif self._state == "message":
             if self._recipient:
                 self._harmony_call(held)
             self._spaces[self._channel] = "\n"  # between the messages of one channel
-            self._state, self._held = "header", marker if marker == "<|channel|>" else ""
+            self._state = "header"
+            self._held = marker if marker == "<|channel|>" else ""
         else:
             if self._state in ("call", "value"):
                 self._glm_call(held, marker)
@@ -136,7 +141,8 @@ class ReplyParser:
         self._recipient = recipient[1].removeprefix("functions.") if recipient and recipient[1] != "all" else ""
         # Commentary is meant for the user. A channel that nobody knows is not shown as the answer.
         spoken = channel in ("commentary", "") or channel.startswith("final")
-        self._state, self._channel = "message", "content" if spoken else "reasoning"
+        self._state = "message"
+        self._channel = "content" if spoken else "reasoning"
 
     def _harmony_call(self, body: str) -> None:
         arguments = _json(body.strip() or "{}")
