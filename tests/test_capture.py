@@ -15,6 +15,7 @@ from torch import nn
 import moezoo
 from moezoo.engine.capture import Capture, Replayer
 from moezoo.layers import Attention, Linear, RMSNorm
+from moezoo.layers.rope import Rotation
 
 
 @pytest.fixture
@@ -327,3 +328,33 @@ def test_a_capture_keeps_no_cache_or_model_alive(checkpoint, replays):
         assert weights() is None
     finally:
         gc.enable()
+
+
+def drop_rotation(model, monkeypatch):
+    model.model.layers[1].register_forward_pre_hook(lambda _, inputs: setattr(inputs[1], "rotation", None))
+
+
+def patch_rotation(model, monkeypatch):
+    monkeypatch.setattr(Rotation, "apply", lambda rotation, x: x * 0.5)
+
+
+def narrow_router(model, monkeypatch):
+    weight = model.model.layers[1].mlp.router.weight
+    weight.data = weight.data[:4]
+
+
+def share_a_hooked_norm(model, monkeypatch):
+    block = model.model.layers[1]
+    block.post_attention_layernorm = block.input_layernorm
+    block.input_layernorm.register_forward_hook(lambda _, __, out: out * 0.5)
+
+
+@pytest.mark.parametrize("edit", [drop_rotation, patch_rotation, narrow_router, share_a_hooked_norm])
+def test_edits_from_the_side_reach_decode(checkpoint, monkeypatch, edit, replays):
+    model = load(checkpoint("granitemoe"))
+    before = decode(model, prompt(1, 20))
+    edit(model, monkeypatch)
+    expected = model(prompt(1, 20)).logits
+    replays.clear()
+    assert_close(decode(model, prompt(1, 20)), expected)
+    assert replays and (expected - before).abs().max() > 0.1

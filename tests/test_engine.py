@@ -9,6 +9,7 @@ from helpers import FAMILIES, assert_close, left_padded, load, prompt, stock
 import moezoo
 from moezoo.engine.prompt import PREFILL_CHUNK
 from moezoo.layers import Attention
+from moezoo.models import Decoder
 
 
 def run_at_random(model, seed, steps=40):
@@ -204,3 +205,45 @@ def test_packed_documents_with_a_mixer_that_works_on_padded_batches(checkpoint):
     assert_close(model(ids, position_ids=positions).logits, expected)
     with pytest.raises(ValueError, match="packed position_ids"):
         model(ids, position_ids=positions, cache=model.new_cache())
+
+
+def test_the_loss_of_a_left_padded_batch_equals_transformers(checkpoint):
+    """It scores each row's last padding token against its first real one."""
+    ids, mask = left_padded()
+    labels = ids.masked_fill(mask == 0, -100)
+    assert_close(*(model(checkpoint("granitemoe"))(ids, mask, labels=labels).loss for model in (load, stock)))
+
+
+def test_any_patched_method_or_decoder_sees_the_callers_rows(checkpoint):
+    class Positioned(Decoder):
+        def forward(self, x, step, *rest):
+            return super().forward(x + (step.past + torch.arange(x.shape[1])[:, None]).sin(), step, *rest)
+
+    model = load(checkpoint("granitemoe"))
+    block = model.model.layers[1]
+    block.mix = lambda x, step, cache, mix=block.mix: mix(x, step, cache) + 0.1 * step.zero_padding(x).cumsum(1)
+    ids, mask = left_padded()
+    assert_close(model(ids, mask).logits[1], model(ids[1:2]).logits[0])
+    del block.mix
+    model.model.__class__ = Positioned
+    engine = moezoo.Engine(model)
+    prompts = [prompt(1, length)[0].tolist() for length in (4, 7)]
+    requests = [engine.add(ids, max_new_tokens=8) for ids in prompts]
+    while engine.busy:
+        engine.step()
+    assert [request.tokens for request in requests] == [alone(model, ids, max_new_tokens=8) for ids in prompts]
+
+
+@pytest.mark.parametrize(("value", "message"), [(torch.nan, "nan"), (1e7, "cache_dtype")])
+def test_a_request_that_fails_does_not_stop_the_others(checkpoint, value, message):
+    model = load(checkpoint("glm4_moe"), exact=False)
+    model.model.embed_tokens.weight[:, 0] = 0
+    model.model.embed_tokens.weight[5, 0] = value
+    model.model.layers[0].input_layernorm.weight[0] = 1e7
+    engine = moezoo.Engine(model)
+    failing = engine.add([5, 9], temperature=1.0)
+    healthy = engine.add([9, 10], max_new_tokens=1, temperature=1e-40)
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        engine.step()
+    assert failing.done and message in failing.error and not engine.busy
+    assert healthy.error is None and healthy.tokens == alone(model, [9, 10], max_new_tokens=1)

@@ -37,6 +37,7 @@ def interrupted(work, wanted):
 
 def at_every_line(prepare, repeats):
     """prepare() -> (work, check). Each line is interrupted at its first `repeats` visits, or at all of them."""
+    prepare()[0]()  # what happens only once is then out of the way
     visits = []
     interrupted(prepare()[0], lambda line: visits.append(line))
     counts = {}
@@ -276,7 +277,28 @@ def test_the_torch_backend_exports_and_compiles_as_one_graph(checkpoint, family)
     compiled(*example)
     for graph in (torch.export.export(model, example).module(), compiled):
         assert_close(graph(ids, mask).logits[mask.bool()], expected)
-    assert_close(compiled(ids[1:]).logits[0], expected[9:])
+    with pytest.raises(ValueError, match="use_cache=True"):
+        model(ids, cache=compiled(ids, mask).cache)
+    start = compiled(ids[1:, :10])
+    assert_close(torch.cat([start.logits, model(ids[1:, 10:], cache=start.cache).logits], 1)[0], expected[9:])
+
+
+def test_compiling_the_native_backend_keeps_its_kernels_and_its_cache(checkpoint):
+    model, (ids, mask) = load(checkpoint("granitemoe"), quantize="int8", exact=False), left_padded()
+    results = []
+    for call in (model, torch.compile(model, backend="eager")):
+        results.append(call(ids[:, -1:], mask, cache=call(ids[:, :-1], mask[:, :-1]).cache).logits)
+    assert torch.equal(*results)
+
+
+def test_gradients_follow_the_weights_of_a_functional_call(checkpoint):
+    gradients = []
+    for dtype in ("float32", "bfloat16"):
+        model = load(checkpoint("granitemoe"), "torch", dtype=dtype)
+        doubled = {name: (2 * weight).detach().requires_grad_() for name, weight in model.named_parameters()}
+        loss = torch.func.functional_call(model, doubled, prompt(1, 6), dict(labels=prompt(1, 6))).loss
+        gradients += torch.autograd.grad(loss, doubled["model.layers.0.input_layernorm.weight"])
+    assert_close(*gradients)
 
 
 def test_a_forked_process_goes_on(checkpoint):

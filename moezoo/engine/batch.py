@@ -57,6 +57,10 @@ class Documents(Cache):
         cache.layers, cache.token_ids, cache.lengths = layers, token_ids, [layout.spans[last].end for last in lasts]
 
 
+class Unfilled(Cache):
+    """From a pass that could keep no state. Unlike None, it cannot pass for an empty cache."""
+
+
 @dataclass
 class Batch:
     """One pass. With `source` the layers see other rows than the caller's: `source` names the token in each place."""
@@ -69,6 +73,11 @@ class Batch:
     source: Tensor | None = None
     real: Tensor | None = None  # bool [batch, token]: the tokens that are no padding, if the layers do not see that
     is_kept: bool = True  # whether the cache can go on from this pass
+
+    @property
+    def has_padding(self) -> bool:
+        """And some tokens that are not."""
+        return self.layout.places is not None and self.layout.tokens > 0
 
     @property
     def sequences(self) -> Layout:
@@ -146,7 +155,7 @@ def traceable(ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache:
     """For torch.compile and torch.export, whose shapes cannot depend on a mask: each row's padding goes to its end."""
     layout = Layout.of(ids.shape)
     if mask is None and positions is not None:
-        torch._assert_async(~document_starts(positions).any(), "a compiled graph cannot take packed position_ids")
+        torch._assert_async(~document_starts(positions).any(), "packed position_ids need use_cache=True here")
     real = None if mask is None else mask.to(ids.device, torch.bool)
     positions = checked_positions(positions, ids, 0, real)
     if real is None:

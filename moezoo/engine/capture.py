@@ -84,7 +84,7 @@ class Replayer:
         self, run: Pass, variant: Hashable, inputs: list[Tensor], layout: Layout, caches: list[LayerCache]
     ) -> Sequence[Tensor] | None:
         """A pass from ids to logits, if nothing in the model has to run in Python. None if the caller should run it."""
-        if not self.survey.outer_is_recordable or self.survey.in_python:
+        if not self.survey.is_untouched:
             return None
         return self._run(run, variant, inputs, layout, layout, caches)
 

@@ -14,6 +14,7 @@ from moezoo.engine.inputs import checked_ids, checked_number, checked_whole, ref
 from moezoo.engine.prompt import PREFILL_CHUNK, Prompt
 from moezoo.engine.request import Feed, Request
 from moezoo.engine.sampling import Sampler
+from moezoo.errors import CacheOverflow
 
 
 class Engine:
@@ -64,16 +65,25 @@ class Engine:
         return request
 
     def step(self) -> None:
-        """One pass over what is running. If it is interrupted, call it again."""
+        """One pass over what is running. If it is interrupted, call it again.
+
+        A request that fails is done, with its `error`. The others get their tokens, and then the error is raised.
+        """
         self._retire()
+        failures = []
         with torch.no_grad():
             feeds = self._schedule()
-            if len(feeds) > 1 and self._model.takes_any_layout():
-                self._run_together(feeds)
-            else:
-                for request, feed in feeds.items():
-                    request.advance(self._model(**feed.arguments))
+            outputs = self._run_together(feeds) if len(feeds) > 1 and self._model.takes_any_layout() else {}
+            for request, feed in feeds.items():
+                try:
+                    request.advance(outputs[request] if outputs else self._model(**feed.arguments))
+                except Exception as error:
+                    request.error = f"{type(error).__name__}: {error}"
+                    request.cancel()
+                    failures.append(error)
         self._retire()
+        if failures:
+            raise failures.pop(0)
 
     def _run_alone(self, request: Request) -> None:
         """For `generate`, whose request may have several rows, a mask and drafts."""
@@ -95,16 +105,19 @@ class Engine:
                 budget -= feeds[request].count
         return feeds
 
-    def _run_together(self, feeds: dict[Request, Feed]) -> None:
+    def _run_together(self, feeds: dict[Request, Feed]) -> dict[Request, SimpleNamespace]:
+        """Each request's output; or none, if one of them spoils the pass, so that they run one by one."""
         caches = [feed.arguments["cache"] for feed in feeds.values()]
         if self._joined is None or self._joined.parts != caches:
             self._joined = Joined(caches)
         self._joined.counts = [feed.count for feed in feeds.values()]
         ids = torch.cat([feed.arguments["input_ids"] for feed in feeds.values()], 1)
         lasts = 0 if ids.shape[1] == len(feeds) else torch.tensor(self._joined.counts).cumsum(0) - 1
-        logits = self._model(ids, cache=self._joined, logits_to_keep=lasts).logits
-        for request, own in zip(feeds, logits.split(1, 1), strict=True):
-            request.advance(SimpleNamespace(logits=own))
+        try:
+            logits = self._model(ids, cache=self._joined, logits_to_keep=lasts).logits
+        except CacheOverflow:
+            return {}
+        return {request: SimpleNamespace(logits=own) for request, own in zip(feeds, logits.split(1, 1), strict=True)}
 
     def _retire(self) -> None:
         for request in [request for request in self._requests if request.done]:
@@ -130,7 +143,7 @@ def _end_tokens(ids: Any) -> list[int]:
 
 def _warpers(temperature: float | None, top_k: int | None, top_p: float | None, min_p: float | None) -> list[Any]:
     settings = {
-        transformers.TemperatureLogitsWarper: checked_number("temperature", temperature, most=math.inf),
+        transformers.TemperatureLogitsWarper: max(checked_number("temperature", temperature, math.inf) or 0, 1e-30),
         transformers.TopKLogitsWarper: checked_whole("top_k", top_k, least=0) or None,
         transformers.TopPLogitsWarper: checked_number("top_p", top_p, most=1),
         transformers.MinPLogitsWarper: checked_number("min_p", min_p, most=1),

@@ -91,6 +91,7 @@ class Recorder(Kernels):
         self.listening = False
         self.op_depth = 0
         self.unrepeatable = False  # something has happened that notes cannot express
+        self.step_has_changed = False  # by a hook, which a replay of the later blocks would not notice
         self.unrepeatable_blocks: list[nn.Module] = []  # where it was inside a block
 
     def record(self, run: Callable[..., Sequence[Tensor]], inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -112,9 +113,9 @@ class Recorder(Kernels):
         watched.recorder = self
         outside = self.unrepeatable
         for block, cache in zip(blocks, caches, strict=True):
-            self.unrepeatable = False
+            self.unrepeatable = self.step_has_changed
             x = self.stand_in(block)(x, watched, cache)
-            if self.unrepeatable:
+            if self.unrepeatable and block not in self.in_python:
                 self.unrepeatable_blocks.append(block)
         self.unrepeatable = outside
         return x
@@ -135,18 +136,28 @@ class Recorder(Kernels):
             return module
         twin = object.__new__(type(module))
         vars(twin).update(vars(module))
-        vars(twin).update({name: self.stand_in(child) for name, child in module.named_children()})
+        vars(twin).update({name: self.stand_in(child) for name, child in module._modules.items() if child is not None})
         return twin
 
     def call_python(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         with self.preparing():
             places = tuple(Place() if isinstance(x, Step) else self.places.get(id(x), x) for x in args)
             actual = [x.find(self.step, self.caches) if isinstance(x, Place) else x for x in places]
+            before = dict(vars(self.step))
             out = run_with(self.kernels, function, *actual, **kwargs)
+            for given in args:
+                if isinstance(given, Step) and isinstance(self.step, Step):
+                    self.follow_changes(given, before)
             out = tree_map_only(Tensor, Tensor.clone, out)  # the caller may have kept its own
             self.unrepeatable |= any(isinstance(x, State | Layout) for x in places)
             self.note_call(function, places, kwargs, out)
         return out
+
+    def follow_changes(self, watched: Step, before: dict[str, object]) -> None:
+        for name in (field.name for field in fields(Step) if field.name != "selection"):
+            if (value := getattr(self.step, name)) is not before[name]:
+                setattr(watched, name, value)
+                self.unrepeatable = self.step_has_changed = True
 
     def note_call(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], out: Any) -> None:
         outputs = [leaf for leaf in tree_leaves(out) if leaf is not None]
@@ -220,6 +231,13 @@ class _TorchOperations(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # which would import it, for a second
+
+    # The inherited pair also saves and restores flags that all threads share.
+    def __enter__(self) -> None:
+        torch.utils._python_dispatch._push_mode(self)
+
+    def __exit__(self, *_: object) -> None:
+        torch.utils._python_dispatch._pop_mode()
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}

@@ -53,6 +53,7 @@ class Request:
         self.ids = prompt.ids
         self.finished = [False] * len(prompt.ids)
         self.done = False
+        self.error: str | None = None
         self.drafts = prompt.ids[:, :0]  # guesses at what follows `ids`
         self.proposed = 0
         self.accepted = 0

@@ -30,7 +30,7 @@ class Survey:
         ours = {module: shipped[type(module)] and _holds_only_ours(module) for module in modules}
         recordable = {module: ours[module] and not _has_hooks(module) for module in modules}
         # Anyone else's mixer may expect a padded batch, so it cannot be given many sequences in a row.
-        self.takes_any_layout = all(ours[module] for module in inner if _takes_step(module))
+        self.takes_any_layout = all(ours[module] for module in modules if _takes_step(module))
         self.outer_is_recordable = all(recordable[module] for module in around)
         for block in blocks:
             if not recordable[block]:
@@ -50,6 +50,10 @@ class Survey:
         self._facts = self._current_facts()
         self._snapshot: Any = None
 
+    @property
+    def is_untouched(self) -> bool:
+        return self.outer_is_recordable and not self.in_python
+
     def runs_only_in_python(self) -> bool:
         return self.in_python.issuperset(self.blocks._modules.values())
 
@@ -60,8 +64,10 @@ class Survey:
 
     def watch(self) -> None:
         """From now on, `holds` can say yes."""
-        kinds = {base for kind in (*self._kinds, SwiGLU) for base in kind.__mro__ if base.__module__ != "builtins"}
-        sources = [vars(sys.modules[kind.__module__]) for kind in kinds if kind.__module__.startswith("moezoo.")]
+        kinds = {base for kind in set(self._kinds) for base in kind.__mro__ if base is not object}
+        sources = [vars(sys.modules[kind.__module__]) for kind in kinds if _is_in_package(kind)]
+        # The classes that those files use beside modules, such as `Rotation` and `SwiGLU`.
+        kinds |= {value for source in sources for value in source.values() if _is_in_package(value)}
         owners = [*GLOBAL_HOOKS, vars(ops), *kinds, *sources]
         for module in self._modules:
             owners += [module._forward_hooks, module._forward_pre_hooks, module._modules]
@@ -83,11 +89,16 @@ class Survey:
         """What can change while every dictionary stays the same, such as `weight.data`."""
         return [
             list(map(Tensor.data_ptr, self._tensors)),
+            list(map(Tensor.numel, self._tensors)),
             list(map(Tensor.is_contiguous, self._tensors)),
             list(map(type, self._modules)),
             list(map(attrgetter("__code__"), self._functions)),
             ["forward" in members for members in self._replaced],
         ]
+
+
+def _is_in_package(value: object) -> bool:
+    return isinstance(value, type) and value.__module__.startswith("moezoo.")
 
 
 def _takes_step(module: nn.Module) -> bool:

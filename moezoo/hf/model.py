@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import ModelOutput
 from transformers.utils.hub import convert_file_size_to_int
 
-from moezoo.engine.batch import Batch, Documents, admit, row_for_each_document, traceable, without_padding
+from moezoo.engine.batch import Batch, Documents, Unfilled, admit, row_for_each_document, traceable, without_padding
 from moezoo.engine.capture import Replayer
 from moezoo.engine.inputs import checked_ids, refuse_other_arguments
 from moezoo.hf.display import summary_html, summary_text
@@ -28,7 +28,6 @@ from moezoo.models import Network
 from moezoo.models.decoder import Replay
 from moezoo.models.family import Family
 from moezoo.ops.dispatch import active_kernels, run_with
-from moezoo.ops.plain import is_plain
 from moezoo.parallel.ranks import Ranks
 
 
@@ -112,36 +111,43 @@ class CausalLM(Decoding, PreTrainedModel):
         def run() -> Output:
             ids, embeds = self._checked_input(input_ids, inputs_embeds)
             batch = self._admit(ids, attention_mask, position_ids, self._checked_cache(given, len(ids)), use_cache)
+            if labels is None and batch.has_padding and self._is_untouched():  # a loss may score a padding token
+                batch = without_padding(batch)
             wanted = Wanted(logits_to_keep, output_hidden_states, bool(output_router_logits))
             logits, *extras = self._run(ids, embeds, batch, wanted)
             if self.ranks:
                 logits = self.ranks.from_first(logits)  # so that rounding on unlike CPUs cannot part the ranks
             loss = None if labels is None else _loss(logits, labels, kwargs.get("num_items_in_batch"))
-            if not batch.is_kept or (given is None and use_cache is False):
+            if (given is None and use_cache is False) or torch.compiler.is_exporting():
                 return Output(loss, logits, None, *extras)
+            if not batch.is_kept:
+                return Output(loss, logits, Unfilled([]), *extras)
             batch.cache.commit(ids, batch.layout)
             kept = batch.cache.cache if isinstance(batch.cache, Documents) else batch.cache
             return Output(loss, logits, kept, *extras)
 
-        out = run_with(self.model.kernels, run)
+        enter = run_with
+        if self.model.kernels and torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            enter = torch.compiler.disable(run_with)  # a graph would leave the kernels out
+        out = enter(self.model.kernels, run)
         return out.to_tuple() if return_dict is False else out
 
     def _admit(
         self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache | None, use_cache: bool | None
     ) -> Batch:
         needs_cache = cache is not None or use_cache
-        if torch.compiler.is_compiling() and not needs_cache:
+        if torch.compiler.is_compiling() and not needs_cache and (mask is not None or positions is not None):
             return traceable(ids, mask, positions, self.new_cache())
         batch = admit(ids, mask, positions, cache or self.new_cache())
         if isinstance(batch.cache, Documents) and not self.takes_any_layout():
             if needs_cache:
                 raise ValueError("with a mixer of your own, packed position_ids cannot fill a cache; use one row each")
             return row_for_each_document(batch, self.new_cache())
-        # A hook, or a layer of the user's, expects the rows that the caller passed.
-        called = (module for module in self.model.modules() if module is not self.model.layers)
-        if batch.layout.places is not None and batch.layout.tokens and all(map(is_plain, called)):
-            return without_padding(batch)
         return batch
+
+    def _is_untouched(self) -> bool:
+        """A hook, or a layer of the user's, expects the rows that the caller passed."""
+        return not torch.compiler.is_compiling() and self._current_replayer().survey.is_untouched
 
     def _run(self, ids: Tensor, embeds: Tensor | None, batch: Batch, wanted: Wanted) -> tuple[Tensor, Any, Any]:
         """The logits, hidden states and router logits: from a replay of `run`, where there can be one."""
@@ -203,6 +209,8 @@ class CausalLM(Decoding, PreTrainedModel):
     def _checked_cache(self, cache: Any, batch: int | None = None) -> Cache | None:
         if cache is None:
             return None
+        if isinstance(cache, Unfilled):
+            raise ValueError("the pass that returned this cache could not fill it; pass it use_cache=True")
         if not isinstance(cache, Cache) or cache.owner != self.model.cache_key:
             raise ValueError(
                 f"this {type(cache).__name__} is not from this model; use model.new_cache() or an output's cache"

@@ -60,8 +60,8 @@ class Cache:
             ids = layout.unpack(layout.pack(ids), fill=PADDING)
         token_ids = torch.cat([self.token_ids, ids], 1) if self.length else ids.clone()
         self.token_ids, self.lengths = token_ids, [span.past + span.count for span in layout.spans]
-        if ids.shape[1] > SPARE_SLOTS and not self.recording:  # a long pass has stretched the sliding windows
-            self._settle()
+        if ids.shape[1] > SPARE_SLOTS and not self.recording and not torch.compiler.is_compiling():
+            self._settle()  # a long pass has stretched the sliding windows
 
     def reorder_cache(self, rows: Tensor) -> None:
         """Row i becomes the old row rows[i]. The batch may change size."""

@@ -6,6 +6,7 @@ x = x + mlp(norm(x))
 attention, for each head:
     q_nope, q_rope = q_b(norm(q_a(x)));   latent, k_rope = kv_a(x);   RoPE turns q_rope and k_rope
     k_nope, v = kv_b(norm(latent));   o(softmax((q_nope . k_nope + q_rope . k_rope) / sqrt(width of q)) v)
+    RoPE pairs adjacent channels, and YaRN would also scale the scores. Both norms take rms_norm_eps.
 mlp:  down(silu(gate) * up) in the dense layers. In the others, a shared one plus the sum of w * expert:
     s = sigmoid(router logits);  the top experts by s + selection bias, within the topk_group best groups;
     w = routed_scaling_factor * s, divided by the chosen s's sum if norm_topk_prob

@@ -158,8 +158,9 @@ class Connection(NamedTuple):
 class HyperConnection(Layer):
     """Computes a token's `read`, `write` and `mix` from all its streams.
 
-    Sinkhorn's iteration (a softmax, then dividing columns and rows by their sums in turn) makes `mix` doubly
-    stochastic, so that it neither amplifies a stream nor loses one.
+    Sinkhorn's iteration makes `mix` nearly doubly stochastic, so that it neither amplifies a stream nor loses one:
+    a softmax of each row, plus eps; then the columns are divided by their sums plus eps, `rounds` times, and between
+    those the rows are.
     """
 
     def __init__(self, width: int, streams: int, *, norm_eps: float, eps: float, rounds: int) -> None:

@@ -3,11 +3,12 @@
     x = x + attention(norm(x))
     x = x + mlp(norm(x))
 
-    indexer:  q = wq_b(attention's normed q_a);  k = layer_norm(wk(x));  RoPE turns the first channels of both
+    indexer:  q = wq_b(attention's normed q_a);  k = layer_norm(wk(x));  RoPE turns qk_rope_head_dim channels of each
         a key's score = sum over heads of weights_proj(x) * relu(q . k);  a token keeps its index_topk best
     attention, for each head, over those keys:
         q_nope, q_rope = q_b(norm(q_a(x)));   latent, k_rope = kv_a(x);   RoPE turns q_rope and k_rope
         k_nope, v = kv_b(norm(latent));   o(softmax((q_nope . k_nope + q_rope . k_rope) / sqrt(width of q)) v)
+        RoPE pairs adjacent channels, and YaRN would also scale the scores. Both norms take rms_norm_eps.
     mlp:  down(silu(gate) * up) in the dense layers. In the others, a shared one plus the sum of w * expert:
         s = sigmoid(router logits);  the top experts by s + selection bias, within the topk_group best groups;
         w = routed_scaling_factor * s, divided by the chosen s's sum if norm_topk_prob

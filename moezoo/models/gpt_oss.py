@@ -4,7 +4,8 @@ x = x + attention(norm(x))     grouped queries, YaRN RoPE, and a learnt sink log
                                a "sliding_attention" layer sees only the last sliding_window tokens
 x = x + sum of w * expert(norm(x))     over the top experts by the router's logits; w is a softmax of theirs
 
-expert:  g = min(gate, limit);  u = clamp(up, -limit, limit);  down(g * sigmoid(alpha * g) * (u + 1))
+expert, with a bias in gate, up and down:
+    g = min(gate, limit);  u = clamp(up, -limit, limit);  down(g * sigmoid(alpha * g) * (u + 1))
 """
 
 from collections.abc import Iterator

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from moezoo.formats import Weight
 from moezoo.ops.dispatch import Kernels, Op, array
 from moezoo.ops.matrices import Matrix, handle_of
 
@@ -15,17 +16,17 @@ FEW_ROWS = 16  # beyond, unpacking whole rows in PyTorch is faster
 @Op
 def linear(x: Tensor, matrix: Matrix, index: int | None = None, precise: bool = False) -> Tensor:
     """x [..., in] -> [..., out]. `index` picks the matrix of a stack. If `precise`, a kernel keeps 14 bits of x."""
+    weight = matrix.stored if index is None else matrix.stored[index]
+    bias = matrix.bias if index is None or matrix.bias is None else matrix.bias[index]
     wants_gradient = torch.is_grad_enabled() and (x.requires_grad or matrix.weight.requires_grad)
-    if wants_gradient and matrix.weight.dtype != torch.float32 and not torch.compiler.is_compiling():
+    if wants_gradient and weight.format != "float32" and not torch.compiler.is_compiling():
         # Otherwise autograd would keep a float32 copy of every matrix until the backward pass.
-        return checkpoint(_product, x, matrix, index, use_reentrant=False, preserve_rng_state=False)
-    return _product(x, matrix, index)
+        return checkpoint(_product, x, weight, bias, use_reentrant=False, preserve_rng_state=False)
+    return _product(x, weight, bias)
 
 
-def _product(x: Tensor, matrix: Matrix, index: int | None) -> Tensor:
-    if index is None:
-        return functional.linear(x, matrix.stored.dequantize(), matrix.bias)
-    return functional.linear(x, matrix.stored[index].dequantize(), None if matrix.bias is None else matrix.bias[index])
+def _product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return functional.linear(x, weight.dequantize(), bias)
 
 
 @linear.native

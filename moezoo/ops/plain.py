@@ -25,4 +25,5 @@ def has_our_forward(module: nn.Module) -> bool:
 
 
 def is_plain(module: nn.Module) -> bool:
-    return has_our_forward(module) and not (module._forward_hooks or module._forward_pre_hooks or any(GLOBAL_HOOKS))
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return has_our_forward(module) and not any(hooks) and not any(GLOBAL_HOOKS)

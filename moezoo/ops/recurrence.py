@@ -1,16 +1,17 @@
 """A state of fixed size that every token changes, and the op that takes it through a pass."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from moezoo.kernels.isas import extension
 from moezoo.ops.dispatch import Kernels, Op
-from moezoo.ops.layout import Layout, Sequences
+from moezoo.ops.layout import Layout, Sequences, Span
 from moezoo.ops.state import Row, State
 
 Scan = Callable[..., tuple[Tensor, Tensor]]  # (state or None, *inputs [batch, token, ...]) -> (outputs, new state)
@@ -47,7 +48,7 @@ class RecurrentRow(Row):
 
     def tensors(self) -> list[Tensor]:
         older = () if self.history is None else (self.history.state, *self.history.inputs)
-        return [tensor for tensor in (*self.held().values(), *older) if tensor is not None]
+        return [tensor for tensor in tree_leaves([*self.held().values(), *older]) if tensor is not None]
 
     def copy(self, shares_past: bool) -> Self:
         return copy.copy(self)
@@ -68,14 +69,27 @@ class RecurrentState(State[RecurrentRow]):
     def advance(self, past: int, *inputs: Tensor) -> Tensor:
         """For a mixer that works on the padded batch, where `past` is `step.past`. Returns the scan's outputs."""
         self.counts_padding = True
-        return scan(self, Layout.of(inputs[0].shape, past), *inputs)
+        layout = Layout.of(inputs[0].shape, past)
+        out = self.scan_together(self.rows_for(layout), layout.spans, inputs)
+        if self.recording:
+            self.remember(layout, tuple(layout.pack(x.expand(*layout.shape, *x.shape[2:])) for x in inputs))
+        return out
+
+    def scan_together(self, rows: list[RecurrentRow], spans: list[Span], inputs: Sequence[Tensor]) -> Tensor:
+        """For sequences that bring as many tokens each, and have either all read some or all read none."""
+        before = [self.state_at(row, span.past) for row, span in zip(rows, spans, strict=True)]
+        out, after = self.scan(tree_map(lambda *parts: torch.stack(parts), *before) if spans[0].past else None, *inputs)
+        for index, (row, span, old) in enumerate(zip(rows, spans, before, strict=True)):
+            new = tree_map(lambda part, index=index: part[index], after)
+            row.replace({span.end: new} | ({} if old is None else {span.past: old}))
+        return out
 
     def new_row(self) -> RecurrentRow:
         return RecurrentRow()
 
     @property
     def requires_grad(self) -> bool:
-        return any(state.requires_grad for row in self.rows for state in row.states.values())
+        return any(state.requires_grad for row in self.rows for state in tree_leaves(list(row.states.values())))
 
     def state_at(self, row: RecurrentRow, length: int) -> Tensor | None:
         if length == 0 or length in row.held():
@@ -110,7 +124,9 @@ class RecurrentState(State[RecurrentRow]):
             history = row.history
             if history is None or span.past < history.start:
                 state = row.at(span.past)
-                history = History(span.past, None if state is None else state.clone(), tuple(x[:0] for x in new))
+                history = History(
+                    span.past, None if state is None else tree_map(torch.clone, state), tuple(x[:0] for x in new)
+                )
             pairs = zip(history.inputs, new, strict=True)
             row.history = history._replace(
                 inputs=tuple(torch.cat([a[: span.past - history.start], b]) for a, b in pairs)
@@ -133,19 +149,13 @@ def scan(state: RecurrentState, step: Sequences, *inputs: Tensor) -> Tensor:
     alike: dict[tuple[int, bool], list[int]] = {}  # sequences that can go through as one batch
     for index, span in enumerate(layout.spans):
         alike.setdefault((span.count, span.past > 0), []).append(index)
-    outputs = {}
+    outputs: dict[int, Tensor] = {}
     for (count, _), indices in alike.items():
         if not count:
             continue
-        before = [state.state_at(rows[i], layout.spans[i].past) for i in indices]
-        held = [old for old in before if old is not None]
         batch = [torch.stack([shares[i][k] for i in indices]) for k in range(len(inputs))]
-        out, after = state.scan(torch.stack(held) if held else None, *batch)
-        for place, i in enumerate(indices):
-            span = layout.spans[i]
-            old = before[place]
-            rows[i].replace({span.end: after[place]} | ({} if old is None else {span.past: old}))
-            outputs[i] = out[place]
+        out = state.scan_together([rows[i] for i in indices], [layout.spans[i] for i in indices], batch)
+        outputs.update(zip(indices, out.unbind(), strict=True))
     state.remember(layout, tuple(map(layout.pack, inputs)))
     if not outputs:  # all is padding, which leaves no trace
         return state.scan(None, *inputs)[0]

@@ -62,13 +62,31 @@ class TokenBuffer(State[TokenRow]):
     def append(self, new: Tensor, past: int, dtype: torch.dtype) -> Tensor:
         """For a mixer that works on the padded batch, where `past` is `step.past`.
 
-        new [batch, token, head, width] -> [batch, head, kept + token, width], which ends with it.
+        new [batch, token, head, width] -> a view [batch, head, kept + token, width] that ends with it.
         """
         self.counts_padding = True
         store(new, self, Layout.of(new.shape, past), dtype)
         first = max(row.first for row in self.rows)
-        held = [row.read(first, past + new.shape[1]) for row in self.rows]
-        return held[0][None] if len(held) == 1 else torch.stack(held)
+        end = past + new.shape[1]
+        if self.requires_grad or torch.compiler.is_compiling():
+            return torch.stack([row.read(first, end) for row in self.rows])
+        return self._side_by_side(first, end)[:, :, : end - first]
+
+    def _side_by_side(self, first: int, end: int) -> Tensor:
+        """One tensor [batch, head, capacity, width] whose rows are the rows' own memory, from `first` on."""
+        datas = self.tensors()
+        base = datas[0]._base
+        if base is not None and len(base) == len(datas) and all(row.first == first for row in self.rows):
+            offsets = [data.storage_offset() if data._base is base else None for data in datas]
+            if offsets == [index * base.stride(0) for index in range(len(base))]:
+                return base
+        heads, capacity, width = datas[0].shape
+        base = _empty((len(datas), heads, max(capacity, end - first), width), datas[0].dtype, datas[0].device)
+        for index, row in enumerate(self.rows):
+            base[index, :, : end - first] = row.read(first, end)
+            with torch.inference_mode(False):
+                row.replace(base[index], first)
+        return base
 
     def new_row(self) -> TokenRow:
         return TokenRow()
@@ -81,7 +99,9 @@ class TokenBuffer(State[TokenRow]):
         if row.data is None or past < row.first:
             heads, width = self.form.shape
             row.replace(_empty((heads, end + SPARE_SLOTS, width), self.form.dtype, device), 0)
-        elif end - row.first > row.data.shape[1] or row.data.requires_grad:  # a backward pass may still need it
+        elif (
+            end - row.first > row.data.shape[1] or row.data.requires_grad or row.data.is_inference()
+        ):  # or not writable
             if self.window is None or self.recording:
                 row.move(row.first, past, (end - row.first) * 3 // 2)
             else:
@@ -129,7 +149,7 @@ def store(x: Tensor, buffer: TokenBuffer, step: Sequences, dtype: torch.dtype) -
 
 @store.native
 def _(kernels: Kernels, x: Tensor, buffer: TokenBuffer, step: Sequences, dtype: torch.dtype) -> object:
-    if x.dtype != torch.float32 or dtype not in (torch.float32, torch.float16):
+    if x.dtype != torch.float32 or 0 in x.shape[2:] or dtype not in (torch.float32, torch.float16):
         return NotImplemented
     layout = step.layout(x)
     buffer.form = Form(tuple(x.shape[2:]), dtype)

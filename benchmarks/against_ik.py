@@ -1,0 +1,138 @@
+"""Prefill, decode, long contexts and batches beside ik_llama.cpp, which gets the better of `-rtr 0` and `-rtr 1`."""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import transformers
+from common import GRANITE, alternate, print_machine, random_checkpoint
+
+import moezoo
+from moezoo.harness.speed import Limits, bytes_per_token, random_prompt, seconds, time_generate
+from moezoo.loaders.config import read_config
+from moezoo.loaders.convert import convert
+from moezoo.loaders.hub import locate
+from moezoo.loaders.load import Storage
+
+SMALL_VOCABULARY = dict(vocab_size=49216, pad_token_id=0, eos_token_id=0, num_nextn_predict_layers=0)
+MODELS = {  # our format, theirs, and for random weights the changes to the published shape
+    "Granite-bfloat16": (None, "BF16", None),
+    "Granite-int8": ("int8", "Q8_0", None),
+    "Granite-int4": ("int4", "Q4_K_M", None),
+    "GPT-OSS-20B": ("int8", "Q8_0", dict(num_hidden_layers=4, mxfp4=True)),
+    "GLM-4.5-Air": ("int4", "Q4_K_M", dict(num_hidden_layers=3, n_routed_experts=64)),
+    "GLM-4.7-Flash": ("int4", "Q4_K_M", dict(num_hidden_layers=5)),
+}
+PROMPT, LONG, NEW, SEQUENCES = 512, 8192, 64, 16
+WORKS = {"short": ["prefill", "decode"], "batch": ["16 sequences"], "long": ["prefill 8k", "decode at 8k"]}
+Speeds = dict[str, float]  # tokens a second
+
+
+def random_source(name: str, folder: Path) -> Path:
+    """The converter needs every field spelt out, and a tokenizer that it knows."""
+    random_checkpoint(folder, name, **MODELS[name][2], **SMALL_VOCABULARY)
+    _, config, fields = read_config(folder)
+    architecture = type(config).__name__.replace("Config", "ForCausalLM")
+    spelt_out = dict(first_k_dense_replace=1) | config.to_dict() | fields | dict(architectures=[architecture])
+    (folder / "config.json").write_text(json.dumps(spelt_out))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
+    tokenizer.add_tokens(["<|endoftext|>", "<|user|>", "<|observation|>", "[gMASK]"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def prepare(name: str, options: argparse.Namespace) -> None:
+    """The same weights in each engine's format, made by its own tools."""
+    ours, theirs, overrides = MODELS[name]
+    gguf = options.keep / f"{name}.gguf"
+    if gguf.exists():
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        source = locate(GRANITE, side_files=True) if overrides is None else random_source(name, Path(scratch, name))
+        if not (options.keep / name).exists():
+            convert(source, options.keep / name, Storage(ours))
+        direct = name == "GPT-OSS-20B" or theirs == "BF16"  # the converter alone leaves MXFP4 as it is
+        first = gguf if direct else Path(scratch, "whole.gguf")
+        kind = theirs.lower() if direct else "bf16"
+        run(sys.executable, options.converter, source, "--outfile", first, "--outtype", kind)
+        if not direct:
+            run(options.binaries / "llama-quantize", first, gguf, theirs, torch.get_num_threads())
+
+
+def run(*command: object) -> str:
+    result = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode:
+        sys.exit(f"{command[0]} failed:\n{result.stdout[-2000:]}")
+    return result.stdout
+
+
+def ours(model: Any, work: str) -> Speeds:
+    prompt = partial(random_prompt, model.config.vocab_size)
+    if work == "short":
+        prefill = time_generate(model, prompt(PROMPT), 1).prefill_speed
+        return dict(prefill=prefill, decode=time_generate(model, prompt(1), NEW + 1).decode_speed)
+    if work == "long":
+        clock = time_generate(model, prompt(LONG), NEW + 1)
+        return {"prefill 8k": clock.prefill_speed, "decode at 8k": clock.decode_speed}
+    engine = moezoo.Engine(model)
+    for seed in range(SEQUENCES):
+        engine.add(prompt(16, seed), max_new_tokens=NEW + 1, eos_token_id=[])
+    engine.step()
+    return {"16 sequences": SEQUENCES * NEW / seconds(lambda: [engine.step() for _ in range(NEW)])}
+
+
+def theirs(binaries: Path, gguf: Path, repack: int, work: str) -> Speeds:
+    common = ["-m", gguf, "-t", torch.get_num_threads()]
+    if work == "batch":
+        sizes = f"-tb {torch.get_num_threads()} -c 2048 -npp 16 -ntg {NEW} -npl {SEQUENCES}".split()
+        text = run(binaries / "llama-batched-bench", *common, *sizes, *["-rtr"] * repack)
+        return {"16 sequences": float(re.findall(r"^\| +16 \|.*", text, re.MULTILINE)[-1].split("|")[8])}
+    sizes = f"-p {PROMPT} -n {NEW}" if work == "short" else f"-p {LONG} -n 0 -gp {LONG},{NEW} -ub 2048 -w 0"
+    text = run(binaries / "llama-bench", *common, *sizes.split(), "-rtr", repack, "-r", 1, "-o", "csv")
+    speeds = [float(row.split('"')[-4]) for row in text.splitlines() if row.startswith('"') and row.endswith('"')]
+    return dict(zip(WORKS[work], speeds, strict=True))
+
+
+def compare(name: str, options: argparse.Namespace) -> None:
+    model = moezoo.from_pretrained(options.keep / name)
+    time_generate(model, random_prompt(30000, 64), 4)  # touches the weights
+    cells = []
+    for work in options.works:
+        runs: dict[str, Callable[[], Any]] = {"ours": partial(ours, model, work)}
+        for repack in (0, 1):
+            runs[f"rtr {repack}"] = partial(theirs, options.binaries, options.keep / f"{name}.gguf", repack, work)
+        runs["bandwidth"] = Limits(model.model.kernels).memory_bandwidth
+        results = alternate(runs, 1 if work == "long" else options.repeats)
+        bandwidth = median(results.pop("bandwidth"))
+        for column in WORKS[work]:
+            mine, *others = (median(speeds[column] for speeds in rounds) for rounds in results.values())
+            share = f", {mine * bytes_per_token(model) / bandwidth:.0%}" if column == "decode" else ""
+            cells.append(f"{mine:.3g} / {max(others):.3g} / {mine / max(others):.2f}{share}")
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binaries", type=Path, help="the folder of ik_llama.cpp's programs")
+    parser.add_argument("converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py")
+    parser.add_argument("keep", type=Path, help="a folder for both engines' files, which take 20 GB")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--works", nargs="*", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--repeats", type=int, default=3, help="the long works run once")
+    options = parser.parse_args()
+    for name in options.models:
+        prepare(name, options)
+    print_machine()
+    print("Tokens a second: ours / theirs / the ratio. Decode also has our share of the memory bandwidth.")
+    print(f"| Model | {' | '.join(column for work in options.works for column in WORKS[work])} |")
+    for name in options.models:
+        compare(name, options)
