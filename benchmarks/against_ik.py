@@ -1,6 +1,7 @@
 """Prefill, decode, long contexts and batches beside ik_llama.cpp, which gets the better of `-rtr 0` and `-rtr 1`."""
 
 import argparse
+import csv
 import json
 import re
 import subprocess
@@ -98,8 +99,8 @@ def theirs(binaries: Path, gguf: Path, repack: int, work: str) -> Speeds:
         return {"16 sequences": float(re.findall(r"^\| +16 \|.*", text, re.MULTILINE)[-1].split("|")[8])}
     sizes = f"-p {PROMPT} -n {NEW}" if work == "short" else f"-p {LONG} -n 0 -gp {LONG},{NEW} -ub 2048 -w 0"
     text = run(binaries / "llama-bench", *common, *sizes.split(), "-rtr", repack, "-r", 1, "-o", "csv")
-    speeds = [float(row.split('"')[-4]) for row in text.splitlines() if row.startswith('"') and row.endswith('"')]
-    return dict(zip(WORKS[work], speeds, strict=True))
+    rows = csv.DictReader(line for line in text.splitlines() if line.startswith(("build_commit,", '"')))
+    return dict(zip(WORKS[work], (float(row["avg_ts"]) for row in rows), strict=True))
 
 
 def compare(name: str, options: argparse.Namespace) -> None:
