@@ -1,4 +1,4 @@
-"""Peak memory in loading and converting, and the cost of opening a converted model. Each runs in a new process."""
+"""Time and peak memory in loading, the peak in converting, and opening a converted model. Each in a new process."""
 
 import tempfile
 import time
@@ -14,7 +14,16 @@ from moezoo.loaders.hub import locate
 from moezoo.loaders.load import Storage
 
 
+def warm_disk_cache(folder: Path) -> None:
+    buffer = bytearray(1 << 20)
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 def load(folder: Path, quantize: str | None) -> str:
+    warm_disk_cache(folder)
     before, private, start = reset_peak(), memory("RssAnon"), time.perf_counter()
     model = from_pretrained(folder, quantize=quantize)
     took, peak, weights = time.perf_counter() - start, memory("VmHWM") - before, model.get_memory_footprint()

@@ -6,12 +6,15 @@ An emulator fills the results in later, so nothing here may read them.
 
 import itertools
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
-from moezoo.formats.weights import Codes, Weight
+from moezoo.formats.native import as_array
+from moezoo.formats.quantize import quantize
+from moezoo.formats.weights import Codes, Weight, quantized_format, split_pairs
 from moezoo.kernels import _native
 
 FORMATS = ["float32", "bfloat16", "float16", "fp8", "int8", "int4", "mxfp4"]
@@ -408,6 +411,37 @@ def probability_cases(ops, handle):
         yield "probabilities", ops.probabilities(scores, block, -12.0, 1.5, floor), sums, 1e-5 * sums
 
 
+def hard_values(rng, rows, cols, dtype):
+    """Rows of every size that the type has. Some have one sign or none, and some lie on the ties between codes."""
+    most = 4 if dtype == torch.float16 else 37
+    values = floats(rng, rows, cols) * 10 ** rng.uniform(-most - 5, most, (rows, 1))
+    values[1::8], values[2::8], values[3::32] = np.abs(values[1::8]), -np.abs(values[2::8]), -0.0
+    for first, low, high in [(4, -127, 127), (5, -7.7, 7.7)]:
+        halves = rng.integers(int(2 * low), int(2 * high), values[first::8].shape) / 2
+        halves[:, ::32], halves[:, 1::32] = low, high
+        values[first::8] = halves * rng.integers(128, 256, (len(halves), 1)) / 256
+    return torch.from_numpy(values).to(dtype)
+
+
+def packing_cases(ops, handle):
+    """Here the answers are those of the PyTorch forms, to the bit."""
+    rng = np.random.default_rng(15)
+    shapes = itertools.cycle([(33, 70), (1, 1), (32, 64), (17, 161)])
+    for format, source in itertools.product(("int8", "int4"), FORMATS[:3]):
+        values = hard_values(rng, *next(shapes), getattr(torch, source))
+        matrix = quantize(values, format)
+        weight = replace(matrix.pack(), data=quantized_format(format).pack_codes(matrix.codes))
+        expected = [as_array(part) for part in weight.parts.values()]
+        parts = [np.full_like(part, 0xAA) for part in expected]
+        ops.quantize(as_array(values), source, format, *parts)
+        yield from ((f"{source} to {format}", *pair, 0) for pair in zip(parts, expected, strict=True))
+    for (bits, paired), _ in itertools.product([(8, False), (4, False), (4, True)], range(4)):
+        codes = torch.from_numpy(rng.integers(0, 256 if paired else 1 << bits, next(shapes), dtype=np.uint8))
+        expected = quantized_format(f"int{bits}").pack_codes(split_pairs(codes) if paired else codes).numpy()
+        ops.pack(codes.numpy(), bits, paired, data := np.full_like(expected, 0xAA))
+        yield f"pack {bits} bits", data, expected, 0
+
+
 def mamba_by_token(state, x, log_decay, B, C):
     state, out = state.astype(float), np.zeros(x.shape)
     for b, t, g, h in np.ndindex(log_decay.shape):
@@ -481,6 +515,7 @@ OTHER_CASES = [
     small_op_cases,
     combine_cases,
     probability_cases,
+    packing_cases,
     recurrent_cases,
 ]
 

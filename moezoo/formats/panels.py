@@ -10,8 +10,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from moezoo.formats import native
 from moezoo.formats.floats import FLOAT_FORMATS
-from moezoo.formats.weights import GROUP, Codes, PartLayout, Quantized, Weight, check_block, pad_to, round_up
+from moezoo.formats.weights import GROUP, Codes, PartLayout, Quantized, Weight, allocate, check_block, pad_to, round_up
 
 PANEL = 16  # as in csrc/kernels.h
 STRIP = 32  # as in csrc/kernels.h
@@ -39,15 +40,23 @@ class Panels(Quantized):
         }
 
     def pack(self, matrix: Codes) -> Weight:
-        codes = pad_to(pad_to(matrix.codes, 0, STRIP), 1, GROUP)
+        scales = _into_panels(matrix.scales)
+        zeros = None if matrix.zeros is None else _into_panels(matrix.zeros)
+        block = 1, matrix.block[1]
+        if matrix.codes.is_cpu and (ops := native.packing_ops()):
+            data = allocate(self.part_layouts(matrix.shape, block)["data"].shape, torch.uint8)
+            ops.pack(native.as_array(matrix.codes), self.code_bits, matrix.paired, data.numpy())
+        else:
+            data = self.pack_codes(matrix.unpaired())
+        return Weight(self.name, matrix.shape, data, scales, zeros, matrix.order, block)
+
+    def pack_codes(self, codes: Tensor) -> Tensor:
+        codes = pad_to(pad_to(codes, 0, STRIP), 1, GROUP)
         if self.code_bits == 4:  # a byte holds inputs i and i + 4, so one shift gives the next quad
             eights = codes.contiguous().view(torch.int64)
             codes = (eights | eights >> 28).int()
         quads = codes.contiguous().view(torch.int32)  # moved four bytes at a time
-        data = _into_panels(quads).view(torch.uint8)
-        scales = _into_panels(matrix.scales)
-        zeros = None if matrix.zeros is None else _into_panels(matrix.zeros)
-        return Weight(self.name, tuple(matrix.codes.shape), data, scales, zeros, matrix.order, (1, matrix.block[1]))
+        return _into_panels(quads).view(torch.uint8)
 
     def unpack(self, weight: Weight, rows: Tensor | None) -> Codes:
         assert weight.scales is not None

@@ -5,7 +5,10 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moezoo.formats.weights import FORMATS, GROUP, Codes, Quantizer
+from moezoo.formats import native
+from moezoo.formats.floats import FLOAT_FORMATS
+from moezoo.formats.weights import FORMATS, GROUP, Codes, Quantizer, Weight, allocate, dtype_name
+from moezoo.kernels.isas import extension
 
 QUANTIZERS = {  # the most accurate first
     format.name: format
@@ -13,10 +16,16 @@ QUANTIZERS = {  # the most accurate first
     if isinstance(format, Quantizer)
 }
 CHUNK_VALUES = 1 << 18  # worked on at a time, so that the temporaries stay in cache
+BFLOAT16_INFINITY = 0x7F80
+
+
+class NotFinite(ValueError):
+    def __init__(self, message: str = "it holds a value that is infinite or not a number") -> None:
+        super().__init__(message)
 
 
 def quantize(values: Tensor, format: str) -> Codes:
-    """Raises ValueError if a value is not finite, since a code cannot say so."""
+    """Raises NotFinite if a value is not finite, since a code cannot say so."""
     rows, cols = values.shape
     chunks = []
     for chunk in values.split(max(1, CHUNK_VALUES // cols)):
@@ -26,5 +35,22 @@ def quantize(values: Tensor, format: str) -> Codes:
         chunks.append(QUANTIZERS[format].quantize_groups(groups))
     codes, scales, *zeros = map(torch.cat, zip(*chunks, strict=True))
     if not scales.isfinite().all():
-        raise ValueError("it holds a value that is infinite or not a number")
+        raise NotFinite
     return Codes(format, codes.view(rows, -1)[:, :cols], scales, zeros=zeros[0] if zeros else None)
+
+
+def quantize_packed(values: Tensor, format: str) -> Weight:
+    """`quantize(values, format).pack()`, in one pass where there is a kernel for it."""
+    ops, source, shape = native.packing_ops(), dtype_name(values.dtype), tuple(values.shape)
+    if not (ops and values.is_cpu and source in FLOAT_FORMATS and format in extension().QUANTIZERS):
+        return quantize(values, format).pack()
+    layouts = FORMATS[format].part_layouts(shape, (1, GROUP))
+    data, scales = allocate(layouts["data"].shape, torch.uint8), allocate(layouts["scales"].shape, torch.bfloat16)
+    zeros = allocate(layouts["zeros"].shape, torch.uint8) if extension().QUANTIZERS[format] else None
+    scale_bits = native.as_array(scales)
+    ops.quantize(
+        native.as_array(values), source, format, data.numpy(), scale_bits, None if zeros is None else zeros.numpy()
+    )
+    if scale_bits.max() >= BFLOAT16_INFINITY:
+        raise NotFinite
+    return Weight(format, shape, data, scales, zeros)

@@ -56,12 +56,21 @@ class Codes:
     block: tuple[int, int] = (1, GROUP)  # the rows and the inputs that share a scale
     zeros: Tensor | None = None  # uint8, shaped like the scales, in the format's `zero_steps`
     order: Tensor | None = None
+    paired: bool = False  # `codes` is [out, in / 2], with the first of two 4-bit codes in a byte's low half
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1] * (2 if self.paired else 1)
+
+    def unpaired(self) -> Tensor:
+        """uint8 [out, in]"""
+        return split_pairs(self.codes) if self.paired else self.codes
 
     def values(self) -> Tensor:
         """float32 [out, in], in the model's input order."""
-        rows, cols = self.codes.shape
+        rows, cols = self.shape
         width = min(self.block[1], cols)
-        codes = rearrange(pad_to(self.codes, 1, width), "out (block input) -> out block input", input=width)
+        codes = rearrange(pad_to(self.unpaired(), 1, width), "out (block input) -> out block input", input=width)
         scales = self.scales.float()[torch.arange(rows, device=codes.device) // self.block[0], :, None]
         zeros = None if self.zeros is None else self.zeros[..., None]
         values = quantized_format(self.format).decode(codes, scales, zeros).flatten(1)[:, :cols]
@@ -80,10 +89,10 @@ class Codes:
         width = self.block[1] if self.scales.shape[1] == 1 else gcd(self.block[1], span.start)
         blocks = torch.arange(span.start, span.stop, width) // self.block[1]
         zeros = None if self.zeros is None else self.zeros[:, blocks]
-        return Codes(self.format, self.codes[:, span], self.scales[:, blocks], (self.block[0], width), zeros)
+        return Codes(self.format, self.unpaired()[:, span], self.scales[:, blocks], (self.block[0], width), zeros)
 
     def pack(self) -> "Weight":
-        cols = self.codes.shape[1]
+        cols = self.shape[1]
         width = round_up(cols, GROUP) if self.block[1] >= cols else self.block[1]
         if width % GROUP:  # no kernel has so fine a group; the values stay exact
             return Weight.of(self.values().contiguous())
@@ -250,6 +259,12 @@ def check_block(block: tuple[int, int]) -> None:
 
 def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
+
+
+def split_pairs(pairs: Tensor) -> Tensor:
+    """uint8 [rows, n] -> its 4-bit halves [rows, 2n], the low one first"""
+    wide = pairs.short()
+    return (wide | wide << 4).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
 def pad_to(matrix: Tensor, axis: int, multiple: int) -> Tensor:

@@ -1,5 +1,5 @@
 # The declarations of csrc/kernels.h.
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
 
 cdef extern from "kernels.h" nogil:
     enum: MZ_PANEL, MZ_GROUP, MZ_STRIP, MZ_MAX_THREADS, MZ_MAX_KERNEL_SIZE, MZ_AXES
@@ -145,6 +145,18 @@ cdef extern from "kernels.h" nogil:
         float best, sharpness, floor
         const float *scores
         float *out
+    ctypedef struct mz_quantize:
+        mz_format source, format
+        size_t rows, cols
+        const uint8_t *values
+        uint8_t *data
+        uint16_t *scales
+        uint8_t *zeros
+    ctypedef struct mz_pack:
+        size_t rows, row_bytes, lines
+        int bits, paired
+        const uint8_t *codes
+        uint8_t *data
     ctypedef enum mz_limit_kind: MZ_LIMIT_READ, MZ_LIMIT_FLOAT, MZ_LIMIT_INT8
     ctypedef struct mz_limit:
         mz_limit_kind kind
@@ -171,6 +183,8 @@ cdef extern from "kernels.h" nogil:
         mz_status (*mamba)(mz_host *, const mz_mamba *) noexcept nogil
         mz_status (*delta)(mz_host *, const mz_delta *) noexcept nogil
         mz_status (*probabilities)(mz_host *, const mz_probabilities *) noexcept nogil
+        mz_status (*quantize)(mz_host *, const mz_quantize *) noexcept nogil
+        mz_status (*pack)(mz_host *, const mz_pack *) noexcept nogil
         mz_status (*limit)(mz_host *, const mz_limit *) noexcept nogil
     const mz_isa *mz_usable_isa(int index)
     ctypedef struct mz_process_host:

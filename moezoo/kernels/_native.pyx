@@ -19,6 +19,7 @@ from moezoo.errors import CacheOverflow
 
 include "_arguments.pxi"
 include "_calls.pxi"
+include "_packing.pxi"
 include "_sequences.pxi"
 include "_snapshot.pxi"
 
@@ -321,6 +322,14 @@ cdef class Ops:
             count, block, best, sharpness, floor, inputs.floats(), out.floats()
         )
         return self.run(<any_op>self.isa.probabilities, &call, sizeof(call), out, (inputs,))
+
+    def quantize(self, values, str source, str format, data, scales, zeros=None):
+        """Fills the parts of a packed matrix from values [rows, cols] in the float format `source`."""
+        run_quantize(self, values, source, format, data, scales, zeros)
+
+    def pack(self, codes, int bits, bint paired, data):
+        """Fills the data of a packed matrix from codes [rows, cols], or from pairs of them [rows, cols / 2]."""
+        run_pack(self, codes, bits, paired, data)
 
     def read_memory(self, memory):
         """For timing: each thread reads its share of the bytes as one stream."""

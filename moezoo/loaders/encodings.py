@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moezoo.errors import CheckpointError
-from moezoo.formats.weights import GROUP, Codes, dtype_name, quantized_format
+from moezoo.formats.weights import GROUP, Codes, dtype_name, quantized_format, split_pairs
 from moezoo.loaders.files import Entry
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -229,7 +229,10 @@ def mxfp4(blocks: Entry, scales: Entry, shape: Shape) -> Encoded:
         exponents = scales[index][span].read().view(torch.uint8)
         if exponents.max() == 0xFF:
             raise CheckpointError(f"{scales.name} holds a scale that is not a number; the file is damaged")
-        return Codes("mxfp4", _unpack(blocks[index][span].read().flatten(1), 4)[:, : shape[-1]], exponents)
+        pairs = blocks[index][span].read().flatten(1)
+        if shape[-1] % GROUP:
+            return Codes("mxfp4", split_pairs(pairs)[:, : shape[-1]], exponents)
+        return Codes("mxfp4", pairs, exponents, paired=True)
 
     return Encoded("mxfp4", [blocks, scales], read)
 
@@ -248,10 +251,7 @@ def _finite(scales: Entry, index: int | None = None) -> Tensor:
 def _unpack(words: Tensor, bits: int) -> Tensor:
     """[rows, words] -> uint8 [rows, codes], counting from the low end of each word."""
     data = words.reshape(-1).view(torch.uint8).view(len(words), -1)
-    if bits == 8:
-        return data
-    pairs = data.short()
-    return (pairs | pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+    return data if bits == 8 else split_pairs(data)
 
 
 def _offset(signed: Tensor, bits: int) -> Tensor:

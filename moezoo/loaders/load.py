@@ -13,7 +13,7 @@ from moezoo.errors import CheckpointError
 from moezoo.formats import FORMATS
 from moezoo.formats.floats import FLOAT_FORMATS, FLOATS
 from moezoo.formats.panels import STRIP
-from moezoo.formats.quantize import QUANTIZERS, quantize
+from moezoo.formats.quantize import QUANTIZERS, NotFinite, quantize_packed
 from moezoo.formats.weights import Codes, MixedLayouts, Weight, allocate_lasting
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.memory import release_free_heap
@@ -114,8 +114,8 @@ def encode(item: Item, matrix: Tensor | Codes, format: str, index: int = 0) -> W
         except OverflowError as error:
             raise ValueError(f"{item.stored_name(index)} has {error}") from None
     try:
-        return quantize(values, format).pack()
-    except ValueError as error:
+        return quantize_packed(values, format)
+    except NotFinite as error:
         raise CheckpointError(f"{item.stored_name(index)} cannot be quantised: {error}") from error
 
 

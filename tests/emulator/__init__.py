@@ -240,6 +240,22 @@ class Guest:
         rule = dict(block=block, best=best, sharpness=sharpness, floor=floor)
         return self.call_for("probabilities", (-(-len(scores) // block),), count=len(scores), **rule, scores=scores)
 
+    def filled(self, array):
+        """An argument that the call writes to."""
+        self.outputs.append((array, pointer := self.put(array)))
+        return pointer
+
+    def quantize(self, values, source, format, data, scales, zeros=None):
+        self.call(
+            "quantize", source=f"MZ_{source.upper()}", format=f"MZ_{format.upper()}", rows=len(values),
+            cols=values.shape[1], values=self.put(values), data=self.filled(data), scales=self.filled(scales),
+            zeros=0 if zeros is None else self.filled(zeros),
+        )  # fmt: skip
+
+    def pack(self, codes, bits, paired, data):
+        sizes = dict(rows=len(codes), row_bytes=codes.shape[1], lines=data.shape[1])
+        self.call("pack", **sizes, bits=bits, paired=paired, codes=self.put(codes), data=self.filled(data))
+
     def run(self, folder, bochs, model, force=None):
         """Returns the name of the kernels that the dispatcher chose, and whether every call finished."""
         library, symbols = library_image()

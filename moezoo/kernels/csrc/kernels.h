@@ -224,6 +224,25 @@ typedef struct {
     float *out; /* [blocks]; the last may be partial */
 } mz_probabilities;
 
+/* From plain rows of floats to a packed matrix. A group with a value that is not finite gets an infinite scale. */
+typedef struct {
+    mz_format source, format; /* a float format, and MZ_INT8 or MZ_INT4 */
+    size_t rows, cols;
+    const uint8_t *values;
+    uint8_t *data;
+    uint16_t *scales; /* bfloat16 */
+    uint8_t *zeros;   /* for MZ_INT4 */
+} mz_quantize;
+
+/* From plain rows of codes to the data of a packed matrix. */
+typedef struct {
+    size_t rows, row_bytes, lines;
+    int bits;   /* of a code: 4 or 8 */
+    int paired; /* a byte holds two codes, the first in its low half, and not one */
+    const uint8_t *codes;
+    uint8_t *data; /* [panels, lines, 4 * MZ_PANEL] */
+} mz_pack;
+
 typedef enum { MZ_LIMIT_READ, MZ_LIMIT_FLOAT, MZ_LIMIT_INT8 } mz_limit_kind;
 typedef struct {
     mz_limit_kind kind;
@@ -255,6 +274,8 @@ typedef struct {
     mz_status (*mamba)(mz_host *, const mz_mamba *);
     mz_status (*delta)(mz_host *, const mz_delta *);
     mz_status (*probabilities)(mz_host *, const mz_probabilities *);
+    mz_status (*quantize)(mz_host *, const mz_quantize *);
+    mz_status (*pack)(mz_host *, const mz_pack *);
     mz_status (*limit)(mz_host *, const mz_limit *);
 } mz_isa;
 

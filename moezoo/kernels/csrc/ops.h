@@ -5,6 +5,7 @@
 #include "indexer.h"
 #include "inputs.h"
 #include "linear.h"
+#include "packing.h"
 #include "peaks.h"
 #include "probabilities.h"
 #include "recurrent.h"
@@ -33,5 +34,7 @@ const mz_isa ISA_SYMBOL = {
     .mamba = mamba,
     .delta = delta,
     .probabilities = probabilities,
+    .quantize = quantize,
+    .pack = pack,
     .limit = limit,
 };

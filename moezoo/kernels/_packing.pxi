@@ -1,0 +1,48 @@
+# The arguments of the ops that make packed matrices. They write into arrays that the caller gives.
+
+QUANTIZERS = {"int8": False, "int4": True}  # the formats that `Ops.quantize` makes, and whether each has zeros
+
+
+cdef Array plain_matrix(object source, str name, str types):
+    cdef Array result = array(source, name, types)
+    return result.expect((result.size(0) or 1, result.size(1) or 1))
+
+
+cdef Array panels(object target, str name, str types, Py_ssize_t rows, Py_ssize_t items, Py_ssize_t width):
+    cdef Array result = array(target, name, types)
+    if result.view.readonly:
+        raise ValueError(f"{name} must be writable")
+    return result.expect((ceil_div(rows, MZ_STRIP) * MZ_STRIP // MZ_PANEL, items, width))
+
+
+cdef Array panel_lines(object target, Py_ssize_t rows, Py_ssize_t cols, int bits):
+    return panels(target, "data", "B", rows, ceil_div(cols, MZ_GROUP) * bits, 4 * MZ_PANEL)
+
+
+cdef run_quantize(Ops ops, values, str source, str format, data, scales, zeros):
+    if source not in FLOAT_TYPES or format not in QUANTIZERS:
+        raise ValueError(f"cannot quantise {source!r} to {format!r}")
+    if QUANTIZERS[format] != (zeros is not None):
+        raise ValueError(f"{format} {'needs' if zeros is None else 'has no'} zeros")
+    cdef Array given = plain_matrix(values, "values", FLOAT_TYPES[source])
+    cdef Py_ssize_t rows = given.size(0), cols = given.size(1), groups = ceil_div(cols, MZ_GROUP)
+    cdef Array out = panel_lines(data, rows, cols, 8 if format == "int8" else 4)
+    cdef Array steps = panels(scales, "scales", "H", rows, groups, MZ_PANEL)
+    cdef Array points = Array.__new__(Array) if zeros is None else panels(zeros, "zeros", "B", rows, groups, MZ_PANEL)
+    cdef mz_quantize call = mz_quantize(
+        source=FORMATS[source], format=FORMATS[format], rows=rows, cols=cols, values=<uint8_t *>given.view.buf,
+        data=<uint8_t *>out.view.buf, scales=<uint16_t *>steps.view.buf, zeros=<uint8_t *>points.view.buf,
+    )
+    ops.run(<any_op>ops.isa.quantize, &call, sizeof(call), out, (given, steps, points))
+
+
+cdef run_pack(Ops ops, codes, int bits, bint paired, data):
+    if bits != 4 and (bits != 8 or paired):
+        raise ValueError(f"cannot pack {'pairs of ' if paired else ''}codes of {bits} bits")
+    cdef Array given = plain_matrix(codes, "codes", "B")
+    cdef Array out = panel_lines(data, given.size(0), given.size(1) * (2 if paired else 1), bits)
+    cdef mz_pack call = mz_pack(
+        rows=given.size(0), row_bytes=given.size(1), lines=out.size(1), bits=bits, paired=paired,
+        codes=<uint8_t *>given.view.buf, data=<uint8_t *>out.view.buf,
+    )
+    ops.run(<any_op>ops.isa.pack, &call, sizeof(call), out, (given,))

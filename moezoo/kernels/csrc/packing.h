@@ -1,0 +1,144 @@
+/* Making packed matrices: from floats, or from codes in plain rows. A task is one panel.
+   The bytes must be those of moezoo/formats on every CPU. So each division is a true one, and the only products are by
+   powers of two, which are exact whether or not the compiler fuses them with a sum. */
+#pragma once
+#include "formats.h"
+
+enum { LINE_BYTES = 4 * MZ_PANEL, INFINITE_BITS = 0x7f800000 };
+
+INLINE size_t panel_count(size_t rows) { return round_up(rows, MZ_STRIP) / MZ_PANEL; }
+
+/* From the quads of inputs 0 to 3 and 4 to 7. */
+INLINE vi join_quads(vi first, vi second) { return first | (vi)((vu)second << 4); }
+
+/* ---- Quantising. A lane is a row, so a group is MZ_GROUP vectors. ---- */
+
+INLINE vf vf_round(vf x) { return x + ROUNDER - ROUNDER; }
+INLINE vi vf_to_int(vf x) { return __builtin_convertvector(x, vi); }
+INLINE vf vf_clamp(vf x, float low, float high) { return vf_min(vf_set(high), vf_max(vf_set(low), x)); }
+
+/* At least 1e-30, and rounded to bfloat16, with ties to even. */
+INLINE vf as_scale(vf step) {
+    const vu bits = (vu)vf_max(vf_set(1e-30f), step);
+    return (vf)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+}
+
+/* What lies outside the matrix reads as zero, which is within every group's range. */
+INLINE void load_group(mz_format source, const mz_quantize *call, size_t row, size_t col, vi group[MZ_GROUP]) {
+    const size_t rows = call->rows, cols = call->cols, row_bytes = cols * float_bytes(source);
+    const uint8_t *values = call->values;
+    const int is_inside = row + LANES <= rows && col + MZ_GROUP <= cols;
+    for (size_t i = 0; i < MZ_GROUP; i += LANES) {
+        if (is_inside) {
+            UNROLLED (size_t r = 0; r < LANES; r++)
+                group[i + r] = (vi)load_floats(source, values + (row + r) * row_bytes, col + i);
+        } else {
+            for (size_t r = 0; r < LANES; r++) group[i + r] = vi_set(0);
+            for (size_t r = 0; r < LANES && row + r < rows; r++)
+                group[i + r] = (vi)load_floats_upto(source, values + (row + r) * row_bytes, col + i, cols);
+        }
+        vi_transpose(group + i);
+    }
+}
+
+/* These two put codes in place of the values, as `quantize_groups` does in int8.py and int4.py, and return scales. */
+INLINE vf int8_codes(vi group[MZ_GROUP], vf largest) {
+    const vf scale = as_scale(largest / 127.f);
+    UNROLLED (int i = 0; i < MZ_GROUP; i++) group[i] = vf_to_int(vf_round((vf)group[i] / scale) + MIDDLE_CODE);
+    return scale;
+}
+
+INLINE vf int4_codes(vi group[MZ_GROUP], vi *zeros) {
+    vf low = vf_set(0), high = vf_set(0);
+    UNROLLED (int i = 0; i < MZ_GROUP; i++) low = vf_min(low, (vf)group[i]), high = vf_max(high, (vf)group[i]);
+    const vf scale = as_scale((high - low) / 15.4f);
+    const vf eighths = vf_clamp(vf_round((7.5f - (high + low) / 2.f / scale) * 8.f), 0, 15 * 8);
+    UNROLLED (int i = 0; i < MZ_GROUP; i++)
+        group[i] = vf_to_int(vf_clamp(vf_round((vf)group[i] / scale + eighths / 8.f), 0, 15));
+    *zeros = vf_to_int(eighths);
+    return scale;
+}
+
+INLINE vi quad_of(const vi codes[4]) {
+    return (vi)((vu)codes[0] | (vu)codes[1] << 8 | (vu)codes[2] << 16 | (vu)codes[3] << 24);
+}
+
+/* LANES rows from `row`. `index` counts the groups of all panels. */
+INLINE void quantize_group(mz_format format, const mz_quantize *call, size_t row, size_t col, size_t index) {
+    vi group[MZ_GROUP], largest = {0}, zeros = {0};
+    if (call->source == MZ_BFLOAT16) load_group(MZ_BFLOAT16, call, row, col, group);
+    else if (call->source == MZ_FLOAT16) load_group(MZ_FLOAT16, call, row, col, group);
+    else load_group(MZ_FLOAT32, call, row, col, group);
+    UNROLLED (int i = 0; i < MZ_GROUP; i++) largest = vi_max(largest, group[i] & 0x7fffffff); /* NaN is the largest */
+    const vi finite = largest < INFINITE_BITS, real = vi_lane_index() + (int32_t)row < (int32_t)call->rows;
+    const vf scale = format == MZ_INT8 ? int8_codes(group, (vf)(largest & finite)) : int4_codes(group, &zeros);
+    for (size_t i = call->cols - col; i < MZ_GROUP; i++) group[i] = vi_set(0);
+
+    uint8_t *lines = call->data + index * group_bytes(format) + row % MZ_PANEL * 4;
+    const int count = format == MZ_INT8 ? QUADS : QUADS / 2;
+    UNROLLED (int line = 0; line < count; line++) {
+        const vi codes = format == MZ_INT8 ? quad_of(group + 4 * line)
+                                           : join_quads(quad_of(group + 8 * line), quad_of(group + 8 * line + 4));
+        vf_store(lines + line * LINE_BYTES, (vf)(codes & real));
+    }
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    const size_t place = index * MZ_PANEL + row % MZ_PANEL;
+    const vi bits = (vi)vf_select(finite, scale, (vf)vi_set(INFINITE_BITS)) & real;
+    *(halves *)(call->scales + place) = __builtin_convertvector(bits >> 16, halves);
+    if (format == MZ_INT4) vi_store_i8((int8_t *)call->zeros + place, zeros & real);
+}
+
+static void quantize_task(const void *context, size_t panel, int thread) {
+    const mz_quantize call = *(const mz_quantize *)context;
+    const size_t groups = ceil_div(call.cols, MZ_GROUP);
+    (void)thread;
+    for (size_t row = panel * MZ_PANEL; row < (panel + 1) * MZ_PANEL; row += LANES)
+        for (size_t group = 0; group < groups; group++)
+            quantize_group(call.format, &call, row, group * MZ_GROUP, panel * groups + group);
+}
+
+static mz_status quantize(mz_host *host, const mz_quantize *call) {
+    run_light(host, quantize_task, call, panel_count(call->rows), call->rows * call->cols);
+    return MZ_OK;
+}
+
+/* ---- Packing ---- */
+
+/* The four codes in the low half of each lane, a byte for each. */
+INLINE vi spread_nibbles(vi pairs) {
+    const vi bytes = (pairs & 0xff) | (pairs & 0xff00) << 8;
+    return (bytes | bytes << 4) & 0x0f0f0f0f;
+}
+
+/* LANES words of a row of codes, from byte `start`. What lies outside the matrix reads as zero. */
+INLINE vi load_words(const mz_pack *call, size_t row, size_t start) {
+    if (row >= call->rows || start >= call->row_bytes) return vi_set(0);
+    const uint8_t *p = call->codes + row * call->row_bytes + start;
+    return start + sizeof(vi) <= call->row_bytes ? vi_load(p) : vi_load_bytes(p, call->row_bytes - start);
+}
+
+static void pack_task(const void *context, size_t panel, int thread) {
+    const mz_pack call = *(const mz_pack *)context;
+    const size_t line_words = call.bits == 4 && !call.paired ? 2 : 1;
+    (void)thread;
+    for (size_t row = 0; row < MZ_PANEL; row += LANES) {
+        uint8_t *out = call.data + panel * call.lines * LINE_BYTES + row * 4;
+        for (size_t line = 0; line < call.lines;) {
+            vi words[LANES];
+            UNROLLED (size_t r = 0; r < LANES; r++)
+                words[r] = load_words(&call, panel * MZ_PANEL + row + r, line * line_words * 4);
+            vi_transpose(words);
+            for (size_t i = 0; i < LANES && line < call.lines; i += line_words, line++) {
+                vi codes = words[i];
+                if (call.paired) codes = join_quads(spread_nibbles(codes), spread_nibbles(codes >> 16));
+                else if (call.bits == 4) codes = join_quads(codes, words[i + 1]);
+                vf_store(out + line * LINE_BYTES, (vf)codes);
+            }
+        }
+    }
+}
+
+static mz_status pack(mz_host *host, const mz_pack *call) {
+    run_light(host, pack_task, call, panel_count(call->rows), call->rows * call->row_bytes);
+    return MZ_OK;
+}
