@@ -131,3 +131,16 @@ def test_no_argument_can_crash_the_process(op):
     data.flags.writeable = False
     with pytest.raises(ValueError, match="data must be writable"):
         call(*good)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 40])
+def test_reading_on_threads_fills_the_buffer_or_says_that_it_did_not(tmp_path, threads):
+    content, buffer = np.random.default_rng(0).bytes(1_000_003), bytearray(999_998)
+    (tmp_path / "file").write_bytes(content)
+    with open(tmp_path / "file", "rb") as file:
+        assert _native.read_file(file.fileno(), 5, buffer, threads) and buffer == content[5:]
+        assert not _native.read_file(file.fileno(), 6, buffer, threads)
+        assert not _native.read_file(-1, 0, buffer, threads)
+        for arguments in [(-1, buffer, threads), (0, content, threads), (0, None, threads), (0, buffer, 0)]:
+            with pytest.raises(ValueError):
+                _native.read_file(file.fileno(), *arguments)

@@ -1,4 +1,4 @@
-"""The kernels that quantise and pack. They give the bytes that the PyTorch forms give, which serve without them."""
+"""The kernels that loading uses. They give the bytes that the Python forms give, which serve without them."""
 
 from functools import cache
 from typing import Any
@@ -10,14 +10,21 @@ from torch import Tensor
 from moezoo.kernels.isas import KernelsMissing, choose_isa, extension
 from moezoo.kernels.threads import thread_counter
 
+_thread_counter = cache(thread_counter)
+
 
 @cache
 def packing_ops() -> Any:
     """None without the extension."""
     try:
-        return extension().Ops(choose_isa(), True, thread_counter())
+        return extension().Ops(choose_isa(), True, _thread_counter())
     except KernelsMissing:
         return None
+
+
+def read_on_threads(descriptor: int, offset: int, buffer: memoryview) -> bool:
+    """Whether it filled the buffer. One thread copies from the disk cache more slowly than two quantise."""
+    return bool(packing_ops()) and extension().read_file(descriptor, offset, buffer, _thread_counter()())
 
 
 def as_array(tensor: Tensor) -> np.ndarray:

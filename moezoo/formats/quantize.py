@@ -39,18 +39,24 @@ def quantize(values: Tensor, format: str) -> Codes:
     return Codes(format, codes.view(rows, -1)[:, :cols], scales, zeros=zeros[0] if zeros else None)
 
 
-def quantize_packed(values: Tensor, format: str) -> Weight:
-    """`quantize(values, format).pack()`, in one pass where there is a kernel for it."""
-    ops, source, shape = native.packing_ops(), dtype_name(values.dtype), tuple(values.shape)
+def quantize_packed(values: Tensor, format: str, into: Weight | None = None) -> Weight:
+    """`quantize(values, format).pack()`, in one pass where a kernel can. `into` is laid out like the result."""
+    ops, source = native.packing_ops(), dtype_name(values.dtype)
     if not (ops and values.is_cpu and source in FLOAT_FORMATS and format in extension().QUANTIZERS):
-        return quantize(values, format).pack()
+        weight = quantize(values, format).pack()
+        for name, part in into.parts.items() if into else ():
+            part.copy_(weight.parts[name])
+        return into or weight
+    weight = into or _empty(format, tuple(values.shape))
+    data, scales, *zeros = map(native.as_array, weight.parts.values())
+    ops.quantize(native.as_array(values), source, format, data, scales, *zeros)
+    if scales.max() >= BFLOAT16_INFINITY:
+        raise NotFinite
+    return weight
+
+
+def _empty(format: str, shape: tuple[int, ...]) -> Weight:
     layouts = FORMATS[format].part_layouts(shape, (1, GROUP))
     data, scales = allocate(layouts["data"].shape, torch.uint8), allocate(layouts["scales"].shape, torch.bfloat16)
     zeros = allocate(layouts["zeros"].shape, torch.uint8) if extension().QUANTIZERS[format] else None
-    scale_bits = native.as_array(scales)
-    ops.quantize(
-        native.as_array(values), source, format, data.numpy(), scale_bits, None if zeros is None else zeros.numpy()
-    )
-    if scale_bits.max() >= BFLOAT16_INFINITY:
-        raise NotFinite
     return Weight(format, shape, data, scales, zeros)

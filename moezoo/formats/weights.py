@@ -37,13 +37,16 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def allocate_lasting(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Pages of its own. On the heap, weights would pin the holes that the quantiser's temporaries leave."""
+    """Pages of its own. On the heap, weights would pin the holes that the quantiser's temporaries leave.
+
+    All threads fault the pages in at once, which is faster than meeting them one at a time.
+    """
     if prod(shape) * dtype.itemsize < 1 << 16:
         return allocate(shape, dtype)
     memory = mmap.mmap(-1, prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # not every system has huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
+    return torch.frombuffer(memory, dtype=dtype).view(shape).zero_()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,9 @@
-# The arguments of the ops that make packed matrices. They write into arrays that the caller gives.
+# Loading: reading a file, and the ops that make packed matrices. All write into arrays that the caller gives.
 
+from cython.parallel cimport prange
+from posix.unistd cimport pread
+
+cdef Py_ssize_t SMALLEST_READ = 1 << 16  # bytes for one thread
 QUANTIZERS = {"int8": False, "int4": True}  # the formats that `Ops.quantize` makes, and whether each has zeros
 
 
@@ -46,3 +50,19 @@ cdef run_pack(Ops ops, codes, int bits, bint paired, data):
         codes=<uint8_t *>given.view.buf, data=<uint8_t *>out.view.buf,
     )
     ops.run(<any_op>ops.isa.pack, &call, sizeof(call), out, (given,))
+
+
+def read_file(int descriptor, Py_ssize_t offset, buffer, int threads):
+    """Each thread fills a share of the buffer. Returns whether all of it was filled."""
+    cdef Array target = array(buffer, "buffer", "B")
+    if target.view.readonly or not 0 <= offset < 1 << 62 or not 1 <= threads <= MZ_MAX_THREADS:
+        raise ValueError(f"cannot read at {offset} on {threads} threads, or the buffer is not writable")
+    cdef char *memory = <char *>target.view.buf
+    cdef Py_ssize_t size = target.view.len, share = max(ceil_div(size, threads), SMALLEST_READ)
+    cdef Py_ssize_t part, start, count, failures = 0
+    for part in prange(threads, nogil=True, num_threads=threads, schedule="static"):
+        start = part * share
+        count = min(share, size - start)
+        if count > 0:
+            failures += pread(descriptor, memory + start, count, offset + start) != count
+    return not failures

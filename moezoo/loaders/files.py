@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moezoo.errors import CheckpointError
+from moezoo.formats.native import read_on_threads
 from moezoo.formats.weights import allocate
 
 PACKED_INDEX = "moezoo.safetensors.index.json"
@@ -22,6 +23,7 @@ INDEX = "model.safetensors.index.json"
 ENTRY_POINTS = (PACKED_INDEX, SINGLE_FILE, INDEX)  # in order of precedence
 FORMAT_VERSION = 1  # of the packed format: docs/format.md
 LARGEST_JSON = 100 << 20
+THREADED_READ = 1 << 18  # bytes
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
@@ -90,8 +92,10 @@ class Shard:
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         while buffer.nbytes:
+            part = buffer[: 1 << 30]
             try:
-                count = os.preadv(self.descriptor, [buffer[: 1 << 30]], offset)
+                is_read = part.nbytes >= THREADED_READ and read_on_threads(self.descriptor, offset, part)
+                count = part.nbytes if is_read else os.preadv(self.descriptor, [part], offset)
             except OSError as error:
                 raise CheckpointError(f"cannot read {self.path}: {error.strerror}") from error
             if count == 0 or self._stamp() != self.stamp:

@@ -97,6 +97,11 @@ def read_weight(item: Item, storage: Storage) -> Weight:
 
 def _read_stack(item: Item, format: str) -> Weight:
     indices = range(item.shape[0])
+    if format in QUANTIZERS and format not in (item.format, *(piece.format for piece in item.pieces)):
+        stack = Weight.stack([encode(item, item.read_matrix(0), format)], len(indices))
+        for index in indices[1:]:  # all come from our quantiser, so they have the first one's layout
+            encode(item, item.read_matrix(index), format, index, into=stack[index])
+        return stack
     try:
         return Weight.stack((encode(item, item.read_matrix(index), format, index) for index in indices), len(indices))
     except MixedLayouts:
@@ -104,7 +109,8 @@ def _read_stack(item: Item, format: str) -> Weight:
         return Weight.stack((encode(item, item.read_matrix(index), "float32") for index in indices), len(indices))
 
 
-def encode(item: Item, matrix: Tensor | Codes, format: str, index: int = 0) -> Weight:
+def encode(item: Item, matrix: Tensor | Codes, format: str, index: int = 0, into: Weight | None = None) -> Weight:
+    """`into` is for a matrix that will be quantised."""
     if isinstance(matrix, Codes) and matrix.format == format:
         return matrix.pack()
     values = matrix.values() if isinstance(matrix, Codes) else matrix
@@ -114,7 +120,7 @@ def encode(item: Item, matrix: Tensor | Codes, format: str, index: int = 0) -> W
         except OverflowError as error:
             raise ValueError(f"{item.stored_name(index)} has {error}") from None
     try:
-        return quantize_packed(values, format)
+        return quantize_packed(values, format, into)
     except NotFinite as error:
         raise CheckpointError(f"{item.stored_name(index)} cannot be quantised: {error}") from error
 
