@@ -1,6 +1,7 @@
 """The kernels that loading uses. They give the bytes that the Python forms give, which serve without them."""
 
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,14 @@ _thread_counter = cache(thread_counter)
 
 
 @cache
+def _ops(module: ModuleType) -> Any:
+    return module.Ops(choose_isa(), True, _thread_counter())
+
+
 def packing_ops() -> Any:
     """None without the extension."""
     try:
-        return extension().Ops(choose_isa(), True, _thread_counter())
+        return _ops(extension())
     except KernelsMissing:
         return None
 
