@@ -266,6 +266,56 @@ def attention_cases(ops, handle):
         yield f"attention {variant}", out, np.array(expected), 1e-5
 
 
+def rounded_attention_bound(q, k, v, scale, sinks, input_error):
+    """For `attended` in bfloat16, which moves a weight by 2^-8 of itself, and q, k and v by `input_error`."""
+    out = attended(q, k, v, scale, sinks)
+    k, v = (x.astype(float).repeat(len(q) // len(x), 0) for x in (k, v))
+    weights = np.exp(np.einsum("hw,hkw->hk", q, k) * scale)
+    weights /= weights.sum(1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None])
+    score_errors = np.einsum("hw,hkw->hk", np.abs(q), np.abs(k)) * scale * ((1 + input_error) ** 2 - 1)
+    errors = weights * (np.exp(score_errors) * (1 + 2**-8) * (1 + 6e-5) - 1)  # the last is the exponential's
+    moved = np.einsum("hk,hkw->hw", errors, np.abs(v - out[:, None]))
+    moved += np.einsum("hk,hkw->hw", weights + errors, np.abs(v)) * input_error
+    return moved / (1 - errors.sum(1, keepdims=True)) + 1e-5
+
+
+def wide_attention_cases(ops, handle, exact=False):
+    """Heads that are wide enough to be read in place, or rounded to bfloat16.
+
+    With `coarse` inputs, which bfloat16 holds, only the weights are rounded, and one wrong key breaks the bound.
+    """
+    rng = np.random.default_rng(13)
+    scale = math.log(2) / 8  # the kernel counts scores in powers of two
+    shapes = [
+        ([(1, 530, 0), (2, 7, 0), (3, 0, 0)], 4, 2, 64, 64, None, 0),
+        ([(1, 290, 0)], 20, 1, 96, 64, None, 0),
+        ([(27, 120, 0)], 8, 1, 64, 128, 21, 0),
+        ([(29, 110, 0)], 1, 1, 75, 70, None, 0),
+        ([(2, 200, 0)], 7, 1, 64, 40, None, 45),
+    ]
+    for (spans, heads, kv_heads, width, value_width, window, places), coarse in itertools.product(shapes, (0, 1)):
+        firsts, tokens = [0] * len(spans), each_token(spans)
+        k, held_keys = random_rows(rng, spans, firsts, kv_heads, width, np.float16)
+        shared = width > value_width == 64 or places
+        v, held_values = (k, held_keys) if shared else random_rows(rng, spans, firsts, kv_heads, value_width, "f2")
+        q, sinks = floats(rng, len(tokens), heads, width), floats(rng, heads) if window else None
+        for x in [q, *k, *v, *held_keys, *held_values] * coarse:
+            x[...] = (x * 16).round() / 16
+        selection = rng.integers(-1, 220, (len(tokens), places), dtype=np.int32) if places else None
+        expected, allowed = [], []
+        for token, (i, position) in enumerate(tokens):
+            seen = np.arange(position + 1)[-(window or 9999) :]
+            if places:
+                seen = [p for p in selection[token] if 0 <= p < k[i].shape[1]]
+            inputs = q[token], k[i][:, seen], v[i][:, seen, :value_width], scale, sinks
+            expected.append(attended(*inputs))
+            allowed.append(1e-5 if exact else rounded_attention_bound(*inputs, 0 if coarse else 2**-8))
+        keys = bind(ops, spans, held_keys, firsts)[0]
+        values = keys if shared else bind(ops, spans, held_values, firsts)[0]
+        out = ops.attention(keys, values, q, value_width, scale, sinks, window, selection)
+        yield f"wide attention {spans} {coarse}", out, np.array(expected), 1e-5 if exact else np.array(allowed)
+
+
 def sparse_attention_cases(ops, handle):
     """Some places are unused or name no token, and the first token has selected nothing."""
     rng = np.random.default_rng(10)
@@ -474,6 +524,7 @@ OTHER_CASES = [
     saturation_cases,
     silu_cases,
     attention_cases,
+    wide_attention_cases,
     sparse_attention_cases,
     indexer_cases,
     store_cases,

@@ -101,6 +101,7 @@ cdef extern from "kernels.h" nogil:
         const mz_batch *keys
         const mz_batch *values
         size_t heads, kv_heads, width, value_width, window, places
+        int exact
         float scale
         const int32_t *selection
         const float *queries

@@ -242,6 +242,7 @@ cdef class Ops:
             keys=&keys.c, values=&values.c, heads=heads, kv_heads=keys.heads(), width=keys.width(),
             value_width=value_width, window=min(window or LONGEST_AXIS, LONGEST_AXIS), places=places, scale=scale,
             selection=<int32_t *>chosen.view.buf, queries=q.floats(), sinks=sink_logits.floats(), out=out.floats(),
+            exact=self.exact,
         )
         return self.run(<any_op>self.isa.attention, &call, sizeof(call), out, (keys, values, q, chosen, sink_logits))
 

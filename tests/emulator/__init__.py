@@ -210,6 +210,7 @@ class Guest:
             "attention", (*q.shape[:2], value_width), keys=keys.address, values=values.address, heads=q.shape[1],
             kv_heads=keys.shape[0], width=q.shape[2], value_width=value_width, window=window or 1 << 30, scale=scale,
             places=0 if selection is None else selection.shape[1], queries=q, selection=selection, sinks=sinks,
+            exact=self.exact,
         )  # fmt: skip
 
     def select(self, keys, q, weights, top_k, pool, with_tail):

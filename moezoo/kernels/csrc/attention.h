@@ -1,22 +1,20 @@
 /* Causal grouped-query attention with a running softmax: the score matrix is never stored.
 
    A "query" is one head of one token. Queries that share a key head go through together, so the cache is read
-   once for all of them. The keys are an ordinary float matrix, and the values are already an expanded slice. */
+   once for all of them. This file shares out the work, and attention_block.h does the arithmetic. */
 #pragma once
-#include "matmul_float.h"
+#include "attention_block.h"
 #include "sequences.h"
 
-enum { QUERY_BLOCK = 96, KEY_BLOCK = SLICE / 2, SCORE_STRIDE = KEY_BLOCK + 16 };
 /* With few queries, as in decode, the keys are shared out too. The shares depend on the sizes alone. */
-enum { TASKS_WANTED = 128, LEAST_KEY_SHARE = 2 * KEY_BLOCK };
+enum { TASKS_WANTED = 128, LEAST_KEY_SHARE = 256 };
+enum {
+    SHORT_KEY_BLOCK = 32, /* for one tile of queries, so that converted keys stay in L1 */
+    ROUNDING_QUERIES = 5, /* to a key head; fewer wait for memory even in float32 */
+    ROUNDING_WIDTH = 64,  /* narrower heads spend their time on the softmax */
+};
 
-typedef struct {
-    _Alignas(64) float slice[SLICE * MZ_STRIP];
-    float scores[QUERY_BLOCK * SCORE_STRIDE];
-    float largest[QUERY_BLOCK], total[QUERY_BLOCK];
-    const void *queries[QUERY_BLOCK], *score_rows[QUERY_BLOCK];
-    _Alignas(64) float rows[]; /* QUERY_BLOCK scaled queries, as many sums of values, and KEY_BLOCK selected keys */
-} attention_space;
+#define LOG2_E 1.44269504f
 
 /* Tokens that read the same keys: a sequence's, or a single one with its own selection. */
 typedef struct {
@@ -28,39 +26,11 @@ typedef struct {
 
 typedef struct {
     const mz_attention *call;
-    size_t group, query_stride, sum_stride, space_bytes, part_count;
+    size_t group, sum_stride, space_bytes, part_count;
     attention_part *parts;
     float *partials; /* with several shares, for each query and share: its largest score, its total and its sums */
     uint8_t *spaces;
 } attention_job;
-
-/* Turns one query's scores for keys [from, to) of a block into weights, and zeroes the others. */
-INLINE void softmax_step(attention_space *space, size_t query, size_t depth, int32_t from, int32_t to, float *sums,
-                         size_t sum_width) {
-    float *scores = space->scores + query * SCORE_STRIDE;
-    vf largest = vf_set(space->largest[query]), total = vf_set(0);
-    for (size_t k = 0; k < depth; k += LANES) {
-        const vi key = vi_lane_index() + (int32_t)k;
-        const vi visible = (key >= from) & (key < to);
-        const vf score = vf_select(visible, vf_load(scores + k), vf_set(MINUS_INFINITY));
-        vf_store(scores + k, score);
-        largest = vf_max(largest, score);
-    }
-    largest = vf_spread_max(largest);
-    for (size_t k = 0; k < depth; k += LANES) {
-        const vf weight = vf_exp(vf_load(scores + k) - largest);
-        vf_store(scores + k, weight);
-        total += weight;
-    }
-    const vf fade = vf_exp(space->largest[query] - largest);
-    for (size_t i = 0; i < sum_width; i += LANES) vf_store(sums + i, vf_load(sums + i) * fade);
-    space->total[query] = space->total[query] * fade[0] + vf_sum(total);
-    space->largest[query] = largest[0];
-}
-
-INLINE int32_t place_in_block(size_t key, size_t block_start) {
-    return (int32_t)min_size(max_size(key, block_start) - block_start, KEY_BLOCK);
-}
 
 INLINE size_t window_start(size_t end, size_t window) { return end > window ? end - window : 0; }
 
@@ -93,100 +63,148 @@ INLINE mz_matrix rows_from(const mz_sequence *sequence, size_t head, size_t posi
     return rows;
 }
 
-/* Copies the rows that `count` places of a selection name. Places that name no held token are passed over. */
-static mz_matrix gather_keys(const mz_matrix *keys, const mz_sequence *sequence, const int32_t *places, size_t count,
-                             uint8_t *out) {
-    const size_t bytes = keys->cols * float_bytes(keys->format), origin = sequence->padding + sequence->first;
-    mz_matrix gathered = {
-        .format = keys->format, .cols = keys->cols, .data = out, .row_bytes = round_up(bytes, sizeof(vi))};
+/* The row in the input of a part's index-th query of one key head. */
+INLINE size_t query_place(const attention_job *job, const attention_part *part, size_t kv_head, size_t index) {
+    const size_t token = quotient(index, job->group);
+    return (part->start + token) * job->call->heads + kv_head * job->group + index - token * job->group;
+}
+
+/* The queries of one task, and the keys that it shows them. */
+typedef struct {
+    const attention_part *part;
+    size_t kv_head, first, count, share;
+    size_t origin; /* the position of the first row of both matrices */
+    mz_matrix keys, values;
+} attention_work;
+
+INLINE attention_space *open_space(const int rounded, const attention_job *job, int thread, size_t count) {
+    attention_space *space = (attention_space *)(job->spaces + thread * job->space_bytes);
+    space->count = count, space->width = job->call->width, space->value_width = job->call->value_width;
+    space->words = round_up(ceil_div(space->width, word_values(rounded)), LANES);
+    space->sum_stride = job->sum_stride;
+    space->queries = (float *)(space + 1);
+    space->sums = space->queries + round_up(count, VECTOR_QUERIES) * space->words;
+    space->keys = space->sums + count * job->sum_stride;
+    space->values = space->keys + KEY_BLOCK * space->words;
+    return space;
+}
+
+/* The last query is repeated to fill a vector. */
+INLINE void load_queries(const int rounded, const attention_job *job, const attention_work *work,
+                         attention_space *space) {
+    const mz_attention *call = job->call;
+    for (size_t i = 0; i < round_up(work->count, VECTOR_QUERIES); i++) {
+        const size_t place = query_place(job, work->part, work->kv_head, work->first + min_size(i, work->count - 1));
+        const size_t token = quotient(place, call->heads), head = place - token * call->heads;
+        const size_t end = position_of(work->part->keys, token) + 1 - work->origin;
+        place_query(rounded, space, i, call->queries + place * call->width, call->scale * LOG2_E);
+        /* A sink is a key with no value that has already been seen. Without one, start low but finite. */
+        const float sink = work->share == 0 && call->sinks ? call->sinks[head] * LOG2_E : MINUS_INFINITY;
+        for (size_t lane = i * QUAD; lane < (i + 1) * QUAD; lane++) {
+            space->largest[lane] = sink == MINUS_INFINITY ? -__FLT_MAX__ : sink;
+            space->totals[lane] = sink == MINUS_INFINITY ? 0 : 1.f / QUAD;
+            space->starts[lane] = (int32_t)window_start(end, call->window);
+            space->ends[lane] = (int32_t)end;
+        }
+    }
+    for (size_t i = 0; i < work->count * job->sum_stride; i += LANES) vf_store(space->sums + i, vf_set(0));
+}
+
+/* Lists the rows that `count` places of a selection name, which every query sees. Returns how many there are:
+   places that name no held token are passed over. */
+static size_t list_selected(const attention_work *work, const int32_t *places, size_t count, attention_space *space) {
+    const size_t origin = work->part->keys->padding + work->origin;
+    size_t depth = 0;
     for (size_t place = 0; place < count; place++) {
         const size_t row = (size_t)places[place] - origin; /* wraps around if it is too low */
-        if (row >= keys->rows) continue;
-        if (place + 2 < count) prefetch(float_row(keys, (size_t)places[place + 2] - origin), bytes);
-        const uint8_t *key = float_row(keys, row);
-        uint8_t *copy = out + gathered.rows++ * gathered.row_bytes;
-        for (size_t i = 0; i < bytes; i += sizeof(vi))
-            vf_store(copy + i, (vf)(i + sizeof(vi) <= bytes ? vi_load(key + i) : vi_load_bytes(key + i, bytes - i)));
+        if (row >= work->keys.rows) continue;
+        space->key_rows[depth] = space->value_rows[depth] = float_row(&work->keys, row);
+        prefetch(space->key_rows[depth++], work->keys.row_bytes);
     }
-    return gathered;
+    for (size_t lane = 0; lane < round_up(work->count * QUAD, LANES); lane++)
+        space->starts[lane] = 0, space->ends[lane] = (int32_t)depth;
+    return depth;
 }
 
-/* `count` queries by `depth` keys from `key` on. Query i sees the keys before ends[i]; without `ends`, all. */
-static void attend_block(const attention_job *job, attention_space *space, size_t count, const mz_matrix *keys,
-                         const mz_matrix *values, size_t key, size_t depth, const size_t *ends) {
-    float *sums = space->rows + QUERY_BLOCK * job->query_stride;
-    for (size_t k = 0; k < depth; k += MZ_STRIP)
-        multiply_float(keys, key + k, space->queries, count, space->scores + k, SCORE_STRIDE, space->slice,
-                       float_row(values, key + k));
-    for (size_t i = 0; i < count; i++) {
-        const int32_t from = ends ? place_in_block(window_start(ends[i], job->call->window), key) : 0;
-        const int32_t to = ends ? place_in_block(ends[i], key) : (int32_t)depth;
-        softmax_step(space, i, depth, from, to, sums + i * job->sum_stride, job->sum_stride);
-    }
-    const size_t strips = job->sum_stride / MZ_STRIP;
-    const size_t ahead_bytes = depth * keys->cols * float_bytes(keys->format) / strips;
-    for (size_t strip = 0; strip < strips; strip++) {
-        expand_rows(values, key, strip * MZ_STRIP, depth, space->slice);
-        multiply_slice(space->slice, depth, space->score_rows, count, 0, 1, sums + strip * MZ_STRIP, job->sum_stride,
-                       float_row(keys, key + KEY_BLOCK) + strip * ahead_bytes, ahead_bytes);
+INLINE block_rows held_block(const mz_matrix *held, size_t key, size_t depth, size_t next_depth) {
+    const uint8_t *data = held->data + key * held->row_bytes;
+    return (block_rows){data, held->row_bytes, SUM_STRIP * float_bytes(held->format), data + depth * held->row_bytes,
+                        next_depth * held->row_bytes};
+}
+
+INLINE void attend_share(const int rounded, const attention_job *job, const attention_work *work, int thread) {
+    const mz_attention *call = job->call;
+    const attention_part *part = work->part;
+    const mz_matrix keys = work->keys, values = work->values;
+    attention_space *space = open_space(rounded, job, thread, work->count);
+    load_queries(rounded, job, work, space);
+    const size_t block = work->count <= QUERY_TILE ? SHORT_KEY_BLOCK : KEY_BLOCK;
+    const size_t start = (call->selection ? 0 : space->starts[0]) + work->share * part->share_keys;
+    const size_t end = call->selection ? call->places : (size_t)space->ends[(work->count - 1) * QUAD];
+    const size_t stop = min_size(end, start + part->share_keys);
+    /* One tile of queries would not reuse a converted block, so the float32 form widens the cache as it goes. */
+    const int in_place = !rounded && work->count <= QUERY_TILE && keys.format == MZ_FLOAT16 &&
+                         values.format == MZ_FLOAT16 && space->words == call->width &&
+                         space->sum_stride == call->value_width;
+    for (size_t key = start; key < stop; key += block) {
+        size_t depth = min_size(block, stop - key);
+        block_rows k = {.ahead = keys.data}, v = k;
+        if (call->selection) {
+            depth = list_selected(work, call->selection + part->start * call->places + key, depth, space);
+            if (!depth) continue;
+        } else {
+            const size_t next_depth = min_size(block, stop - key - depth);
+            k = held_block(&keys, key, depth, next_depth), v = held_block(&values, key, depth, next_depth);
+            if (keys.data == values.data) v.ahead_bytes = k.ahead_bytes /= 2, v.ahead += k.ahead_bytes;
+            if (in_place && depth % KEY_STEP == 0) {
+                attend_block(MZ_FLOAT16, space, (int32_t)key, depth, k, v);
+                continue;
+            }
+            for (size_t i = 0; i < depth; i++)
+                space->key_rows[i] = skip_rows(k, i).data, space->value_rows[i] = skip_rows(v, i).data;
+        }
+        convert_block(rounded, space, keys.format, values.format, depth, &k, &v);
+        attend_block(rounded ? MZ_BFLOAT16 : MZ_FLOAT32, space, call->selection ? 0 : (int32_t)key, depth, k, v);
     }
 }
 
-/* One block of a part's queries of one key head, by one share of the keys. */
+static void finish_share(const attention_job *job, const attention_work *work, const attention_space *space) {
+    for (size_t i = 0; i < work->count; i++) {
+        const size_t place = query_place(job, work->part, work->kv_head, work->first + i);
+        const float *sums = space->sums + i * job->sum_stride, *totals = space->totals + i * QUAD;
+        const float total = (totals[0] + totals[1]) + (totals[2] + totals[3]);
+        if (work->part->shares == 1) {
+            store_output(job->call, place, sums, total);
+            continue;
+        }
+        float *kept = partial(job, work->part, place, work->share);
+        kept[0] = space->largest[i * QUAD], kept[1] = total;
+        for (size_t c = 0; c < job->sum_stride; c += LANES) vf_store(kept + 2 + c, vf_load(sums + c));
+    }
+}
+
+/* A float32 cache was chosen for its precision, so it keeps float32 arithmetic too. */
+INLINE int rounds_to_bf16(const attention_job *job, const attention_part *part) {
+    return CAN_ROUND && !job->call->exact && job->call->width >= ROUNDING_WIDTH &&
+           part->count * job->group >= ROUNDING_QUERIES && part->keys->held.format == MZ_FLOAT16 &&
+           part->values->held.format == MZ_FLOAT16;
+}
+
+/* One block of a part's queries of one key head, by one share of the keys. Later blocks see more, and go first. */
 static void attention_task(const void *context, size_t index, int thread) {
     const attention_job *job = context;
-    const mz_attention *call = job->call;
     const attention_part *part = part_of_task(job, index);
-    attention_space *space = (attention_space *)(job->spaces + thread * job->space_bytes);
-    const size_t task = (index - part->first_task) / part->shares, share = (index - part->first_task) % part->shares;
-    const size_t kv_head = task / part->blocks, first = task % part->blocks * QUERY_BLOCK;
-    const size_t count = min_size(QUERY_BLOCK, part->count * job->group - first);
-    const size_t origin = max_size(part->keys->first, part->values->first); /* two windows slide one at a time */
-    const mz_matrix keys = rows_from(part->keys, kv_head, origin), values = rows_from(part->values, kv_head, origin);
-    float *sums = space->rows + QUERY_BLOCK * job->query_stride;
-
-    size_t places[QUERY_BLOCK], ends[QUERY_BLOCK]; /* a query's row in the input, and the end of the keys it sees */
-    for (size_t i = 0; i < count; i++) {
-        const size_t token = part->start + (first + i) / job->group;
-        const size_t head = kv_head * job->group + (first + i) % job->group;
-        places[i] = token * call->heads + head;
-        ends[i] = position_of(part->keys, token) + 1 - origin;
-        float *scaled = space->rows + i * job->query_stride;
-        const uint8_t *query = (const uint8_t *)(call->queries + places[i] * keys.cols);
-        for (size_t c = 0; c < job->query_stride; c += LANES)
-            vf_store(scaled + c, load_floats_upto(MZ_FLOAT32, query, c, keys.cols) * call->scale);
-        for (size_t c = 0; c < job->sum_stride; c += LANES) vf_store(sums + i * job->sum_stride + c, vf_set(0));
-        space->queries[i] = scaled;
-        space->score_rows[i] = space->scores + i * SCORE_STRIDE;
-        /* A sink is a key with no value that has already been seen. Without one, start low but finite. */
-        const int sink = share == 0 && call->sinks && call->sinks[head] != MINUS_INFINITY;
-        space->largest[i] = sink ? call->sinks[head] : -__FLT_MAX__;
-        space->total[i] = sink;
-    }
-
-    const size_t start = (call->selection ? 0 : window_start(ends[0], call->window)) + share * part->share_keys;
-    const size_t stop = min_size(call->selection ? call->places : ends[count - 1], start + part->share_keys);
-    for (size_t key = start; key < stop; key += KEY_BLOCK) {
-        const size_t depth = min_size(KEY_BLOCK, stop - key);
-        if (!call->selection) {
-            attend_block(job, space, count, &keys, &values, key, depth, ends);
-            continue;
-        }
-        const mz_matrix selected = gather_keys(&keys, part->keys, call->selection + part->start * call->places + key,
-                                               depth, (uint8_t *)(sums + QUERY_BLOCK * job->sum_stride));
-        if (selected.rows) attend_block(job, space, count, &selected, &selected, 0, selected.rows, NULL);
-    }
-
-    for (size_t i = 0; i < count; i++) {
-        if (part->shares == 1) {
-            store_output(call, places[i], sums + i * job->sum_stride, space->total[i]);
-            continue;
-        }
-        float *kept = partial(job, part, places[i], share);
-        kept[0] = space->largest[i], kept[1] = space->total[i];
-        for (size_t c = 0; c < job->sum_stride; c += LANES)
-            vf_store(kept + 2 + c, vf_load(sums + i * job->sum_stride + c));
-    }
+    const size_t task = (index - part->first_task) / part->shares;
+    attention_work work = {.part = part, .kv_head = task / part->blocks};
+    work.share = (index - part->first_task) % part->shares;
+    work.first = (part->blocks - 1 - task % part->blocks) * QUERY_BLOCK;
+    work.count = min_size(QUERY_BLOCK, part->count * job->group - work.first);
+    work.origin = max_size(part->keys->first, part->values->first); /* two windows slide one at a time */
+    work.keys = rows_from(part->keys, work.kv_head, work.origin);
+    work.values = rows_from(part->values, work.kv_head, work.origin);
+    if (rounds_to_bf16(job, part)) attend_share(1, job, &work, thread);
+    else attend_share(0, job, &work, thread);
+    finish_share(job, &work, (const attention_space *)(job->spaces + thread * job->space_bytes));
 }
 
 static void merge_task(const void *context, size_t query, int thread) {
@@ -201,7 +219,7 @@ static void merge_task(const void *context, size_t query, int thread) {
         if (partial(job, part, query, share)[0] > largest) largest = partial(job, part, query, share)[0];
     for (size_t share = 0; share < part->shares; share++) {
         const float *kept = partial(job, part, query, share);
-        const vf fade = vf_exp(vf_set(kept[0] - largest));
+        const vf fade = vf_exp2(0, vf_set(kept[0] - largest));
         total += kept[1] * fade[0];
         for (size_t c = 0; c < job->sum_stride; c += LANES)
             vf_store(sums + c, vf_fma(vf_load(kept + 2 + c), fade, share ? vf_load(sums + c) : vf_set(0)));
@@ -243,11 +261,9 @@ static mz_status attention(mz_host *host, const mz_attention *call) {
     if (!same_sequences(call->keys, call->values)) return MZ_BAD_STATE;
     attention_job job = {.call = call, .group = call->heads / call->kv_heads};
     job.part_count = call->selection ? call->keys->tokens : call->keys->count;
-    job.query_stride = round_up(call->width, MZ_GROUP) + 16;
-    job.sum_stride = round_up(call->value_width, MZ_STRIP);
-    const size_t selected = call->selection ? KEY_BLOCK * job.query_stride : 0;
-    job.space_bytes =
-        sizeof(attention_space) + (QUERY_BLOCK * (job.query_stride + job.sum_stride) + selected) * sizeof(float);
+    job.sum_stride = round_up(call->value_width, SUM_STRIP);
+    const size_t row_bytes = (round_up(call->width, LANES) + job.sum_stride) * sizeof(float);
+    job.space_bytes = round_up(sizeof(attention_space) + (QUERY_BLOCK + KEY_BLOCK + 1) * row_bytes, 64);
     const attention_part end = plan_attention(&job);
     arena memory = {0};
     carve_attention(&job, &memory, host->threads, end.first_partial);

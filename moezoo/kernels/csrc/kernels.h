@@ -162,6 +162,7 @@ typedef struct {
     size_t heads, kv_heads, width, value_width; /* a value is the first value_width channels of its row */
     size_t window;                              /* keys that a query sees, itself included */
     size_t places;
+    int exact; /* 0 lets a kernel round queries, weights and a float16 cache to bfloat16 */
     float scale;
     const float *queries;     /* [tokens, heads, width] */
     const int32_t *selection; /* [tokens, places]: the keys that each token sees, or -1; NULL for all */
