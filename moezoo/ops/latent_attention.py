@@ -1,6 +1,7 @@
 """Attention whose keys and values are linear in one small latent a token. Its native form is that of the ops it calls.
 
-`expanded` is the plain statement. `absorbed` gives the same result without ever forming the keys and values.
+`expanded` is the plain statement. `absorbed` gives the same result without ever forming the keys and values,
+and `expanded_by_heads` forms a few heads' at a time, which is less work for a long prompt.
 """
 
 import torch
@@ -8,13 +9,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from moezoo.ops.attention import attend_causally, attend_selected, attention
-from moezoo.ops.layout import Sequences
+from moezoo.ops.layout import Layout, Sequences, Span
 from moezoo.ops.linear import head_linear
 from moezoo.ops.mlp import Projection
 from moezoo.ops.plain import is_plain
-from moezoo.ops.store import TokenBuffer
+from moezoo.ops.store import TokenBuffer, store
 
 TOKEN_CHUNK = 192  # queries in latent space are wide: 144 KiB a token in GLM-5
+CALL_TOKENS = 32  # expanding a sequence at all costs about as much as this many more of its latents
+KEY_CHUNK = 1024  # latents expanded at a time
+EXPANDED_VALUES = 1 << 23  # of keys and values, held at a time; but never less than one head's
 
 
 def latent_attention(
@@ -32,6 +36,15 @@ def latent_attention(
     layout = step.layout(q_nope)
     if layout.tokens <= TOKEN_CHUNK:
         return absorbed(q_nope, q_rope, latents, kv_b_proj, step, scale, selection)
+    if selection is None and expanding_pays(layout, q_nope.shape[2], kv_b_proj):
+        sequences = zip(layout.split(q_nope), layout.split(q_rope), latents.rows, layout.spans, strict=True)
+        return layout.join(
+            [
+                expanded_by_heads(nope, rope, row.read(0, span.end)[0], kv_b_proj, span, scale)
+                for nope, rope, row, span in sequences
+                if span.count
+            ]
+        )
     q_nope, q_rope = layout.pack(q_nope), layout.pack(q_rope)
     selection = None if selection is None else layout.pack(selection)
     outputs = []
@@ -69,6 +82,40 @@ def expanded(
         else:
             outputs.append(attend_selected(queries[index], k, v, span, scale, None, selections[index]))
     return layout.join(outputs)
+
+
+def expanding_pays(layout: Layout, heads: int, kv_b_proj: Projection) -> bool:
+    """Compares one head's multiplications. Either way each new token meets the matrix once; expanding adds the past."""
+    rows, rank = kv_b_proj.shape
+    width = rows // heads
+    spans = [span for span in layout.spans if span.count]
+    saved = sum(span.count * (span.past + span.count // 2) for span in spans) * (2 * rank - width)
+    return saved > sum(span.past + CALL_TOKENS for span in spans) * rank * width
+
+
+def expanded_by_heads(
+    q_nope: Tensor, q_rope: Tensor, held: Tensor, kv_b_proj: Projection, span: Span, scale: float
+) -> Tensor:
+    """One sequence. q_nope and q_rope [token, head, width], held [key, width] -> [token, head, v_head_dim]"""
+    tokens, heads, nope_width = q_nope.shape
+    rows, rank = kv_b_proj.shape
+    width = rows // heads
+    group = max(1, EXPANDED_VALUES // (len(held) * (width + q_rope.shape[2])))
+    layout = Layout((1, tokens), [span])
+    out = q_nope.new_empty(tokens, heads, width - nope_width)
+    for first in range(0, heads, group):
+        last = min(first + group, heads)
+        keys, values = TokenBuffer(), TokenBuffer()
+        for start in range(0, len(held), KEY_CHUNK):
+            chunk = held[None, start : start + KEY_CHUNK, None].float()
+            kv = head_linear(chunk[..., :rank], kv_b_proj, first * width, last * width).view(1, -1, last - first, width)
+            k_rope = chunk[..., rank:].expand(-1, -1, last - first, -1)
+            piece = Layout.of(chunk.shape, start)
+            store(torch.cat([kv[..., :nope_width], k_rope], -1), keys, piece, held.dtype)
+            store(kv[..., nope_width:], values, piece, held.dtype)
+        queries = torch.cat([q_nope[None, :, first:last], q_rope[None, :, first:last]], -1)
+        out[:, first:last] = attention(queries, keys, values, layout, scale)[0]
+    return out
 
 
 def absorbed(

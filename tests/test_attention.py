@@ -1,0 +1,96 @@
+"""Attention's choices of form: when it may round, and when latent attention expands its keys."""
+
+import importlib
+
+import kernel_cases as cases
+import numpy as np
+import pytest
+import torch
+from helpers import EXACT_BACKENDS, assert_close, in_pieces, left_padded, load, prompt
+
+from moezoo.kernels import _native
+from moezoo.layers import Linear
+from moezoo.ops.layout import Layout, Span
+
+latent = importlib.import_module("moezoo.ops.latent_attention")  # the package's attribute is the function
+every_isa = pytest.mark.parametrize("isa", _native.usable_isas())
+
+
+def attend(isa, exact, q, k, v, threads=2):
+    """q [token, head, width] are the last of the tokens of k and v [kv_head, key, width]."""
+    ops, spans = _native.Ops(isa, exact, lambda: threads), [(len(q), k.shape[1] - len(q), 0)]
+    return ops.attention(*(cases.bind(ops, spans, [x], [0])[0] for x in (k, v)), q, v.shape[2], 0.125)
+
+
+def random_inputs(tokens, keys, dtype=np.float16):
+    rng = np.random.default_rng(0)
+    return cases.floats(rng, tokens, 16, 64), *cases.floats(rng, 2, 2, keys, 64).astype(dtype)
+
+
+@every_isa
+def test_exact_attention_never_rounds(isa):
+    cases.check(list(cases.wide_attention_cases(_native.Ops(isa, True, lambda: 2), None, exact=True)))
+
+
+@every_isa
+def test_a_float32_cache_keeps_float32_arithmetic(isa):
+    inputs = random_inputs(30, 200, np.float32)
+    assert np.array_equal(attend(isa, False, *inputs), attend(isa, True, *inputs))
+
+
+@every_isa
+@pytest.mark.parametrize("tokens", [1, 4, 70])
+def test_rounded_attention_gives_the_same_bits_on_any_number_of_threads(isa, tokens):
+    inputs = random_inputs(tokens, 1100)
+    assert np.array_equal(attend(isa, False, *inputs, threads=1), attend(isa, False, *inputs, threads=7))
+
+
+@every_isa
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_nan_key_reaches_only_the_queries_that_see_it(isa, exact):
+    q, k, v = random_inputs(10, 150)
+    k[0, 145, 3] = np.nan
+    expected = np.zeros(q.shape, bool)
+    expected[5:, :8] = True
+    assert np.array_equal(np.isnan(attend(isa, exact, q, k, v)), expected)
+
+
+@pytest.mark.parametrize(
+    ("spans", "pays"),
+    [([(512, 0)], True), ([(2048, 30000)], True), ([(256, 30000)], False), ([(1, 500)] * 300, False)],
+)
+def test_keys_are_expanded_only_for_enough_new_tokens(spans, pays):
+    layout = Layout((1, sum(count for count, _ in spans)), [Span(*span) for span in spans])
+    with torch.device("meta"):
+        assert latent.expanding_pays(layout, 20, Linear(512, 20 * (192 + 256))) == pays  # GLM-4.7-Flash
+
+
+@pytest.mark.parametrize("backend", EXACT_BACKENDS)
+@pytest.mark.parametrize("held_values", [1, 6000, 1 << 23])
+@torch.no_grad()
+def test_expanding_by_heads_agrees_with_latent_space(checkpoint, monkeypatch, backend, held_values):
+    model = load(checkpoint("glm4_moe_lite"), backend)
+    ids, mask = left_padded()
+
+    def run():
+        return in_pieces(model, prompt(2), [17, 23]), model(ids, attention_mask=mask).logits[mask.bool()]
+
+    expected = run()
+    for name, value in dict(TOKEN_CHUNK=8, KEY_CHUNK=16, EXPANDED_VALUES=held_values, absorbed=None).items():
+        monkeypatch.setattr(latent, name, value)
+    monkeypatch.setattr(latent, "expanding_pays", lambda *_: True)
+    assert_close(run(), expected)
+
+
+def test_expanding_by_heads_gives_the_same_gradients(checkpoint, monkeypatch):
+    model = load(checkpoint("glm4_moe_lite"), "torch").requires_grad_()
+    weights = list(model.model.layers[0].self_attn.parameters())
+
+    def gradients():
+        return torch.autograd.grad(model(prompt()).logits.square().mean(), weights)
+
+    expected = gradients()
+    for name, value in dict(TOKEN_CHUNK=8, KEY_CHUNK=16, EXPANDED_VALUES=1, absorbed=None).items():
+        monkeypatch.setattr(latent, name, value)
+    monkeypatch.setattr(latent, "expanding_pays", lambda *_: True)
+    assert_close(gradients(), expected)
