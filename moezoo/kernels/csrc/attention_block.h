@@ -31,7 +31,7 @@ typedef struct {
     float *sums;              /* [query][channel] */
 } attention_space;
 
-/* A block's keys or values, as the tiles read them: converted to words, or float16 in place.
+/* A block's keys or values, as the tiles read them: words of float32 or bfloat16, or float16 in place.
    Meanwhile the next block's rows are prefetched, evenly: a burst would stall the arithmetic. */
 typedef struct {
     const uint8_t *data;
@@ -188,22 +188,23 @@ INLINE void sum_tile(mz_format format, const int count, const float *weights, co
     vf sums[SUM_QUERIES][SUM_VECTORS];
     UNROLLED (int q = 0; q < count; q++)
         UNROLLED (int v = 0; v < SUM_VECTORS; v++) sums[q][v] = vf_set(0);
-    size_t row = 0;
     do {
-        UNROLLED (int i = 0; i < (int)ceil_div(2 * SUM_STRIP, 64); i++) __builtin_prefetch(ahead + 64 * i, 0, 2);
-        ahead += pace;
-        const float *column = weights + row / QUAD * TILE_LANES + row % QUAD;
-        vi inputs[SUM_VECTORS];
-        UNROLLED (int v = 0; v < SUM_VECTORS; v++)
-            inputs[v] =
-                format == MZ_FLOAT16 ? (vi)load_floats(format, values, v * LANES) : vi_load(values + v * sizeof(vi));
-        values += value_bytes;
-        UNROLLED (int q = 0; q < count; q++) {
-            const vi weight = vi_broadcast(column + q * QUAD);
+        UNROLLED (int k = 0; k < QUAD; k++) {
+            UNROLLED (int i = 0; i < (int)ceil_div(2 * SUM_STRIP, 64); i++) __builtin_prefetch(ahead + 64 * i, 0, 2);
+            ahead += pace;
+            vi inputs[SUM_VECTORS];
             UNROLLED (int v = 0; v < SUM_VECTORS; v++)
-                sums[q][v] = multiply_words(format == MZ_BFLOAT16, sums[q][v], inputs[v], weight);
+                inputs[v] = format == MZ_FLOAT16 ? (vi)load_floats(format, values, v * LANES)
+                                                 : vi_load(values + v * sizeof(vi));
+            values += value_bytes;
+            UNROLLED (int q = 0; q < count; q++) {
+                const vi weight = vi_broadcast(weights + q * QUAD + k);
+                UNROLLED (int v = 0; v < SUM_VECTORS; v++)
+                    sums[q][v] = multiply_words(format == MZ_BFLOAT16, sums[q][v], inputs[v], weight);
+            }
         }
-    } while (++row < rows);
+        weights += TILE_LANES;
+    } while (rows -= QUAD);
     UNROLLED (int q = 0; q < count; q++) {
         const vf fade = vf_set(fades[q * QUAD]);
         UNROLLED (int v = 0; v < SUM_VECTORS; v++) {
@@ -245,6 +246,21 @@ INLINE void sum_values(mz_format format, attention_space *space, size_t first, s
         }
 }
 
+/* Functions of their own, since inlined they are a tenth slower with AVX2 on Zen 4. */
+NOINLINE void score_block(mz_format format, attention_space *space, size_t first, size_t count, block_rows keys,
+                          size_t depth) {
+    if (CAN_ROUND && format == MZ_BFLOAT16) score_queries(MZ_BFLOAT16, space, first, count, keys, depth);
+    else if (format == MZ_FLOAT16) score_queries(MZ_FLOAT16, space, first, count, keys, depth);
+    else score_queries(MZ_FLOAT32, space, first, count, keys, depth);
+}
+
+NOINLINE void sum_block(mz_format format, attention_space *space, size_t first, size_t count, block_rows values,
+                        size_t rows) {
+    if (CAN_ROUND && format == MZ_BFLOAT16) sum_values(MZ_BFLOAT16, space, first, count, values, rows);
+    else if (format == MZ_FLOAT16) sum_values(MZ_FLOAT16, space, first, count, values, rows);
+    else sum_values(MZ_FLOAT32, space, first, count, values, rows);
+}
+
 /* Every query by `depth` keys, of which the first is number `key`. */
 INLINE void attend_block(mz_format format, attention_space *space, int32_t key, size_t depth, block_rows keys,
                          block_rows values) {
@@ -257,12 +273,12 @@ INLINE void attend_block(mz_format format, attention_space *space, int32_t key, 
         if (to <= 0 || from >= (int32_t)depth) continue;
         const size_t skipped = from > 0 ? from / KEY_STEP * KEY_STEP : 0;
         const size_t seen = round_up(min_size(to, depth), KEY_STEP) - skipped;
-        score_queries(format, space, first, count, skip_rows(keys, skipped), seen);
+        score_block(format, space, first, count, skip_rows(keys, skipped), seen);
         for (size_t lane = 0; lane < count * QUAD; lane += LANES)
             vf_store(space->fades + lane, softmax_step(rounded, space, first * QUAD + lane, space->scores + lane,
                                                        key + (int32_t)skipped, seen));
-        sum_values(format, space, first, count, skip_rows(values, skipped / word_values(rounded)),
-                   seen / word_values(rounded));
+        sum_block(format, space, first, count, skip_rows(values, skipped / word_values(rounded)),
+                  seen / word_values(rounded));
         keys.ahead += keys.ahead_bytes, values.ahead += values.ahead_bytes;
     }
 }
