@@ -50,7 +50,11 @@ INLINE vf vf_max_quads(vf v) {
 
 #ifdef HAS_PAIR_DOT
 enum { CAN_ROUND = 1 };
-INLINE vi vi_round_run(vf a, vf b) { return (vi)_mm512_cvtne2ps_pbh(b, a); }
+/* Not the one instruction that converts both, on which Bochs 3.0 and the hardware disagree. */
+INLINE vi vi_round_run(vf a, vf b) {
+    const __m512i low = _mm512_castsi256_si512((__m256i)_mm512_cvtneps_pbh(a));
+    return (vi)_mm512_inserti64x4(low, (__m256i)_mm512_cvtneps_pbh(b), 1);
+}
 
 INLINE vi vi_round_pairs(vf a, vf b) {
     const vi order = vi_lane_index() * 0x10001 + (LANES << 16);
