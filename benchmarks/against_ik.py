@@ -28,10 +28,10 @@ SMALL_VOCABULARY = dict(vocab_size=49216, pad_token_id=0, eos_token_id=0, num_ne
 MODELS = {  # our format, theirs, and for random weights the changes to the published shape
     "Granite-bfloat16": (None, "BF16", None),
     "Granite-int8": ("int8", "Q8_0", None),
-    "Granite-int4": ("int4", "Q4_K_M", None),
+    "Granite-int4+int5": ("int4+int5", "Q4_K_M", None),
     "GPT-OSS-20B": ("int8", "Q8_0", dict(num_hidden_layers=4, mxfp4=True)),
-    "GLM-4.5-Air": ("int4", "Q4_K_M", dict(num_hidden_layers=3, n_routed_experts=64)),
-    "GLM-4.7-Flash": ("int4", "Q4_K_M", dict(num_hidden_layers=5)),
+    "GLM-4.5-Air": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=3, n_routed_experts=64)),
+    "GLM-4.7-Flash": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=5)),
 }
 PROMPT, LONG, NEW, SEQUENCES = 512, 8192, 64, 16
 WORKS = {"short": ["prefill", "decode"], "batch": ["16 sequences"], "long": ["prefill 8k", "decode at 8k"]}

@@ -17,7 +17,7 @@ from moezoo.formats.quantize import quantize
 from moezoo.formats.weights import Codes, Weight, quantized_format, split_pairs
 from moezoo.kernels import _native
 
-FORMATS = ["float32", "bfloat16", "float16", "fp8", "int8", "int4", "mxfp4"]
+FORMATS = ["float32", "bfloat16", "float16", "fp8", "int8", "int5", "int4", "mxfp4"]
 TILE_EDGES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 33]  # tokens
 ACTIVATIONS = [(1, 1, math.inf, 0), (1.3, 1, 0.8, 0), (1, 1.702, 0.9, 1)]  # SwiGLU, clamped, GPT-OSS's
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -45,13 +45,13 @@ def random_matrix(rng, format, rows, cols, variant=0):
         else ([8, 1, 128][variant % 3] if format == "fp8" else 1, [32, 64, 128][variant % 3])
     )
     grid = -(-rows // height), -(-cols // width)
-    codes = rng.integers(0, 16 if "4" in format else 256, (rows, cols), dtype=np.uint8)
+    codes = rng.integers(0, 16 if "4" in format else 32 if format == "int5" else 256, (rows, cols), dtype=np.uint8)
     zeros = None
     if format == "mxfp4":
         scales = torch.from_numpy(rng.integers(120, 125, grid, dtype=np.uint8))
         factors = 2.0 ** (scales.double().numpy() - 127)
     else:
-        size = {"fp8": 100, "int8": 74, "int4": 4.6}[format] * cols**0.5
+        size = {"fp8": 100, "int8": 74, "int5": 9.2, "int4": 4.6}[format] * cols**0.5
         dtype = torch.float32 if format == "fp8" else [torch.bfloat16, torch.float16, torch.float32][variant % 3]
         scales = torch.from_numpy(rng.uniform(0.5, 1.5, grid) / size).to(dtype)
         factors = scales.double().numpy()
@@ -65,10 +65,10 @@ def random_matrix(rng, format, rows, cols, variant=0):
     elif format == "mxfp4":
         levels = FP4[codes]
     elif variant % 2:
-        zeros = torch.from_numpy(rng.integers(40 if format == "int4" else 100, 150, grid, dtype=np.uint8))
-        levels = codes - spread(zeros.double().numpy()) / (8 if format == "int4" else 1)
+        zeros = torch.from_numpy(rng.integers(100 if format == "int8" else 40, 150, grid, dtype=np.uint8))
+        levels = codes - spread(zeros.double().numpy()) / {"int8": 1, "int5": 4, "int4": 8}[format]
     else:
-        levels = codes - (8.0 if format == "int4" else 128.0)
+        levels = codes - {"int8": 128.0, "int5": 16.0, "int4": 8.0}[format]
     return Codes(format, torch.from_numpy(codes), scales, (height, width), zeros).pack(), levels * spread(factors)
 
 
@@ -168,7 +168,7 @@ def expert_cases(ops, handle, format, exact, shapes):
 def saturation_cases(ops, handle):
     """The largest codes against the largest inputs: a sum that saturated or wrapped in 16 bits would be far off."""
     for (format, code, value), sign in itertools.product(
-        [("int8", 255, 127), ("int8", 0, -128), ("int4", 15, 7), ("mxfp4", 7, 6)], (1, -1)
+        [("int8", 255, 127), ("int8", 0, -128), ("int5", 31, 15), ("int4", 15, 7), ("mxfp4", 7, 6)], (1, -1)
     ):
         scales = torch.full((32, 2), 127, dtype=torch.uint8) if format == "mxfp4" else torch.ones(32, 2)
         weight = Codes(format, torch.full((32, 64), code, dtype=torch.uint8), scales).pack()
@@ -215,10 +215,44 @@ def bind(ops, spans, states, firsts=None):
     else:
         after = [state.copy() for state in states]
         memories = [_native.Memory(state, first) for state, first in zip(after, firsts, strict=True)]
-    shape = states[0].shape[:: 1 if firsts is None else 2]
+    shape = states[0].shape if firsts is None else (len(states[0]), held_width(states[0]))
     batch = _native.Batch(sum(span[0] for span in spans), shape, firsts is None)
     assert batch.bind(list(spans), [SimpleNamespace(memory=memory) for memory in memories])
     return batch, after
+
+
+def held_width(state):
+    return state.shape[-1] - (2 * -(-state.shape[-1] // 34) if state.dtype == np.int8 else 0)
+
+
+def random_blocks(rng, heads, tokens, width):
+    """Values that 8-bit blocks hold exactly, and those blocks. Each has a code of 127, so its scale is plain."""
+    values, parts = [], []
+    for start in range(0, width, 32):
+        codes = rng.integers(-127, 128, (heads, tokens, min(32, width - start)), dtype=np.int8)
+        codes[..., -1] = rng.choice([-127, 127], (heads, tokens))
+        scales = (rng.integers(64, 256, (heads, tokens, 1)) / 2**14).astype(np.float32)
+        values.append(codes * scales)
+        parts += [scales.view(np.int8)[..., 2:], codes]
+    return np.concatenate(values, -1), np.concatenate(parts, -1)
+
+
+def block_cases(ops, handle, exact=False):
+    rng = np.random.default_rng(16)
+    for count, past, heads, width, value_width in [(1, 300, 2, 64, 64), (3, 40, 6, 96, 64), (30, 9, 2, 75, 37)]:
+        spans = [(count, past, 0)]
+        (k, held_keys), (v, held_values) = (random_blocks(rng, 2, past + count, w) for w in (width, value_width))
+        for values, held in ((k, held_keys), (v, held_values)):
+            batch, (after,) = bind(ops, spans, [held * (np.arange(past + count) < past)[:, None]], [0])
+            noise = rng.uniform(-1e-3, 1e-3, values.shape) * (np.arange(values.shape[-1]) % 32 == 0)
+            ops.store(batch, np.ascontiguousarray((values + noise)[:, past:].swapaxes(0, 1), np.float32))
+            yield "store blocks", after, held, 0
+        q = floats(rng, count, heads, width)
+        inputs = [(q[t], k[:, : past + t + 1], v[:, : past + t + 1], 0.1, None) for t in range(count)]
+        allowed = 1e-5 if exact else np.array([rounded_attention_bound(*own, 2**-8) for own in inputs])
+        batches = (bind(ops, spans, [held], [0])[0] for held in (held_keys, held_values))
+        out = ops.attention(*batches, q, value_width, 0.1, None, None)
+        yield "attention on blocks", out, np.array([attended(*own) for own in inputs]), allowed
 
 
 def random_rows(rng, spans, firsts, heads, width, dtype=np.float32):
@@ -477,7 +511,7 @@ def packing_cases(ops, handle):
     """Here the answers are those of the PyTorch forms, to the bit."""
     rng = np.random.default_rng(15)
     shapes = itertools.cycle([(33, 70), (1, 1), (32, 64), (17, 161)])
-    for format, source in itertools.product(("int8", "int4"), FORMATS[:3]):
+    for format, source in itertools.product(("int8", "int5", "int4"), FORMATS[:3]):
         values = hard_values(rng, *next(shapes), getattr(torch, source))
         matrix = quantize(values, format)
         weight = replace(matrix.pack(), data=quantized_format(format).pack_codes(matrix.codes))
@@ -529,7 +563,7 @@ def delta_inputs(rng, tokens, keys, values):
 
 def recurrent_cases(ops, handle):
     rng = np.random.default_rng(6)
-    for tokens, *sizes in [(1, 8, 16), (5, 7, 19), (2, 16, 83)]:
+    for tokens, *sizes in [(1, 8, 16), (5, 7, 19), (2, 16, 83), (17, 70, 19), (24, 16, 32), (19, 5, 3)]:
         spans = [(tokens, 3, 0), (1, 0, 0)]  # the second sequence takes only its first token
         for name, make, oracle in (("mamba", mamba_inputs, mamba_by_token), ("delta", delta_inputs, delta_by_token)):
             states, *inputs = make(rng, tokens, *sizes)
@@ -562,6 +596,7 @@ OTHER_CASES = [
     sparse_attention_cases,
     indexer_cases,
     store_cases,
+    block_cases,
     stream_cases,
     small_op_cases,
     combine_cases,

@@ -6,7 +6,7 @@ import kernel_cases as cases
 import numpy as np
 import pytest
 import torch
-from helpers import EXACT_BACKENDS, assert_close, in_pieces, left_padded, load, prompt
+from helpers import EXACT_BACKENDS, FAMILIES, assert_close, in_pieces, left_padded, load, prompt, rounding_errors
 
 from moezoo.kernels import _native
 from moezoo.layers import Linear
@@ -30,6 +30,7 @@ def random_inputs(tokens, keys, dtype=np.float16):
 @every_isa
 def test_exact_attention_never_rounds(isa):
     cases.check(list(cases.wide_attention_cases(_native.Ops(isa, True, lambda: 2), None, exact=True)))
+    cases.check(list(cases.block_cases(_native.Ops(isa, True, lambda: 2), None, exact=True)))
 
 
 @every_isa
@@ -94,3 +95,20 @@ def test_expanding_by_heads_gives_the_same_gradients(checkpoint, monkeypatch):
         monkeypatch.setattr(latent, name, value)
     monkeypatch.setattr(latent, "expanding_pays", lambda *_: True)
     assert_close(gradients(), expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_an_int8_cache_is_small_near_to_float32_and_the_same_on_both_backends(checkpoint, family):
+    ids = prompt(2, 90)
+    sizes = [60, 4, 4, 4] + [1] * 18
+    exact = load(checkpoint(family))
+    native, plain = (load(checkpoint(family), backend, cache_dtype="int8") for backend in ("native", "torch"))
+    errors = rounding_errors(exact, native, ids, sizes)
+    assert errors.median() > 1e-4 and errors.max() < 0.06
+    # A value that lies between two codes may go either way.
+    assert rounding_errors(plain, native, ids, sizes).median() < errors.median() / 4
+    assert (in_pieces(native, ids, sizes) - in_pieces(plain, ids, sizes)).abs().median() < 2e-3
+    layers = [model(ids).cache.layers[-1] for model in (exact, native)]
+    whole, small = (layer.get("keys", layer.get("latents")).rows[0].data.nbytes for layer in layers)
+    assert small < 0.3 * whole

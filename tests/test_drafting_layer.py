@@ -7,6 +7,8 @@ from helpers import EXACT_BACKENDS, assert_close, left_padded, load, load_stock,
 from test_generate import assert_same, run
 
 import moezoo
+from moezoo.engine import drafting
+from moezoo.engine.drafting import DraftLayerDrafter, DraftLength, likely_tokens
 
 GLMS = ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm5_next"]
 
@@ -65,7 +67,7 @@ def test_draft_logits_equal_a_plain_computation(own_checkpoint, tmp_path, family
     folder, drafted = with_draft(own_checkpoint, family), []
     model, (state, head) = load(folder, backend, mtp=True), plain_draft_model(folder, family, tmp_path)
     model.mtp.register_forward_hook(lambda _, __, out: drafted.append(model.lm_head(out[:, -1])))
-    out = run(model, prompt(1, 20), use_mtp=True, max_new_tokens=8)
+    out = run(model, prompt(1, 20), use_mtp=True, num_assistant_tokens=3, max_new_tokens=8)
     assert out.draft_acceptance == 0
     for round_, known in enumerate((21, 22, 23)):
         hidden = load_stock(folder)(out.sequences[:, : known - 1], output_hidden_states=True).hidden_states[-1]
@@ -116,6 +118,29 @@ def test_accepted_drafts_change_nothing(own_checkpoint, family):
     out = run(model, prompt(1, 20), max_new_tokens=40, use_mtp=True)
     assert_same(out, expected)
     assert out.draft_acceptance > 0.5 and len(passes) < 20
+
+
+def test_the_number_of_drafts_follows_their_acceptance(own_checkpoint):
+    length = DraftLength(3)
+    assert [length.next(3, 3) for _ in range(6)][-1] == 1
+    assert [length.next(1, 0) for _ in range(30)][-1] == 3
+    model, sizes = load(with_draft(own_checkpoint, "glm4_moe"), mtp=True), []
+    model.model.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape[1]))
+    for options, later in [({}, 2), (dict(num_assistant_tokens=3), 4)]:  # random drafts are all rejected
+        sizes.clear()
+        run(model, prompt(1, 20), use_mtp=True, max_new_tokens=12, **options)
+        assert (sizes[1], sizes[5]) == (4, later)
+
+
+@pytest.mark.parametrize("backend", EXACT_BACKENDS)
+def test_drafts_come_from_the_part_of_the_vocabulary_that_the_text_uses(own_checkpoint, backend, monkeypatch):
+    monkeypatch.setattr(drafting, "COMMON_TOKENS", 50)
+    assert [likely_tokens(torch.tensor([[7] * n + [200] * (100 - n)])) for n in (97, 90)] == [50, 201]
+    model = load(with_draft(own_checkpoint, "glm4_moe"), backend, mtp=True, quantize="int8")
+    hidden = torch.randn(9, 1, 64)
+    expected = (hidden @ model.lm_head.stored.dequantize()[:50].T).argmax(-1)
+    assert torch.equal(DraftLayerDrafter(model, 3).choose(hidden, 50), expected)
+    assert_same(run(model, prompt(1, 60) % 50, use_mtp=True), run(model, prompt(1, 60) % 50))
 
 
 def test_its_own_embedding_and_head_are_optional(own_checkpoint):

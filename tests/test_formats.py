@@ -214,3 +214,18 @@ def test_gptq_may_add_a_bias_of_zeros_but_no_other(checkpoint, tmp_path):
     )
     with pytest.raises(moezoo.CheckpointError, match=name):
         load(tiny.store(folder, tensors | {name: torch.ones(96)}))
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "glm_moe_dsa"])
+def test_a_pair_of_formats_gives_attention_and_the_head_the_second(checkpoint, family, tmp_path):
+    model = load(checkpoint(family), quantize="int4+int5")
+    block = model.model.layers[1]
+    formats = [matrix.format for matrix in (block.mlp.experts.up_proj, block.self_attn.o_proj, model.lm_head)]
+    assert formats == ["int4", "int5", "int5"]
+    logits = model(prompt()).logits
+    assert_close(logits, load(checkpoint(family), "torch", quantize="int4+int5")(prompt()).logits)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path)(prompt()).logits, logits)
+    assert [load(tmp_path, quantize=q).lm_head.format for q in ("int8", "int4+int4")] == ["int5", "int4"]
+    with pytest.raises(ValueError, match=r"not 'int4\+'.*int4\+int5"):
+        load(checkpoint(family), quantize="int4+")

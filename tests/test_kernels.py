@@ -142,7 +142,7 @@ def test_packing_keeps_every_value(format):
             )
 
 
-@pytest.mark.parametrize(("format", "steps", "bits"), [("int8", 254, 8.5), ("int4", 14, 4.75)])
+@pytest.mark.parametrize(("format", "steps", "bits"), [("int8", 254, 8.5), ("int5", 30, 5.75), ("int4", 14, 4.75)])
 @pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
 def test_quantisers_stay_within_half_a_step(format, steps, bits, size):
     values = torch.randn(64, 96) * size

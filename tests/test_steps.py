@@ -35,7 +35,7 @@ def interrupted(work, wanted):
     return False
 
 
-def at_every_line(prepare, repeats):
+def at_every_line(prepare, repeats, lines=100):
     """prepare() -> (work, check). Each line is interrupted at its first `repeats` visits, or at all of them."""
     prepare()[0]()  # what happens only once is then out of the way
     visits = []
@@ -48,7 +48,7 @@ def at_every_line(prepare, repeats):
             clock = itertools.count()
             assert interrupted(work, lambda _: next(clock) == index), line  # noqa: B023
             check()
-    assert len(counts) > 100
+    assert len(counts) > lines
 
 
 EVERY_VISIT = pytest.param(None, marks=pytest.mark.extended, id="every visit")

@@ -19,8 +19,9 @@ from moezoo.layers.cache import LayerCache
 from moezoo.layers.rope import Rotation
 from moezoo.layers.step import Step
 from moezoo.models.decoder import Replay
-from moezoo.ops.dispatch import active_kernels
-from moezoo.ops.layout import Layout, Sequences
+from moezoo.ops.dispatch import Kernels, active_kernels
+from moezoo.ops.layout import Layout, Sequences, Span
+from moezoo.ops.state import Row, State
 
 FEW_TOKENS = 16  # up to here the cost of calling PyTorch matters
 KEPT_TOKENS = 64  # over all of a model's captures, each of which holds its tokens' activations in every layer
@@ -36,16 +37,21 @@ class Capture:
         self.inputs = [tensor.numpy() for tensor in inputs]  # on cold caches NumPy copies faster than torch
         self.outputs = [tensor.numpy() for tensor in outputs]
         self.batches = [batch for _, batch in notes.states.values()]
+        self._native = extension()
+        self.is_native = not any(isinstance(call, PythonCall) for call in notes.calls)
 
-    def fits(self, key: Hashable, layout: Layout) -> bool:
-        return key == self.key and all((layout.longest <= limit) == answer for limit, answer in self.notes.assumptions)
+    def fits(self, key: Hashable, longest: int) -> bool:
+        return key == self.key and False not in [(longest <= most) == was for most, was in self.notes.assumptions]
+
+    def states(self, caches: list[LayerCache]) -> list[State]:
+        return [caches[layer][name] for layer, name in self.notes.states]  # type: ignore[index]
 
     def replay(
         self, inputs: list[Tensor], step: Sequences, layout: Layout, caches: list[LayerCache]
     ) -> list[Tensor] | None:
         """None if a state carries gradients, which the kernels would drop."""
-        states = [caches[layer][name] for layer, name in self.notes.states]  # type: ignore[index]
-        if not extension().bind_all(self.batches, layout.spans, [state.rows for state in states]):
+        states = self.states(caches)
+        if not self.bind(layout.spans, [state.rows for state in states]):
             if torch.is_grad_enabled() and any(state.requires_grad for state in states):
                 return None
             for state, (form, batch) in zip(states, self.notes.states.values(), strict=True):
@@ -54,16 +60,28 @@ class Capture:
                 batch.bind(layout.spans, state.rows)
         for own, given in zip(self.inputs, inputs, strict=True):
             own[...] = given.numpy(force=True)
+        self.play(step, caches)
+        if self.notes.recurrences and True in [state.recording for state in states]:
+            for place, scanned in self.notes.recurrences:
+                place.find(step, caches).remember(layout, scanned)
+        return [torch.from_numpy(out.copy()) for out in self.outputs]
+
+    def bind(self, spans: list[Span], rows: list[list[Row]]) -> bool:
+        """Points the kernels at the rows of each of `states`. False if one has no room for the pass."""
+        return self._native.bind_all(self.batches, spans, rows)
+
+    def play(self, step: Sequences, caches: list[LayerCache]) -> None:
+        """From `inputs` to `outputs`."""
         for call in self.notes.calls:
             if isinstance(call, PythonCall):
                 call(step, caches)
             else:
                 call.play()
-        extension().release_all(self.batches)
-        if self.notes.recurrences and True in [state.recording for state in states]:
-            for place, scanned in self.notes.recurrences:
-                place.find(step, caches).remember(layout, scanned)
-        return [torch.from_numpy(out.copy()) for out in self.outputs]
+        self._native.release_all(self.batches)
+
+
+def key_of(variant: Hashable, kernels: Kernels, inputs: list[Tensor]) -> Hashable:
+    return variant, kernels, torch.is_inference_mode_enabled(), *[(x.shape, x.dtype) for x in inputs]
 
 
 class Replayer:
@@ -103,7 +121,7 @@ class Replayer:
             return [run_blocks(blocks, x, replace(step, rotation=rotation), caches)]
 
         inputs = [x] if step.rotation is None else [x, step.rotation.cos, step.rotation.sin]
-        variant = step.rotation and step.rotation.interleaved, step.cache_dtype
+        variant = step.rotation and step.rotation.interleaved, step.cache_dtype, step.quantizes_cache
         outputs = self._run(run, variant, inputs, step, step.sequences, caches)
         return None if outputs is None else outputs[0]
 
@@ -121,11 +139,11 @@ class Replayer:
             return None
         if layout.tokens > FEW_TOKENS or layout.places is not None or layout.hides_tokens:
             return None
-        key = variant, kernels, torch.is_inference_mode_enabled(), *[(x.shape, x.dtype) for x in inputs]
-        if capture := self._take(key, layout):
+        key = key_of(variant, kernels, inputs)
+        if capture := self.take(key, layout.longest):
             replayed = capture.replay(inputs, step, layout, caches)
             if replayed is not None:
-                self._keep(capture)
+                self.keep(capture)
             return replayed
         if key not in self.seen:  # recording costs several steps, and many shapes come only once
             self.seen.add(key)
@@ -140,7 +158,7 @@ class Replayer:
             self.survey.leave_to_python(block)
         self.survey.outer_is_recordable &= not recorder.unrepeatable
         if not (recorder.unrepeatable or recorder.unrepeatable_blocks):
-            self._keep(Capture(key, layout.tokens, recorder.notes, own, outputs))
+            self.keep(Capture(key, layout.tokens, recorder.notes, own, outputs))
         return results
 
     def _may_need_gradients(self, inputs: list[Tensor]) -> bool:
@@ -149,15 +167,15 @@ class Replayer:
             return False
         return bool(self.survey.in_python) or any(x.requires_grad for x in inputs) or self.survey.requires_grad()
 
-    def _take(self, key: Hashable, layout: Layout) -> Capture | None:
+    def take(self, key: Hashable, longest: int) -> Capture | None:
         for capture in self.idle[::-1]:
-            if capture.fits(key, layout):
+            if capture.fits(key, longest):
                 with suppress(ValueError):  # another thread was first
                     self.idle.remove(capture)
                     return capture
         return None
 
-    def _keep(self, capture: Capture) -> None:
+    def keep(self, capture: Capture) -> None:
         self.idle.append(capture)
         while sum([kept.tokens for kept in self.idle]) > KEPT_TOKENS:
             del self.idle[:1]

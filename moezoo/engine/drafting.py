@@ -8,12 +8,20 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 from transformers.generation import candidate_generator as candidates
 
+from moezoo.ops.linear import head_linear
 from moezoo.engine.prompt import PREFILL_CHUNK, Prompt
 from moezoo.layers import Cache
+from moezoo.ops.dispatch import run_with
+from moezoo.ops.plain import is_plain
 
 # (the prompt, the ids so far, the model's last output, the drafts that it rejected) -> drafts [1, count]
 Drafter = Callable[[Prompt, Tensor, Any, int], Tensor]
-MTP_DRAFTS = 3  # a round, unless num_assistant_tokens is given
+MTP_DRAFTS = 3  # at most, a round, unless num_assistant_tokens is given
+DRAFT_COST = 0.4  # of a plain step, for making one more draft and checking it: it brings experts of its own
+MEMORY = 0.9  # the weight of what a round has shown, one round later
+COMMON_TOKENS = 32768  # the least part of the vocabulary that drafts come from
+COVERAGE = 0.95  # of the latest tokens, which that part grows to hold
+LATEST_TOKENS = 256
 
 
 def make_drafter(
@@ -26,7 +34,7 @@ def make_drafter(
     if config.prompt_lookup_num_tokens:
         drafter = _prompt_lookup(config)
     elif getattr(config, "use_mtp", None):
-        drafter = DraftLayerDrafter(model, config.num_assistant_tokens)
+        drafter = DraftLayerDrafter(model, config.num_assistant_tokens, config.num_assistant_tokens_schedule)
     elif assistant is not None:
         drafter = AssistantDrafter(assistant, config, tokenizer, assistant_tokenizer)
     else:
@@ -67,16 +75,38 @@ class AssistantDrafter:
         return self.generator.get_candidates(ids)[0][:, ids.shape[1] :].to(ids.device)
 
 
+class DraftLength:
+    """The number of drafts that gives the most tokens a second, if each is accepted as often as the latest were."""
+
+    def __init__(self, most: int) -> None:
+        self.most = most
+        self.accepted = 1.0  # it starts hopeful
+        self.checked = 1.0
+
+    def next(self, proposed: int, rejected: int) -> int:
+        kept = proposed - rejected
+        self.accepted = MEMORY * self.accepted + kept
+        self.checked = MEMORY * self.checked + kept + (rejected > 0)  # those after a rejected one say nothing
+        rate = self.accepted / self.checked
+        return max(range(1, self.most + 1), key=lambda n: sum(rate**i for i in range(n + 1)) / (1 + DRAFT_COST * n))
+
+
+def likely_tokens(ids: Tensor) -> int:
+    """How many of the vocabulary's first tokens to draft from. A tokenizer numbers the common ones first."""
+    return max(COMMON_TOKENS, int(ids[0, -LATEST_TOKENS:].float().quantile(COVERAGE, interpolation="higher")) + 1)
+
+
 class DraftLayerDrafter:
     """The draft layer's slot t holds the model's state at t with the embedding of token t + 1."""
 
-    def __init__(self, model: Any, count: int) -> None:
+    def __init__(self, model: Any, count: int, schedule: str | None = None) -> None:
         if model.mtp is None:
             raise ValueError("use_mtp needs the draft layer; load the model with from_pretrained(..., mtp=True)")
         if not isinstance(count, int) or count < 1:
             raise ValueError(f"num_assistant_tokens must be a whole number from 1 up, not {count!r}")
         self.model = model
         self.count = count
+        self.length = DraftLength(count) if schedule in ("heuristic", "heuristic_transient") else None
         self.cache = model.mtp.new_cache()
 
     def __call__(self, prompt: Prompt, ids: Tensor, out: Any, rejected: int) -> Tensor:
@@ -90,11 +120,14 @@ class DraftLayerDrafter:
         positions = prompt.positions_of(slots - hidden.shape[1], slots).to(hidden.device)
         for chunk in zip(*(x.split(PREFILL_CHUNK, 1) for x in (hidden, tokens, positions)), strict=True):
             hidden = self.advance(*chunk)
-        drafts = [self.choose(hidden)]
+        if self.length:
+            self.count = self.length.next(out.logits.shape[1] - 1, rejected)
+        vocabulary = likely_tokens(ids)
+        drafts = [self.choose(hidden, vocabulary)]
         self.cache.activate_past_recording()  # the later slots rest on guesses, and are removed below
         for distance in range(1, self.count):
             hidden = self.advance(hidden, drafts[-1], positions[:, -1:] + distance)
-            drafts.append(self.choose(hidden))
+            drafts.append(self.choose(hidden, vocabulary))
         self.cache.crop(1 - self.count)
         return torch.cat(drafts, 1).to(ids.device)
 
@@ -105,6 +138,11 @@ class DraftLayerDrafter:
         self.cache.commit(tokens, step.layout(tokens))
         return hidden[:, -1:]
 
-    def choose(self, hidden: Tensor) -> Tensor:
-        logits = self.model.lm_head(hidden)
+    def choose(self, hidden: Tensor, vocabulary: int) -> Tensor:
+        """The best of the first so many tokens. The whole head can cost more than the draft layer."""
+        head = self.model.lm_head
+        if vocabulary < head.shape[0] and is_plain(head):
+            logits = run_with(head.kernels, head_linear, hidden, head, 0, vocabulary)
+        else:
+            logits = head(hidden)
         return (self.model.ranks.from_first(logits) if self.model.ranks else logits).argmax(-1)

@@ -14,6 +14,7 @@ from moezoo.engine.inputs import checked_ids, checked_number, checked_whole, ref
 from moezoo.engine.prompt import PREFILL_CHUNK, Prompt
 from moezoo.engine.request import Feed, Request
 from moezoo.engine.sampling import Sampler
+from moezoo.engine.steady import Steady
 from moezoo.errors import CacheOverflow
 
 
@@ -30,6 +31,7 @@ class Engine:
         self._chunk = checked_whole("prefill_chunk_size", prefill_chunk_size, least=1) or PREFILL_CHUNK
         self._requests: list[Request] = []
         self._joined: Joined | None = None  # of the last pass
+        self._steady: Steady | None = None
 
     @property
     def busy(self) -> bool:
@@ -69,21 +71,25 @@ class Engine:
 
         A request that fails is done, with its `error`. The others get their tokens, and then the error is raised.
         """
+        failures: list[Exception] = []
+        if not (self._steady and self._steady.step(self._requests, failures)):
+            self._steady = None
+            self._retire()
+            with torch.no_grad():
+                self._step_through_model(failures)
         self._retire()
-        failures = []
-        with torch.no_grad():
-            feeds = self._schedule()
-            outputs = self._run_together(feeds) if len(feeds) > 1 and self._model.takes_any_layout() else {}
-            for request, feed in feeds.items():
-                try:
-                    request.advance(outputs[request] if outputs else self._model(**feed.arguments))
-                except Exception as error:
-                    request.error = f"{type(error).__name__}: {error}"
-                    request.cancel()
-                    failures.append(error)
-        self._retire()
+        self._steady = self._steady or Steady.of(self._model, self._requests[:], self._joined)
         if failures:
             raise failures.pop(0)
+
+    def _step_through_model(self, failures: list[Exception]) -> None:
+        feeds = self._schedule()
+        outputs = self._run_together(feeds) if len(feeds) > 1 and self._model.takes_any_layout() else {}
+        for request, feed in feeds.items():
+            try:
+                request.advance(outputs[request] if outputs else self._model(**feed.arguments))
+            except Exception as error:
+                failures.append(request.fail(error))
 
     def _run_alone(self, request: Request) -> None:
         """For `generate`, whose request may have several rows, a mask and drafts."""
@@ -121,7 +127,7 @@ class Engine:
 
     def _retire(self) -> None:
         for request in [request for request in self._requests if request.done]:
-            self._joined = None
+            self._joined = self._steady = None
             request.close()
             self._requests.remove(request)
 

@@ -1,11 +1,13 @@
 """One generation, step by step: what to feed next, which token to choose, and when to stop."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import StoppingCriteriaList
+from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
 from moezoo.engine.drafting import Drafter
 from moezoo.engine.prompt import Prompt, joined_outputs
@@ -45,6 +47,7 @@ class Request:
         self.cache = cache
         self.sampler = sampler
         self.stopping = stopping
+        self._end_tokens, self._free_length = _when_to_ask(stopping)
         self.pad_token = pad_token
         self.streamer = streamer
         self.drafter = drafter
@@ -68,6 +71,11 @@ class Request:
     def cancel(self) -> None:
         """It takes no further step, and keeps the tokens that it has."""
         self.done = True
+
+    def fail(self, error: Exception) -> Exception:
+        self.error = f"{type(error).__name__}: {error}"
+        self.cancel()
+        return error
 
     @property
     def slots(self) -> int:
@@ -118,6 +126,16 @@ class Request:
             guesses = self.drafter(self.prompt, self.ids, out, len(drafts) - kept)
             self.drafts = guesses[:, : max(0, (self.stopping.max_length or 1 << 30) - self.ids.shape[1] - 1)]
 
+    def extend(self, ids: Tensor, tokens: list[int]) -> None:
+        """Takes `ids`, which are its own and one of `tokens` in each row. Streams those, and sees whether to stop."""
+        if self.streamer is not None:
+            self.streamer.put(torch.from_numpy(np.array(tokens)))
+        finished = self.finished
+        if ids.shape[1] >= self._free_length or not self._end_tokens.isdisjoint(tokens):
+            stops = self.stopping(ids, self.outputs.get("scores")).tolist()
+            finished = [before or now for before, now in zip(finished, stops, strict=True)]
+        self.ids, self.finished, self.done = ids, finished, self.done or all(finished)  # at once, for an interrupt
+
     def close(self) -> None:
         """Leaves no draft in the cache, and lets go of it."""
         if self.drafter and self.cache:
@@ -136,12 +154,7 @@ class Request:
             token = token.masked_fill(token.new_tensor(self.finished, dtype=torch.bool), self.pad_token)
         if self.outputs:
             self._keep_outputs(out, scores, logits, slice(None) if place is None else slice(place, place + 1))
-        ids = torch.cat([self.ids, token[:, None]], 1)
-        if self.streamer is not None:
-            self.streamer.put(token.cpu())
-        stops = self.stopping(ids, self.outputs.get("scores")).tolist()
-        finished = [before or now for before, now in zip(self.finished, stops, strict=True)]
-        self.ids, self.finished, self.done = ids, finished, self.done or all(finished)  # at once, for an interrupt
+        self.extend(torch.cat([self.ids, token[:, None]], 1), token.tolist())
         return token
 
     def _keep_outputs(self, out: Any, scores: Tensor | None, logits: Tensor, own: slice) -> None:
@@ -161,3 +174,17 @@ class Request:
 
     def __repr__(self) -> str:
         return f"Request({self.prompt.slots} prompt tokens, {len(self.tokens)} new{', done' if self.done else ''})"
+
+
+def _when_to_ask(stopping: StoppingCriteriaList) -> tuple[set[int], float]:
+    """The criteria cost a dozen calls of torch. They have nothing to say, but at these tokens and from this length."""
+    tokens = set()
+    length = math.inf
+    for criterion in stopping:
+        if type(criterion) is EosTokenCriteria:
+            tokens.update(criterion.eos_token_id.flatten().tolist())
+        elif type(criterion) is MaxLengthCriteria:
+            length = min(length, criterion.max_length, criterion.max_position_embeddings or math.inf)
+        else:
+            length = 0
+    return tokens, length

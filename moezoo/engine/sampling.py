@@ -56,6 +56,12 @@ class Sampler:
         )
         return tokens, self.warp(scores) if self.keep_scores else None
 
+    def one(self, ids: Tensor, scores: np.ndarray) -> int:
+        """The same token for a batch of one, with no call of torch where none is needed. scores [vocabulary]"""
+        if self.processors or (self.sample and len(scores) <= SMALL_VOCABULARY):
+            return int(self(ids, torch.from_numpy(scores[None].copy()))[0])
+        return self.pick(scores) if self.sample else int(scores.argmax())
+
     def warp(self, scores: Tensor) -> Tensor:
         for warper in self.warpers.values():
             scores = warper(None, scores)

@@ -49,6 +49,7 @@ class Survey:
         self._functions = [f for kind in shipped for f in _methods(kind)]
         self._facts = self._current_facts()
         self._snapshot: Any = None
+        self._image: Any = None
 
     @property
     def is_untouched(self) -> bool:
@@ -73,14 +74,22 @@ class Survey:
             owners += [module._forward_hooks, module._forward_pre_hooks, module._modules]
         for module in self._recorded:
             owners += [vars(module), module._parameters, module._buffers]
-        # A tensor's object, and the two C++ objects behind it.
-        read = [address for t in self._tensors for address in (id(t), t._cdata, t.untyped_storage()._cdata)]
-        lines = [address + offset for address in read for offset in (0, 64, 128)]
-        self._snapshot = extension().Snapshot(owners, [*lines, *map(id, self._modules), *map(id, self._functions)])
+        self._snapshot = extension().Snapshot(owners)
+        self._image = self._current_image()
 
     def holds(self) -> bool:
         """This runs before every replay, so it makes no Python call for each module."""
-        return self._snapshot is not None and self._snapshot.holds() and self._facts == self._current_facts()
+        if self._snapshot is None or not self._snapshot.holds():
+            return False
+        if False in ["forward" in members for members in self._replaced]:
+            return False
+        if self._image.matches():
+            return True
+        if self._facts != self._current_facts():
+            return False
+        if self._image.is_usable:
+            self._image = self._current_image()
+        return True
 
     def requires_grad(self) -> bool:
         return any(map(attrgetter("requires_grad"), self._tensors))
@@ -93,8 +102,18 @@ class Survey:
             list(map(Tensor.is_contiguous, self._tensors)),
             list(map(type, self._modules)),
             list(map(attrgetter("__code__"), self._functions)),
-            ["forward" in members for members in self._replaced],
         ]
+
+    def _current_image(self) -> Any:
+        """The memory that holds those facts, less the reference counts. To compare it is ten times as quick."""
+        regions = [(id(module) + 8, 1, id(type(module))) for module in self._modules]
+        regions += [(id(function) + 16, 5, id(function.__code__)) for function in self._functions]
+        for tensor in self._tensors:  # its object, its TensorImpl and its StorageImpl
+            storage = tensor.untyped_storage()
+            regions.append((id(tensor) + 16, 2, tensor._cdata))
+            regions.append((tensor._cdata + 16, 20, storage._cdata))
+            regions.append((storage._cdata + 16, 2, storage.data_ptr()))
+        return extension().Image(regions)
 
 
 def _is_in_package(value: object) -> bool:

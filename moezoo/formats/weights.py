@@ -175,7 +175,7 @@ class PartLayout(NamedTuple):
 class Format(ABC):
     name: str
     bits: float  # for each weight, with its share of the scales
-    requantizable = True  # False where quantising again would lose accuracy and save nothing
+    requantizable = True  # False where a format of more bits could only lose accuracy
 
     @abstractmethod
     def part_layouts(self, shape: tuple[int, ...], block: tuple[int, int]) -> dict[str, PartLayout]:

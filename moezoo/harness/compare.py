@@ -59,7 +59,9 @@ class BlockChecker:
 
     def step(self, start: int, stop: int, exact: bool = True) -> Step:
         step = self.decoder.new_step(torch.arange(start, stop, device=self.device)[None], start)
-        step.cache_dtype = torch.float32 if exact else step.cache_dtype
+        if exact:
+            step.cache_dtype = torch.float32
+            step.quantizes_cache = False
         step.selection = None if self.selection is None else self.selection[:, start:stop]
         return step
 
@@ -158,6 +160,7 @@ class BlockChecker:
         mask = torch.stack([slots >= PADDING, slots < self.tokens])
         step = self.decoder.new_step((mask.cumsum(1) - 1).clamp(min=0), 0, mask)
         step.cache_dtype = torch.float32
+        step.quantizes_cache = False
         if (kept := self.selection) is not None:
             moved = pad(torch.where(kept >= 0, kept + PADDING, -1), (0, 0, PADDING, 0), value=-1)
             step.selection = torch.cat([moved, pad(kept, (0, 0, 0, PADDING), value=-1)])

@@ -51,6 +51,8 @@ class Decoding(GenerationMixin):
             refuse_media_tokens(checked_ids(prompt, self.lm_head.shape[0]), self.refused_input)
         if kwargs.get("use_mtp"):  # transformers' default is meant for a whole assistant model
             given = (kwargs.get("generation_config") or self.generation_config).num_assistant_tokens
+            if not given and "num_assistant_tokens" not in kwargs:
+                kwargs.setdefault("num_assistant_tokens_schedule", "heuristic")
             kwargs.setdefault("num_assistant_tokens", given or MTP_DRAFTS)
         return super().generate(inputs, *args, **kwargs)
 

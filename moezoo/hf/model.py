@@ -147,11 +147,11 @@ class CausalLM(Decoding, PreTrainedModel):
 
     def _is_untouched(self) -> bool:
         """A hook, or a layer of the user's, expects the rows that the caller passed."""
-        return not torch.compiler.is_compiling() and self._current_replayer().survey.is_untouched
+        return not torch.compiler.is_compiling() and self.current_replayer().survey.is_untouched
 
     def _run(self, ids: Tensor, embeds: Tensor | None, batch: Batch, wanted: Wanted) -> tuple[Tensor, Any, Any]:
         """The logits, hidden states and router logits: from a replay of `run`, where there can be one."""
-        replayer = self._current_replayer() if active_kernels() else None
+        replayer = self.current_replayer() if active_kernels() else None
         trace: list[Tensor] | None = [] if wanted.hidden_states and wanted.hidden_states != -1 else None
         routing: list[Tensor] | None = [] if wanted.router_logits else None
 
@@ -175,7 +175,7 @@ class CausalLM(Decoding, PreTrainedModel):
         by_row = [layer.unflatten(0, batch.sequences.shape) for layer in routing]
         return logits, states, tuple(batch.to_caller(layer).flatten(0, 1) for layer in by_row)
 
-    def _current_replayer(self) -> Replayer:
+    def current_replayer(self) -> Replayer:
         """Drops every capture if a weight, hook or module has changed."""
         replayer = self.replayer
         outer = self.model, self.lm_head
@@ -188,7 +188,7 @@ class CausalLM(Decoding, PreTrainedModel):
 
     def takes_any_layout(self) -> bool:
         """Whether one row may hold many sequences."""
-        return self._current_replayer().survey.takes_any_layout
+        return self.current_replayer().survey.takes_any_layout
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.replayer = None  # or its captures would keep the old weights

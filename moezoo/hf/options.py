@@ -34,12 +34,19 @@ def flag(name: str, value: Any) -> bool:
 
 def storage_options(quantize: Any, dtype: Any) -> Storage:
     dtype = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
-    return Storage(one_of("quantize", quantize, (None, *QUANTIZERS)), one_of("dtype", dtype, ("auto", *FLOAT_FORMATS)))
+    pairs = [f"{inside}+{outside}" for inside in QUANTIZERS for outside in QUANTIZERS]
+    if not (isinstance(quantize, str) and quantize in pairs):
+        try:
+            one_of("quantize", quantize, (None, *QUANTIZERS))
+        except ValueError as error:
+            raise ValueError(f"{error}. Two formats may be joined, as in 'int4+int5'") from None
+    return Storage(quantize, one_of("dtype", dtype, ("auto", *FLOAT_FORMATS)))
 
 
 def cache_type(value: Any) -> torch.dtype | None:
     name = dtype_name(value) if isinstance(value, torch.dtype) else value
-    return FLOAT_FORMATS.get(one_of("cache_dtype", name, ("auto", "float16", "float32")))
+    name = one_of("cache_dtype", name, ("auto", "float16", "float32", "int8"))
+    return None if name == "auto" else getattr(torch, name)
 
 
 def hub_options(revision: Any, cache_dir: Any, token: Any, local_files_only: Any, subfolder: Any) -> HubOptions:

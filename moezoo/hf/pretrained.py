@@ -47,11 +47,12 @@ def from_pretrained(
     """Loads a checkpoint from a folder or the Hugging Face Hub.
 
     Args:
-        quantize: "int8" or "int4" quantises while loading. None keeps the weights as they were published.
+        quantize: "int8", "int5" or "int4" quantises while loading. None keeps the weights as they were published.
+            In a pair such as "int4+int5", the second is for attention and the head, which otherwise get "int8".
         backend: "native" (the CPU kernels), "torch" (plain PyTorch), or "auto": native on a CPU.
         exact: float32 activations and cache throughout, for comparisons.
         dtype: how unquantised weights are held. Arithmetic is always float32.
-        cache_dtype: "float16" or "float32", for keys and values. "auto" is float16 on the kernels without `exact`.
+        cache_dtype: "float32", "float16" or "int8". "auto" is float16 on the kernels without `exact`.
         device: where the model runs.
         gpu_experts: how many experts of each layer, or {layer: ids}, go to `device`. The rest stay on the CPU.
         expert_parallel: under torchrun, share the experts and MLPs among the ranks.
@@ -83,7 +84,7 @@ def from_pretrained(
     def check_estimate(folder: Path) -> None:
         sizes = summarize(folder)["memory_bytes"]
         if on_cpu and not ranks and not (folder / PACKED_INDEX).exists():
-            needed = sizes.get(storage.quantize or storage.dtype, sizes["as stored"])
+            needed = sizes.get((storage.quantize or storage.dtype).partition("+")[0], sizes["as stored"])
             check_fits(needed, {name: sizes[name] for name in QUANTIZERS})
 
     checkpoint = Checkpoint(locate(name_or_folder, hub, before_download=check_estimate))

@@ -3,7 +3,8 @@
 cdef str FLOAT32 = "f"
 cdef str INT64 = "lq"
 cdef dict TYPE_NAMES = {  # by the buffer protocol's codes
-    "f": "float32", "lq": "int64", "i": "int32", "B": "uint8", "H": "uint16", "fe": "float32 or float16",
+    "f": "float32", "lq": "int64", "i": "int32", "B": "uint8", "H": "uint16",
+    "feb": "float32, float16 or int8",
 }
 cdef Py_ssize_t LONGEST_AXIS = 1 << 30  # the kernels index within a row in 32 bits
 
@@ -112,8 +113,9 @@ cdef Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) except -1:
 
 cdef dict FORMATS = {
     "float32": MZ_FLOAT32, "bfloat16": MZ_BFLOAT16, "float16": MZ_FLOAT16,
-    "fp8": MZ_FP8, "int8": MZ_INT8, "int4": MZ_INT4, "mxfp4": MZ_MXFP4,
+    "fp8": MZ_FP8, "int8": MZ_INT8, "int5": MZ_INT5, "int4": MZ_INT4, "mxfp4": MZ_MXFP4,
 }
+cdef dict CODE_BITS = {"int8": 8, "int5": 5, "int4": 4, "mxfp4": 4}  # which is the lines in a group of a panel
 cdef dict FLOAT_TYPES = {"float32": "f", "bfloat16": "H", "float16": "H"}  # 16-bit floats arrive as their bits
 
 
@@ -157,7 +159,7 @@ cdef class Matrix:
 
     cdef hold_packed(self, str format, data, scales, str scale_format, zeros):
         panels = ceil_div(self.c.rows, MZ_STRIP) * MZ_STRIP // MZ_PANEL
-        lines = ceil_div(self.c.cols, MZ_GROUP) * (8 if format == "int8" else 4)
+        lines = ceil_div(self.c.cols, MZ_GROUP) * CODE_BITS[format]
         self.data = array(data, "weight", "B").expect((self.count, panels, lines, MZ_PANEL * 4))
         if format != "mxfp4":
             if scale_format not in FLOAT_TYPES:

@@ -3,6 +3,7 @@
 cdef extern from "<omp.h>" nogil:
     ctypedef enum omp_pause_resource_t: omp_pause_soft
     int omp_pause_resource_all(omp_pause_resource_t kind)
+    double omp_get_wtime()
 
 cdef extern from "<pthread.h>":
     int pthread_atfork(void (*prepare)() noexcept nogil, void *parent, void *child)
@@ -83,6 +84,40 @@ cdef class Recording:
         with nogil:
             mz_with_team(&host, play_calls, &playback)
         close_host(&host, playback.status)
+
+    def profile(self):
+        """Plays on one thread. Returns its seconds, and (tasks, seconds) for each part that threads could share."""
+        cdef double[:, ::1] parts = numpy.empty((MOST_PARTS * len(self.held), 2))
+        cdef Probe probe = Probe(open_host(1), &parts[0, 0], 0, len(parts))
+        cdef Playback playback = Playback(&probe.host, self.calls, len(self.calls), MZ_OK)
+        probe.host.base.run = run_timed
+        cdef double start = omp_get_wtime()
+        play_calls(&playback)
+        seconds = omp_get_wtime() - start
+        close_host(&probe.host, playback.status)
+        return seconds, numpy.asarray(parts)[: probe.count]
+
+
+cdef enum:
+    MOST_PARTS = 16  # of a call
+
+
+cdef struct Probe:
+    mz_process_host host
+    double *parts
+    size_t count, room
+
+
+cdef void run_timed(mz_host *host, mz_task *function, const void *job, size_t tasks) noexcept nogil:
+    cdef Probe *probe = <Probe *>host
+    cdef double start = omp_get_wtime()
+    cdef size_t task
+    for task in range(tasks):
+        function(job, task, 0)
+    if probe.count < probe.room:
+        probe.parts[2 * probe.count] = tasks
+        probe.parts[2 * probe.count + 1] = omp_get_wtime() - start
+        probe.count += 1
 
 
 cdef struct Playback:

@@ -3,10 +3,12 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
 
 cdef extern from "kernels.h" nogil:
     enum: MZ_PANEL, MZ_GROUP, MZ_STRIP, MZ_MAX_THREADS, MZ_MAX_KERNEL_SIZE, MZ_AXES
-    ctypedef enum mz_format: MZ_FLOAT32, MZ_BFLOAT16, MZ_FLOAT16, MZ_FP8, MZ_INT8, MZ_INT4, MZ_MXFP4
+    ctypedef enum mz_format: MZ_FLOAT32, MZ_BFLOAT16, MZ_FLOAT16, MZ_FP8, MZ_BLOCKS, MZ_INT8, MZ_INT5, MZ_INT4, MZ_MXFP4
+    enum: MZ_BLOCK_BYTES
     ctypedef enum mz_status: MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT, MZ_BAD_TOKEN, MZ_BAD_STATE, MZ_OVERFLOW
+    ctypedef void mz_task(const void *job, size_t task, int thread) noexcept
     ctypedef struct mz_host:
-        pass
+        void (*run)(mz_host *, mz_task *, const void *job, size_t tasks) noexcept
     ctypedef struct mz_matrix:
         mz_format format, scale_format
         size_t rows, cols, row_bytes, scale_rows, scale_cols, row_scales, data_step, scale_step, zero_step

@@ -4,7 +4,7 @@ from cython.parallel cimport prange
 from posix.unistd cimport pread
 
 cdef Py_ssize_t SMALLEST_READ = 1 << 16  # bytes for one thread
-QUANTIZERS = {"int8": False, "int4": True}  # the formats that `Ops.quantize` makes, and whether each has zeros
+QUANTIZERS = {"int8": False, "int5": True, "int4": True}  # what `Ops.quantize` makes, and whether each has zeros
 
 
 cdef Array plain_matrix(object source, str name, str types):
@@ -30,7 +30,7 @@ cdef run_quantize(Ops ops, values, str source, str format, data, scales, zeros):
         raise ValueError(f"{format} {'needs' if zeros is None else 'has no'} zeros")
     cdef Array given = plain_matrix(values, "values", FLOAT_TYPES[source])
     cdef Py_ssize_t rows = given.size(0), cols = given.size(1), groups = ceil_div(cols, MZ_GROUP)
-    cdef Array out = panel_lines(data, rows, cols, 8 if format == "int8" else 4)
+    cdef Array out = panel_lines(data, rows, cols, CODE_BITS[format])
     cdef Array steps = panels(scales, "scales", "H", rows, groups, MZ_PANEL)
     cdef Array points = Array.__new__(Array) if zeros is None else panels(zeros, "zeros", "B", rows, groups, MZ_PANEL)
     cdef mz_quantize call = mz_quantize(

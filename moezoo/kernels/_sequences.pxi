@@ -4,6 +4,7 @@
 @cython.auto_pickle(False)
 cdef class Memory:
     """One sequence's state in one layer. `data` is [heads, capacity, width], from position `first` on.
+    In int8 its rows are blocks (ops/blocks.py), and longer than the width by their scales.
 
     With `lengths` it is instead two recurrent states, each of which has read that many tokens. A pass reads one and
     writes the other, so an interrupted pass spoils nothing.
@@ -11,16 +12,21 @@ cdef class Memory:
 
     cdef Array held, counts
     cdef tuple shape  # of a token's vectors, or of a recurrent state
-    cdef Py_ssize_t first
+    cdef Py_ssize_t first, width
     cdef readonly object data, lengths
 
     def __cinit__(self, data, Py_ssize_t first=0, lengths=None):
         self.data, self.first, self.lengths = data, first, lengths
-        self.held = array(data, "state", "fe" if lengths is None else FLOAT32)
+        self.held = array(data, "state", "feb" if lengths is None else FLOAT32)
         self.counts = optional(lengths, "lengths", INT64, (2,))
         if lengths is None:
             self.held.expect((self.held.size(0), self.held.size(1), self.held.size(2)))
-            self.shape = self.held.size(0), self.held.size(2)
+            self.width = self.held.size(2)
+            if self.held.view.itemsize == 1:
+                if self.width % MZ_BLOCK_BYTES in (1, 2):
+                    raise ValueError(f"a state's row of {self.width} bytes ends in a block with no values")
+                self.width -= 2 * ceil_div(self.width, MZ_BLOCK_BYTES)
+            self.shape = self.held.size(0), self.width
         else:
             self.shape = self.held.shape()[1:]
             self.held.expect((2,) + self.shape)
@@ -42,9 +48,9 @@ cdef class Memory:
             sequence.new_state = self.held.floats() + (1 - old) * (view.len // 8)
             return True
         sequence.first = self.first
-        sequence.held.format = MZ_FLOAT32 if view.itemsize == 4 else MZ_FLOAT16
+        sequence.held.format = MZ_FLOAT32 if view.itemsize == 4 else MZ_FLOAT16 if view.itemsize == 2 else MZ_BLOCKS
         sequence.held.data = <uint8_t *>view.buf
-        sequence.held.rows, sequence.held.cols = end - self.first, view.shape[2]
+        sequence.held.rows, sequence.held.cols = end - self.first, self.width
         sequence.held.row_bytes = view.shape[2] * view.itemsize
         sequence.held.data_step = view.shape[1] * sequence.held.row_bytes
         return self.first <= past and end - self.first <= view.shape[1]

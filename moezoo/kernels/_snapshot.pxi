@@ -16,23 +16,22 @@ cdef extern from *:
     void __builtin_prefetch(const void *address)
 
 cdef enum:
-    AHEAD = 16  # dictionaries
+    AHEAD = 16  # dictionaries, or regions
 
 
 @cython.final
 @cython.auto_pickle(False)
 cdef class Snapshot:
-    """The items of some dictionaries, or of classes', by identity. `holds` also prefetches `addresses`."""
+    """The items of some dictionaries, or of classes', by identity."""
 
     cdef list dictionaries
     cdef list items  # for each dictionary, its keys and values in turn; held, so that no address is used again
-    cdef uint64_t[::1] tags, addresses
+    cdef uint64_t[::1] tags
 
-    def __cinit__(self, list owners not None, addresses):
+    def __cinit__(self, list owners not None):
         self.dictionaries = [<dict>(<PyTypeObject *>x).tp_dict if isinstance(x, type) else x for x in owners]
         self.items = [[part for item in dict.items(dictionary) for part in item] for dictionary in self.dictionaries]
         self.tags = numpy.array([TAG_OF(<PyObject *>dictionary) for dictionary in self.dictionaries], "uint64")
-        self.addresses = numpy.array(addresses, "uint64")
 
     def holds(self):
         cdef Py_ssize_t index, count = len(self.dictionaries)
@@ -42,9 +41,52 @@ cdef class Snapshot:
                 continue
             if not has_items(self.dictionaries[index], self.items[index]):
                 return False
-        for index in range(self.addresses.shape[0]):
-            __builtin_prefetch(<void *>self.addresses[index])
         return True
+
+
+@cython.final
+@cython.auto_pickle(False)
+@cython.boundscheck(False)
+@cython.wraparound(False)
+cdef class Image:
+    """A copy of some regions of memory, each given as (address, words, a value that is among those words).
+
+    They are compared in order, up to the first difference. So a region is safe to read if an earlier one points to it.
+    If a value is missing, the objects are not laid out as the caller thought, and the image never matches.
+    """
+
+    cdef uint64_t[:, ::1] regions
+    cdef uint64_t[::1] words
+    cdef readonly bint is_usable
+
+    def __cinit__(self, list regions not None):
+        cdef uint64_t address, count, value
+        copies = []
+        self.is_usable = True
+        for address, count, value in regions:
+            words = [(<uint64_t *>address)[i] for i in range(count)]
+            self.is_usable &= value in words
+            copies += words
+        self.regions = numpy.array(regions, "uint64")
+        self.words = numpy.array(copies, "uint64")
+
+    def matches(self):
+        cdef Py_ssize_t index, ahead, count = self.regions.shape[0]
+        cdef uint64_t word, difference
+        cdef uint64_t *copy = &self.words[0]
+        cdef uint64_t *region
+        for index in range(count if self.is_usable else 0):
+            ahead = min(index + AHEAD, count - 1)
+            for word in range(0, self.regions[ahead, 1] + 7, 8):
+                __builtin_prefetch(<uint64_t *>self.regions[ahead, 0] + min(word, self.regions[ahead, 1] - 1))
+            region = <uint64_t *>self.regions[index, 0]
+            difference = 0
+            for word in range(self.regions[index, 1]):
+                difference |= region[word] ^ copy[word]
+            if difference:
+                return False
+            copy += self.regions[index, 1]
+        return self.is_usable
 
 
 cdef bint has_items(object dictionary, list items) except -1:

@@ -56,8 +56,8 @@ class Attention(Layer):
         if step.rotation:
             q = step.rotation.apply(q)
             k = step.rotation.apply(k)
-        ops.store(k, cache["keys"], step, step.cache_dtype)
-        ops.store(v, cache["values"], step, step.cache_dtype)
+        ops.store(k, cache["keys"], step, step.attention_dtype)
+        ops.store(v, cache["values"], step, step.attention_dtype)
         out = ops.attention(q, cache["keys"], cache["values"], step, self.scale, sinks=self.sinks, window=self.window)
         return self.o_proj(out.flatten(2))
 

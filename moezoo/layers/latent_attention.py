@@ -72,7 +72,7 @@ class LatentAttention(Layer):
         if step.rotation:
             q_rope = step.rotation.apply(q_rope)
             k_rope = step.rotation.apply(k_rope)
-        ops.store(torch.cat([latent, k_rope], -1), cache["latents"], step, step.cache_dtype)
+        ops.store(torch.cat([latent, k_rope], -1), cache["latents"], step, step.attention_dtype)
         if self.indexer:
             step.selection = self.indexer(x, query_latent, step, cache)
         selection = step.selection if self.sparse else None

@@ -23,6 +23,12 @@ class Step:
     selection: Tensor | None = None  # the latest indexer's choice of keys, for the layers that share it
     router_logits: list[Tensor] | None = None  # collected, if the caller asked for them
     sequences: Layout | None = None  # by default they follow from `past` and `mask`
+    quantizes_cache: bool = False
+
+    @property
+    def attention_dtype(self) -> torch.dtype:
+        """For what only `ops.attention` reads, which may be in 8 bits."""
+        return torch.int8 if self.quantizes_cache else self.cache_dtype
 
     def layout(self, x: Tensor) -> Layout:
         """x [batch, token, ...]"""

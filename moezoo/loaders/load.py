@@ -26,7 +26,7 @@ BAND_VALUES = 1 << 21  # of a large matrix, read at a time
 class Storage:
     """The formats that the user asked for."""
 
-    quantize: str | None = None
+    quantize: str | None = None  # a format, or two joined by "+": for the feed-forwards, and for the rest
     dtype: str = "auto"
 
     def format_for(self, item: Item, stored: str) -> str:
@@ -34,11 +34,10 @@ class Storage:
             return "float32"
         if self.quantize is None:
             return self.dtype if stored in FLOAT_FORMATS and self.dtype != "auto" else stored
-        if not FORMATS[stored].requantizable:
-            return stored
-        if item.in_feed_forward:
-            return self.quantize
-        return QUANTIZERS[self.quantize].outside_feed_forward or self.quantize
+        inside, _, outside = self.quantize.partition("+")
+        wanted = inside if item.in_feed_forward else outside or QUANTIZERS[inside].outside_feed_forward or inside
+        is_kept = not FORMATS[stored].requantizable and FORMATS[stored].bits <= FORMATS[wanted].bits
+        return stored if is_kept else wanted
 
     def format_of(self, item: Item) -> str:
         return self.format_for(item, item.format)

@@ -76,6 +76,8 @@ class Decoder(Layer):
         """positions [batch, token]; mask [batch, past + token]"""
         rounds = self.kernels is not None and not self.kernels.exact and positions.is_cpu
         rotation = self.rope(positions) if self.rope else None
+        if self.cache_dtype == torch.int8:
+            return Step(past, mask, rotation, torch.float16, quantizes_cache=True)
         return Step(past, mask, rotation, self.cache_dtype or (torch.float16 if rounds else torch.float32))
 
     @also_named(lowered="replay")

@@ -13,7 +13,7 @@ from moezoo.ops.layout import Layout, Sequences, Span
 from moezoo.ops.linear import head_linear
 from moezoo.ops.mlp import Projection
 from moezoo.ops.plain import is_plain
-from moezoo.ops.store import TokenBuffer, store
+from moezoo.ops.store import TokenBuffer, TokenRow, store
 
 TOKEN_CHUNK = 192  # queries in latent space are wide: 144 KiB a token in GLM-5
 CALL_TOKENS = 32  # expanding a sequence at all costs about as much as this many more of its latents
@@ -40,7 +40,7 @@ def latent_attention(
         sequences = zip(layout.split(q_nope), layout.split(q_rope), latents.rows, layout.spans, strict=True)
         return layout.join(
             [
-                expanded_by_heads(nope, rope, row.read(0, span.end)[0], kv_b_proj, span, scale)
+                expanded_by_heads(nope, rope, row, kv_b_proj, span, scale)
                 for nope, rope, row, span in sequences
                 if span.count
             ]
@@ -94,9 +94,11 @@ def expanding_pays(layout: Layout, heads: int, kv_b_proj: Projection) -> bool:
 
 
 def expanded_by_heads(
-    q_nope: Tensor, q_rope: Tensor, held: Tensor, kv_b_proj: Projection, span: Span, scale: float
+    q_nope: Tensor, q_rope: Tensor, latents: TokenRow, kv_b_proj: Projection, span: Span, scale: float
 ) -> Tensor:
-    """One sequence. q_nope and q_rope [token, head, width], held [key, width] -> [token, head, v_head_dim]"""
+    """One sequence. q_nope and q_rope [token, head, width] -> [token, head, v_head_dim]"""
+    held = latents.read(0, span.end)[0]  # [key, width]
+    dtype = torch.float32 if latents.view(0, 0).dtype == torch.float32 else torch.float16
     tokens, heads, nope_width = q_nope.shape
     rows, rank = kv_b_proj.shape
     width = rows // heads
@@ -111,8 +113,8 @@ def expanded_by_heads(
             kv = head_linear(chunk[..., :rank], kv_b_proj, first * width, last * width).view(1, -1, last - first, width)
             k_rope = chunk[..., rank:].expand(-1, -1, last - first, -1)
             piece = Layout.of(chunk.shape, start)
-            store(torch.cat([kv[..., :nope_width], k_rope], -1), keys, piece, held.dtype)
-            store(kv[..., nope_width:], values, piece, held.dtype)
+            store(torch.cat([kv[..., :nope_width], k_rope], -1), keys, piece, dtype)
+            store(kv[..., nope_width:], values, piece, dtype)
         queries = torch.cat([q_nope[None, :, first:last], q_rope[None, :, first:last]], -1)
         out[:, first:last] = attention(queries, keys, values, layout, scale)[0]
     return out

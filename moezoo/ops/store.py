@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moezoo.errors import CacheOverflow
 from moezoo.kernels.isas import extension
+from moezoo.ops.blocks import from_blocks, row_bytes, to_blocks
 from moezoo.ops.dispatch import Kernels, Op, array
 from moezoo.ops.layout import Layout, Sequences
 from moezoo.ops.state import Form, Row, State
@@ -21,16 +22,21 @@ class TokenRow(Row):
         self.first = 0  # the position of data[:, 0]
         self.memory: object = None  # the same, as the kernels take it
 
-    def read(self, start: int, end: int) -> Tensor:
-        """A view [head, end - start, width]; shorter, if the first positions are no longer held."""
+    def view(self, start: int, end: int) -> Tensor:
+        """[head, end - start, width or its bytes]; shorter, if the first positions are no longer held."""
         assert self.data is not None
         return self.data[:, max(start - self.first, 0) : end - self.first]
+
+    def read(self, start: int, end: int) -> Tensor:
+        """The same, in floats."""
+        held = self.view(start, end)
+        return from_blocks(held) if held.dtype == torch.int8 else held
 
     def replace(self, data: Tensor | None, first: int) -> None:
         self.data, self.first, self.memory = data, first, None  # at once, so that no interrupt parts them
 
     def move(self, first: int, end: int, capacity: int) -> None:
-        kept = self.read(first, end)
+        kept = self.view(first, end)
         data = _empty((len(kept), capacity, kept.shape[2]), kept.dtype, kept.device)
         data[:, : kept.shape[1]] = kept
         self.replace(data, first)
@@ -98,6 +104,7 @@ class TokenBuffer(State[TokenRow]):
     def make_room(self, row: TokenRow, past: int, end: int, device: torch.device) -> None:
         if row.data is None or past < row.first:
             heads, width = self.form.shape
+            width = row_bytes(width) if self.form.dtype == torch.int8 else width
             row.replace(_empty((heads, end + SPARE_SLOTS, width), self.form.dtype, device), 0)
         elif (
             end - row.first > row.data.shape[1] or row.data.requires_grad or row.data.is_inference()
@@ -142,14 +149,15 @@ def store(x: Tensor, buffer: TokenBuffer, step: Sequences, dtype: torch.dtype) -
             row.replace(torch.cat([row.read(0, span.past).float(), new], 1), row.first)
         else:
             buffer.make_room(row, span.past, span.end, x.device)
-            written = row.read(span.past, span.end).copy_(new)
+            written = row.view(span.past, span.end)
+            written.copy_(to_blocks(new) if written.dtype == torch.int8 else new)
             if written.dtype == torch.float16 and (written.isinf() & new.isfinite()).any():
                 raise CacheOverflow
 
 
 @store.native
 def _(kernels: Kernels, x: Tensor, buffer: TokenBuffer, step: Sequences, dtype: torch.dtype) -> object:
-    if x.dtype != torch.float32 or 0 in x.shape[2:] or dtype not in (torch.float32, torch.float16):
+    if x.dtype != torch.float32 or 0 in x.shape[2:] or dtype not in (torch.float32, torch.float16, torch.int8):
         return NotImplemented
     layout = step.layout(x)
     buffer.form = Form(tuple(x.shape[2:]), dtype)

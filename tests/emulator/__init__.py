@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from elftools.elf.elffile import ELFFile
+from kernel_cases import held_width
 
 from moezoo.formats.weights import dtype_name
 from moezoo.kernels import _native
@@ -75,7 +76,7 @@ class Guest:
     def handle(self, weight, bias=None):
         count, (rows, cols) = prod(weight.shape[:-2]), weight.shape[-2:]
         steps = [0 if part is None else part.nbytes // count for part in (weight.data, weight.scales, weight.zeros)]
-        stored_rows = rows if weight.format not in ("int8", "int4", "mxfp4") else rows + -rows % 32
+        stored_rows = rows if weight.format not in ("int8", "int5", "int4", "mxfp4") else rows + -rows % 32
         scale_format = (
             "float32" if weight.scales is None or weight.format == "mxfp4" else dtype_name(weight.scales.dtype)
         )
@@ -96,8 +97,9 @@ class Guest:
                 sequence |= dict(state=self.put(state), new_state=pointer)
             else:
                 self.outputs.append((array := state.copy(), pointer := self.put(state)))
-                held = dict(format=f"MZ_{state.dtype.name.upper()}", rows=past + count - firsts[index], data=pointer)
-                steps = dict(cols=state.shape[2], data_step=state.strides[0], row_bytes=state.strides[1])
+                format = "blocks" if state.dtype == np.int8 else state.dtype.name
+                held = dict(format=f"MZ_{format.upper()}", rows=past + count - firsts[index], data=pointer)
+                steps = dict(cols=held_width(state), data_step=state.strides[0], row_bytes=state.strides[1])
                 sequence |= dict(first=firsts[index], held=held | steps)
             sequences += [sequence] if count else []
             after.append(array)

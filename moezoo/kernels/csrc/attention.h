@@ -186,8 +186,8 @@ static void finish_share(const attention_job *job, const attention_work *work, c
 /* A float32 cache was chosen for its precision, so it keeps float32 arithmetic too. */
 INLINE int rounds_to_bf16(const attention_job *job, const attention_part *part) {
     return CAN_ROUND && !job->call->exact && job->call->width >= ROUNDING_WIDTH &&
-           part->count * job->group >= ROUNDING_QUERIES && part->keys->held.format == MZ_FLOAT16 &&
-           part->values->held.format == MZ_FLOAT16;
+           part->count * job->group >= ROUNDING_QUERIES && part->keys->held.format != MZ_FLOAT32 &&
+           part->values->held.format != MZ_FLOAT32;
 }
 
 /* One block of a part's queries of one key head, by one share of the keys. Later blocks see more, and go first. */

@@ -106,6 +106,16 @@ INLINE void convert_values(const int rounded, mz_format format, const int ragged
     }
 }
 
+INLINE void convert_held_keys(const int rounded, mz_format format, attention_space *space, size_t depth) {
+    if (space->width < space->words * word_values(rounded)) convert_keys(rounded, format, 1, space, depth);
+    else convert_keys(rounded, format, 0, space, depth);
+}
+
+INLINE void convert_held_values(const int rounded, mz_format format, attention_space *space, size_t depth) {
+    if (space->value_width < space->sum_stride) convert_values(rounded, format, 1, space, depth);
+    else convert_values(rounded, format, 0, space, depth);
+}
+
 /* Turns the listed rows into words. The last is repeated to fill a step; no query sees those copies. */
 INLINE void convert_block(const int rounded, attention_space *space, mz_format key_format, mz_format value_format,
                           size_t depth, block_rows *keys, block_rows *values) {
@@ -114,11 +124,11 @@ INLINE void convert_block(const int rounded, attention_space *space, mz_format k
         space->value_rows[depth] = space->value_rows[depth - 1];
     }
     if (!rounded && key_format == MZ_FLOAT32) convert_keys(0, MZ_FLOAT32, 1, space, depth);
-    else if (space->width < space->words * word_values(rounded)) convert_keys(rounded, MZ_FLOAT16, 1, space, depth);
-    else convert_keys(rounded, MZ_FLOAT16, 0, space, depth);
+    else if (key_format == MZ_BLOCKS) convert_held_keys(rounded, MZ_BLOCKS, space, depth);
+    else convert_held_keys(rounded, MZ_FLOAT16, space, depth);
     if (!rounded && value_format == MZ_FLOAT32) convert_values(0, MZ_FLOAT32, 1, space, depth);
-    else if (space->value_width < space->sum_stride) convert_values(rounded, MZ_FLOAT16, 1, space, depth);
-    else convert_values(rounded, MZ_FLOAT16, 0, space, depth);
+    else if (value_format == MZ_BLOCKS) convert_held_values(rounded, MZ_BLOCKS, space, depth);
+    else convert_held_values(rounded, MZ_FLOAT16, space, depth);
     keys->data = (const uint8_t *)space->keys, keys->row_bytes = space->words * sizeof(float);
     values->data = (const uint8_t *)space->values, values->row_bytes = SUM_STRIP * sizeof(float);
     values->strip_bytes = (depth / word_values(rounded) + 1) * values->row_bytes;

@@ -123,6 +123,15 @@ INLINE vf vf_spread_max(vf v) {
 /* Adding this leaves a float's nearest integer in its low bits, for magnitudes below 2^22. */
 #define ROUNDER 0x1.8p23f
 
+INLINE vf vf_round(vf x) { return x + ROUNDER - ROUNDER; }
+INLINE vi vf_to_int(vf x) { return __builtin_convertvector(x, vi); }
+
+/* At least 1e-30, and rounded to bfloat16, with ties to even. */
+INLINE vf as_scale(vf step) {
+    const vu bits = (vu)vf_max(vf_set(1e-30f), step);
+    return (vf)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+}
+
 /* Relative error below 3e-7. Exactly 0 below -87.7 and infinite above 88.4; NaN stays NaN. */
 INLINE vf vf_exp(vf x) {
     x = vf_min(vf_set(88.7f), vf_max(vf_set(-88.f), x));

@@ -10,6 +10,7 @@
 
 #define WITH_PACKED_FORMAT(format, CALL)                                                                               \
     if ((format) == MZ_INT8) CALL(MZ_INT8);                                                                            \
+    else if ((format) == MZ_INT5) CALL(MZ_INT5);                                                                       \
     else if ((format) == MZ_INT4) CALL(MZ_INT4);                                                                       \
     else CALL(MZ_MXFP4)
 
@@ -33,8 +34,18 @@ typedef struct {
 
 INLINE size_t float_bytes(mz_format format) { return format == MZ_FLOAT32 ? 4 : format == MZ_FP8 ? 1 : 2; }
 
+/* `count` values from the index-th of a block, and zeros after them. */
+INLINE vf load_block(const uint8_t *block, size_t index, size_t count) {
+    uint16_t scale;
+    __builtin_memcpy(&scale, block, 2);
+    const vi padded = count < LANES ? vi_load_bytes(block + 2 + index, count) : vi_set(0);
+    const vi codes = vi_load_i8(count < LANES ? (const uint8_t *)&padded : block + 2 + index);
+    return vi_to_float(codes) * (vf)vi_set((int32_t)((uint32_t)scale << 16));
+}
+
 /* FP8 comes out divided by 256, and unscaled: see block_scale. */
 INLINE vf load_floats(mz_format format, const uint8_t *row, size_t col) {
+    if (format == MZ_BLOCKS) return load_block(row + col / MZ_GROUP * MZ_BLOCK_BYTES, col % MZ_GROUP, LANES);
     const uint8_t *p = row + col * float_bytes(format);
     if (format == MZ_FP8) return vf_load_fp8(p);
     return format == MZ_FLOAT32 ? vf_load(p) : format == MZ_FLOAT16 ? vf_load_f16(p) : (vf)((vu)vi_load_u16(p) << 16);
@@ -44,6 +55,7 @@ INLINE vf load_floats(mz_format format, const uint8_t *row, size_t col) {
 INLINE vf load_floats_upto(mz_format format, const uint8_t *row, size_t col, size_t cols) {
     if (col + LANES <= cols) return load_floats(format, row, col);
     if (col >= cols) return vf_set(0);
+    if (format == MZ_BLOCKS) return load_block(row + col / MZ_GROUP * MZ_BLOCK_BYTES, col % MZ_GROUP, cols - col);
     const vi padded = vi_load_bytes(row + col * float_bytes(format), (cols - col) * float_bytes(format));
     return load_floats(format, (const uint8_t *)&padded, 0);
 }
@@ -74,7 +86,12 @@ enum { FP4_ZERO = MIDDLE_CODE };
 enum { FP4_ZERO = 12 };
 #endif
 
-INLINE size_t group_bytes(mz_format format) { return MZ_PANEL * (format == MZ_INT8 ? MZ_GROUP : MZ_GROUP / 2); }
+INLINE int code_bits(mz_format format) { return format == MZ_INT8 ? 8 : format == MZ_INT5 ? 5 : 4; }
+INLINE size_t group_bytes(mz_format format) { return MZ_PANEL * MZ_GROUP * code_bits(format) / 8; }
+
+/* Our quantiser gives these a zero for each group. In its own steps it is below MIDDLE_CODE, like the codes. */
+INLINE int is_narrow(mz_format format) { return format == MZ_INT5 || format == MZ_INT4; }
+INLINE int zero_steps(mz_format format) { return is_narrow(format) ? MIDDLE_CODE >> code_bits(format) : 1; }
 
 /* The first group of the LANES rows that start at `row`, and the index of their first scale and zero. */
 INLINE const uint8_t *first_codes(const mz_matrix *w, size_t row) {
@@ -91,6 +108,10 @@ INLINE vi load_codes(mz_format format, const uint8_t *group, int quad) {
                                           Z, Z - 1, Z - 2, Z - 3, Z - 4, Z - 6, Z - 8, Z - 12};
     if (format == MZ_INT8) return vi_load(group + quad * MZ_PANEL * 4);
     const vi nibbles = (vi)((vu)vi_load(group + quad / 2 * MZ_PANEL * 4) >> quad % 2 * 4) & 0x0f0f0f0f;
+    if (format == MZ_INT5) { /* the last line has the fifth bits, of quad i in bit i of each byte */
+        const vu fifths = (vu)vi_load(group + QUADS / 2 * MZ_PANEL * 4);
+        return nibbles | (vi)((quad < 4 ? fifths << (4 - quad) : fifths >> (quad - 4)) & 0x10101010);
+    }
     return format == MZ_INT4 ? nibbles : vi_lookup(FP4_CODES, nibbles);
 }
 
@@ -103,9 +124,9 @@ INLINE vf load_scales(mz_format format, const mz_matrix *w, size_t index) {
 
 INLINE vf load_zeros(mz_format format, const mz_matrix *w, size_t index) {
     if (format == MZ_MXFP4) return vf_set(FP4_ZERO);
-    if (!w->zeros) return vf_set(format == MZ_INT8 ? MIDDLE_CODE : 8);
+    if (!w->zeros) return vf_set(1 << (code_bits(format) - 1));
     const vf zeros = vi_to_float(vi_load_u8(w->zeros + index));
-    return format == MZ_INT8 ? zeros : zeros * 0.125f; /* int4 zeros count in eighths */
+    return format == MZ_INT8 ? zeros : zeros * (1.f / zero_steps(format));
 }
 
 INLINE size_t scale_bytes(const mz_matrix *w) { return w->format == MZ_MXFP4 ? 1 : float_bytes(w->scale_format); }

@@ -144,7 +144,7 @@ static mz_status select_keys(mz_host *host, const mz_select *call) {
     const mz_batch *batch = call->keys;
     select_job job = {.call = call, .stride = SCORE_RUNS, .query_stride = round_up(call->width, MZ_GROUP) + 16};
     for (size_t i = 0; i < batch->count; i++) {
-        if (batch->sequences[i].first) return MZ_BAD_STATE;
+        if (batch->sequences[i].first || batch->sequences[i].held.format == MZ_BLOCKS) return MZ_BAD_STATE;
         job.stride = max_size(job.stride, round_up(batch->sequences[i].held.rows / call->pool, SCORE_RUNS));
     }
     const size_t query_bytes = (MZ_STRIP + job.query_stride) * sizeof(float) + sizeof(void *);

@@ -8,9 +8,11 @@
    A STRIP of rows is the unit of work. Rows are padded to whole strips and inputs to whole groups. */
 enum { MZ_PANEL = 16, MZ_GROUP = 32, MZ_STRIP = 32, MZ_MAX_THREADS = 1024, MZ_MAX_KERNEL_SIZE = 16, MZ_AXES = 5 };
 
-typedef enum { MZ_FLOAT32, MZ_BFLOAT16, MZ_FLOAT16, MZ_FP8, MZ_INT8, MZ_INT4, MZ_MXFP4 } mz_format;
+/* MZ_BLOCKS is for the cache alone: rows in which each GROUP signed bytes, or the last few, follow a bfloat16 scale. */
+typedef enum { MZ_FLOAT32, MZ_BFLOAT16, MZ_FLOAT16, MZ_FP8, MZ_BLOCKS, MZ_INT8, MZ_INT5, MZ_INT4, MZ_MXFP4 } mz_format;
+enum { MZ_BLOCK_BYTES = 2 + MZ_GROUP };
 
-/* A [rows, cols] matrix, or the first of a stack. Formats up to FP8 are plain rows; the others are packed. */
+/* A [rows, cols] matrix, or the first of a stack. Formats before INT8 are plain rows; the others are packed. */
 typedef struct {
     mz_format format, scale_format;
     size_t rows, cols;
@@ -139,7 +141,7 @@ typedef struct {
     size_t past;         /* its tokens before the pass */
     size_t padding;      /* a selection names a token by its position plus this */
     size_t first;        /* the position of the first row of `held` */
-    mz_matrix held;      /* one head in float32 or float16, up to the last new token; data_step leads to the next */
+    mz_matrix held;      /* one head, up to the last new token; data_step leads to the next */
     const float *state;  /* before the pass */
     float *new_state;    /* after it */
 } mz_sequence;
@@ -162,7 +164,7 @@ typedef struct {
     size_t heads, kv_heads, width, value_width; /* a value is the first value_width channels of its row */
     size_t window;                              /* keys that a query sees, itself included */
     size_t places;
-    int exact; /* 0 lets a kernel round queries, weights and a float16 cache to bfloat16 */
+    int exact; /* 0 lets a kernel round queries, weights and a cache that is not float32 to bfloat16 */
     float scale;
     const float *queries;     /* [tokens, heads, width] */
     const int32_t *selection; /* [tokens, places]: the keys that each token sees, or -1; NULL for all */
@@ -227,12 +229,12 @@ typedef struct {
 
 /* From plain rows of floats to a packed matrix. A group with a value that is not finite gets an infinite scale. */
 typedef struct {
-    mz_format source, format; /* a float format, and MZ_INT8 or MZ_INT4 */
+    mz_format source, format; /* a float format, and an integer one */
     size_t rows, cols;
     const uint8_t *values;
     uint8_t *data;
     uint16_t *scales; /* bfloat16 */
-    uint8_t *zeros;   /* for MZ_INT4 */
+    uint8_t *zeros;   /* unless MZ_INT8 */
 } mz_quantize;
 
 /* From plain rows of codes to the data of a packed matrix. */

@@ -40,7 +40,7 @@ INLINE void round_group(const float *x, rounded_group *out) {
 #define KEEP_IN_REGISTER(v) (void)0
 #endif
 
-/* One group's integer sum. Eight pairs of 4-bit products fit in 16 bits (8 * 128 * 24), so they widen only once. */
+/* One group's integer sum. Eight pairs of 5-bit products fit in 16 bits (8 * 128 * 31), so they widen only once. */
 #ifdef HAS_BYTE_DOT
 INLINE int sums_in_16_bits(mz_format format) { return (void)format, 0; }
 #else
@@ -62,7 +62,7 @@ enum {
 /* For prefetch_stream, as measured on Zen 4 with 1,024 to 4,096 columns. */
 INLINE int is_busy(mz_format format, int count) {
 #ifdef HAS_BYTE_DOT
-    return format == MZ_INT4 || (format == MZ_MXFP4 && count > 1);
+    return is_narrow(format) || (format == MZ_MXFP4 && count > 1);
 #else
     return format != MZ_INT8 || count > 1;
 #endif
@@ -163,9 +163,9 @@ INLINE void int_layouts(mz_format format, mz_matrix w, size_t row, const void *c
                         const uint8_t *next) {
     w.format = format;
     if (w.scale_cols == MZ_GROUP && (format == MZ_MXFP4 || w.scale_format == MZ_BFLOAT16) &&
-        !w.zeros == (format != MZ_INT4)) {
+        (w.zeros != NULL) == is_narrow(format)) {
         w.scale_cols = MZ_GROUP, w.scale_format = MZ_BFLOAT16;
-        if (format != MZ_INT4) w.zeros = NULL;
+        if (!is_narrow(format)) w.zeros = NULL;
         int_strip(format, is_centred(format, &w), &w, row, tokens, count, out, next);
     } else {
         int_strip(format, 0, &w, row, tokens, count, out, next);
@@ -182,22 +182,21 @@ NOINLINE void multiply_int(const mz_matrix *w, size_t row, const void *const *to
 
 #ifdef HAS_BYTE_DOT
 enum {
-    WIDEN_TOKENS =
-        48, /* from here int4 is first turned into int8: on Zen 4 that is level at 33, and 10% faster at 64 */
+    WIDEN_TOKENS = 48, /* from here narrow codes become int8: on Zen 4 that is level at 33, and 10% faster at 64 */
     WIDEN_COLS = 8192, /* bounds the scratch */
 };
 
-/* In eighths, an int4 code less its zero fits in a byte. Returns 0 if a zero is too large for that. */
-INLINE int widen_strip(const mz_matrix *w, size_t row, uint8_t *bytes) {
+/* In the zero's steps, a narrow code less its zero fits in a byte. Returns 0 if a zero is too large for that. */
+INLINE int widen_strip(mz_format format, const mz_matrix *w, size_t row, uint8_t *bytes) {
     vi largest = vi_set(0);
     for (size_t r = row; r < row + MZ_STRIP; r += MZ_PANEL) {
         const uint8_t *codes = first_codes(w, r), *zeros = w->zeros + first_scale(w, r);
-        for (size_t col = 0; col < w->cols; col += MZ_GROUP, codes += group_bytes(MZ_INT4), zeros += MZ_PANEL) {
+        for (size_t col = 0; col < w->cols; col += MZ_GROUP, codes += group_bytes(format), zeros += MZ_PANEL) {
             const vi zero = vi_load_u8(zeros);
             const vu offsets = (vu)(MIDDLE_CODE - zero) * 0x01010101;
             largest = vi_max(largest, zero);
             UNROLLED (int quad = 0; quad < QUADS; quad++, bytes += sizeof(vi))
-                vf_store(bytes, (vf)(((vu)load_codes(MZ_INT4, codes, quad) << 3) + offsets));
+                vf_store(bytes, (vf)((vu)load_codes(format, codes, quad) * zero_steps(format) + offsets));
         }
     }
     return vi_spread_max(largest)[0] <= MIDDLE_CODE;
@@ -208,13 +207,14 @@ INLINE int widen_strip(const mz_matrix *w, size_t row, uint8_t *bytes) {
 NOINLINE int multiply_widened(const mz_matrix *w, size_t row, const void *const *tokens, size_t count, float *out,
                               uint8_t *bytes, const uint8_t *next) {
     mz_matrix wide = *w;
-    if (w->format != MZ_INT4 || !w->zeros || w->scale_cols != MZ_GROUP || w->cols > WIDEN_COLS ||
-        !widen_strip(&wide, row, bytes))
+    if (!is_narrow(w->format) || !w->zeros || w->scale_cols != MZ_GROUP || w->cols > WIDEN_COLS) return 0;
+    if (!(w->format == MZ_INT5 ? widen_strip(MZ_INT5, &wide, row, bytes) : widen_strip(MZ_INT4, &wide, row, bytes)))
         return 0;
     wide.format = MZ_INT8, wide.data = bytes, wide.row_bytes = round_up(w->cols, MZ_GROUP), wide.zeros = NULL;
     wide.scales += first_scale(w, row) * scale_bytes(w);
     multiply_int(&wide, 0, tokens, count, out, next);
-    for (size_t i = 0; i < count * MZ_STRIP; i += LANES) vf_store(out + i, vf_load(out + i) * 0.125f);
+    const float step = 1.f / zero_steps(w->format);
+    for (size_t i = 0; i < count * MZ_STRIP; i += LANES) vf_store(out + i, vf_load(out + i) * step);
     return 1;
 }
 #endif

@@ -13,15 +13,7 @@ INLINE vi join_quads(vi first, vi second) { return first | (vi)((vu)second << 4)
 
 /* ---- Quantising. A lane is a row, so a group is MZ_GROUP vectors. ---- */
 
-INLINE vf vf_round(vf x) { return x + ROUNDER - ROUNDER; }
-INLINE vi vf_to_int(vf x) { return __builtin_convertvector(x, vi); }
 INLINE vf vf_clamp(vf x, float low, float high) { return vf_min(vf_set(high), vf_max(vf_set(low), x)); }
-
-/* At least 1e-30, and rounded to bfloat16, with ties to even. */
-INLINE vf as_scale(vf step) {
-    const vu bits = (vu)vf_max(vf_set(1e-30f), step);
-    return (vf)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
-}
 
 /* What lies outside the matrix reads as zero, which is within every group's range. */
 INLINE void load_group(mz_format source, const mz_quantize *call, size_t row, size_t col, vi group[MZ_GROUP]) {
@@ -41,21 +33,23 @@ INLINE void load_group(mz_format source, const mz_quantize *call, size_t row, si
     }
 }
 
-/* These two put codes in place of the values, as `quantize_groups` does in int8.py and int4.py, and return scales. */
+/* These two put codes in place of the values, as `quantize_groups` does in int8.py and panels.py, and return scales. */
 INLINE vf int8_codes(vi group[MZ_GROUP], vf largest) {
     const vf scale = as_scale(largest / 127.f);
     UNROLLED (int i = 0; i < MZ_GROUP; i++) group[i] = vf_to_int(vf_round((vf)group[i] / scale) + MIDDLE_CODE);
     return scale;
 }
 
-INLINE vf int4_codes(vi group[MZ_GROUP], vi *zeros) {
+INLINE vf narrow_codes(mz_format format, vi group[MZ_GROUP], vi *zeros) {
+    const float top = format == MZ_INT5 ? 31 : 15, span = format == MZ_INT5 ? 31.4f : 15.4f, steps = zero_steps(format);
     vf low = vf_set(0), high = vf_set(0);
     UNROLLED (int i = 0; i < MZ_GROUP; i++) low = vf_min(low, (vf)group[i]), high = vf_max(high, (vf)group[i]);
-    const vf scale = as_scale((high - low) / 15.4f);
-    const vf eighths = vf_clamp(vf_round((7.5f - (high + low) / 2.f / scale) * 8.f), 0, 15 * 8);
+    const vf scale = as_scale((high - low) / span);
+    const vf stored = vf_clamp(vf_round((top / 2 - (high + low) / 2.f / scale) * steps), 0, top * steps);
+    const vf zero = stored / steps;
     UNROLLED (int i = 0; i < MZ_GROUP; i++)
-        group[i] = vf_to_int(vf_clamp(vf_round((vf)group[i] / scale + eighths / 8.f), 0, 15));
-    *zeros = vf_to_int(eighths);
+        group[i] = vf_to_int(vf_clamp(vf_round((vf)group[i] / scale + zero), 0, top));
+    *zeros = vf_to_int(stored);
     return scale;
 }
 
@@ -71,21 +65,26 @@ INLINE void quantize_group(mz_format format, const mz_quantize *call, size_t row
     else load_group(MZ_FLOAT32, call, row, col, group);
     UNROLLED (int i = 0; i < MZ_GROUP; i++) largest = vi_max(largest, group[i] & 0x7fffffff); /* NaN is the largest */
     const vi finite = largest < INFINITE_BITS, real = vi_lane_index() + (int32_t)row < (int32_t)call->rows;
-    const vf scale = format == MZ_INT8 ? int8_codes(group, (vf)(largest & finite)) : int4_codes(group, &zeros);
+    const vf scale = format == MZ_INT8 ? int8_codes(group, (vf)(largest & finite)) : narrow_codes(format, group, &zeros);
     for (size_t i = call->cols - col; i < MZ_GROUP; i++) group[i] = vi_set(0);
 
     uint8_t *lines = call->data + index * group_bytes(format) + row % MZ_PANEL * 4;
-    const int count = format == MZ_INT8 ? QUADS : QUADS / 2;
-    UNROLLED (int line = 0; line < count; line++) {
-        const vi codes = format == MZ_INT8 ? quad_of(group + 4 * line)
-                                           : join_quads(quad_of(group + 8 * line), quad_of(group + 8 * line + 4));
-        vf_store(lines + line * LINE_BYTES, (vf)(codes & real));
+    vi quads[QUADS], fifths = {0};
+    UNROLLED (int quad = 0; quad < QUADS; quad++) quads[quad] = quad_of(group + 4 * quad) & real;
+    if (format == MZ_INT8) {
+        UNROLLED (int quad = 0; quad < QUADS; quad++) vf_store(lines + quad * LINE_BYTES, (vf)quads[quad]);
+    } else {
+        UNROLLED (int quad = 0; quad < QUADS; quad++) fifths |= (vi)((vu)(quads[quad] >> 4 & 0x01010101) << quad);
+        UNROLLED (int quad = 0; quad < QUADS; quad += 2)
+            vf_store(lines + quad / 2 * LINE_BYTES,
+                     (vf)join_quads(quads[quad] & 0x0f0f0f0f, quads[quad + 1] & 0x0f0f0f0f));
+        if (format == MZ_INT5) vf_store(lines + QUADS / 2 * LINE_BYTES, (vf)fifths);
     }
     typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
     const size_t place = index * MZ_PANEL + row % MZ_PANEL;
     const vi bits = (vi)vf_select(finite, scale, (vf)vi_set(INFINITE_BITS)) & real;
     *(halves *)(call->scales + place) = __builtin_convertvector(bits >> 16, halves);
-    if (format == MZ_INT4) vi_store_i8((int8_t *)call->zeros + place, zeros & real);
+    if (format != MZ_INT8) vi_store_i8((int8_t *)call->zeros + place, zeros & real);
 }
 
 static void quantize_task(const void *context, size_t panel, int thread) {

@@ -1,8 +1,6 @@
-/* The parts of Mamba-2 and KDA that look back: the short convolution and the two recurrences.
-
-   A head's state fits in L1 or L2, so stepping token by token serves prefill as well as decode. */
+/* The parts of Mamba-2 and KDA that look back: the short convolution and the two recurrences, token by token. */
 #pragma once
-#include "sequences.h"
+#include "mamba_chunks.h"
 
 enum { CONVOLUTION_SPAN = 256 }; /* channels in a task */
 
@@ -52,13 +50,22 @@ INLINE void mamba_rows(const int count, const float *old, float *state, size_t s
     UNROLLED (int r = 0; r < count; r++) y[r] = totals[r];
 }
 
+typedef struct {
+    const mz_mamba *call;
+    float *transposed; /* a head's state for each thread, if a sequence may be long enough for chunks */
+} mamba_job;
+
 static void mamba_task(const void *context, size_t task, int thread) {
-    const mz_mamba call = *(const mz_mamba *)context;
+    const mamba_job *job = context;
+    const mz_mamba call = *job->call;
     const mz_sequence *sequence = call.batch->sequences + task / call.heads;
     const size_t head = task % call.heads, group = head / (call.heads / call.groups);
     const float *old = sequence->state + head * call.width * call.size;
     float *state = sequence->new_state + head * call.width * call.size;
-    (void)thread;
+    if (sequence->count >= CHUNKED_TOKENS) {
+        mamba_in_chunks(&call, sequence, head, job->transposed + thread * transposed_floats(&call));
+        return;
+    }
     for (size_t token = sequence->start; token < sequence->start + sequence->count; token++, old = state) {
         const size_t place = token * call.heads + head, shared = (token * call.groups + group) * call.size;
         const vf decay = vf_exp(vf_set(call.log_decay[place]));
@@ -73,7 +80,12 @@ static void mamba_task(const void *context, size_t task, int thread) {
 }
 
 static mz_status mamba(mz_host *host, const mz_mamba *call) {
-    host->run(host, mamba_task, call, call->batch->count * call->heads);
+    mamba_job job = {call, NULL};
+    if (call->batch->tokens >= CHUNKED_TOKENS) {
+        job.transposed = host->reserve(host, host->threads * transposed_floats(call) * sizeof(float));
+        if (!job.transposed) return MZ_NO_MEMORY;
+    }
+    host->run(host, mamba_task, &job, call->batch->count * call->heads);
     return MZ_OK;
 }
 

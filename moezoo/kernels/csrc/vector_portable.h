@@ -15,6 +15,7 @@ INLINE vf vf_max(vf bound, vf x) { return vf_select(bound > x, bound, x); }
 INLINE vi vi_max(vi a, vi b) { return (vi)vf_select(a > b, (vf)a, (vf)b); }
 INLINE vi vi_load_u8(const uint8_t *p) { return (vi){p[0], p[1], p[2], p[3]}; }
 
+INLINE vi vi_load_i8(const uint8_t *p) { return (vi){(int8_t)p[0], (int8_t)p[1], (int8_t)p[2], (int8_t)p[3]}; }
 INLINE vi vi_load_u16(const uint8_t *p) {
     uint16_t h[4];
     __builtin_memcpy(h, p, sizeof h);

@@ -7,6 +7,7 @@
      vf_load_fp8(p)              LANES E4M3 values over 256, which is their bits read as float16
      vi_fp8_as_f16(p)            the same for 2 * LANES values, left as float16
      vi_load_u8, vi_load_u16(p)  LANES unsigned integers, widened
+     vi_load_i8(p)               LANES signed bytes, widened
      vf_store_f16(p, v)          LANES floats, rounded to float16
      vi_store_i8(p, v)           LANES integers, narrowed
      vi_max(a, b)
