@@ -1,0 +1,127 @@
+"""From generated tokens to the pieces of a reply, in constant time for each.
+
+A marker that has a token of its own counts only as that token. So a model can quote `</think>` in plain letters.
+"""
+
+import codecs
+from collections.abc import Collection, Sequence
+
+from moezoo.text.calls import Mark, ToolCall, parameters_by_name
+from moezoo.text.reader import (
+    CALL_MARKERS,
+    HARMONY_MARKERS,
+    THINKING,
+    HarmonyReader,
+    Piece,
+    Reader,
+    Scanner,
+    TagReader,
+)
+from moezoo.text.schemas import Schema
+from moezoo.text.template import HARMONY_ANSWER, Template
+from moezoo.text.vocabulary import Vocabulary
+
+
+class Stops:
+    """Ends a text before the first stop string, and holds back what may begin one."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self.strings = strings
+        self.found: str | None = None
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        text = self._held + text
+        if matches := [(start, string) for string in self.strings if (start := text.find(string)) >= 0]:
+            start, self.found = min(matches)
+            self._held = ""
+            return text[:start]
+        start = min((_start_of_beginning(text, string) for string in self.strings), default=len(text))
+        self._held = text[start:]
+        return text[:start]
+
+    def flush(self) -> str:
+        held = self._held
+        self._held = ""
+        return held
+
+
+class ReplyStream:
+    """Special tokens other than the markers give no text. Stop strings apply to the content alone."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, reader: Reader, markers: Collection[str] = (), stops: Sequence[str] = ()
+    ) -> None:
+        self.vocabulary = vocabulary
+        self.reader = reader
+        self.stops = Stops(stops)
+        self._marks = {vocabulary.controls[text]: Mark(text) for text in markers if text in vocabulary.controls}
+        self._scanner = Scanner([text for text in markers if text not in vocabulary.controls])
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+
+    @classmethod
+    def raw(cls, vocabulary: Vocabulary, stops: Sequence[str] = ()) -> "ReplyStream":
+        return cls(vocabulary, Reader({}, trims=False), stops=stops)
+
+    @classmethod
+    def after(
+        cls,
+        template: Template,
+        prompt: str,
+        tools: Sequence[Schema] = (),
+        stops: Sequence[str] = (),
+        verbatim: bool = False,  # the answer is constrained, and no marker in it counts
+    ) -> "ReplyStream":
+        parameters = parameters_by_name(tools)
+        if template.dialect == "harmony":
+            reader = HarmonyReader(parameters, verbatim)
+            for part in Scanner(HARMONY_MARKERS).feed(HARMONY_ANSWER if prompt.endswith(HARMONY_ANSWER) else ""):
+                reader.read(part)
+            return cls(template.vocabulary, reader, HARMONY_MARKERS, stops)
+        markers = (THINKING if template.reasons else ()) + (CALL_MARKERS if tools else ())
+        if not markers:
+            return cls.raw(template.vocabulary, stops)
+        is_reasoning = template.reasons and prompt.rstrip().endswith("<think>")
+        return cls(template.vocabulary, TagReader(parameters, is_reasoning, verbatim), markers, stops)
+
+    def put(self, token: int) -> list[Piece]:
+        """Any token but the one that ends the turn."""
+        if token in self._marks:
+            self._read(b"", final=True)
+            self.reader.read(self._marks[token])
+        elif token not in self.vocabulary.special:
+            self._read(self.vocabulary.bytes_of(token), final=False)
+        return self._take()
+
+    def end(self, finished: bool) -> list[Piece]:
+        """`finished` says that the model ended its turn, and was not cut off."""
+        self._read(b"", final=True)
+        self.reader.end(finished)
+        pieces = self._take()
+        return [*pieces, Piece("content", held)] if (held := self.stops.flush()) else pieces
+
+    def _read(self, data: bytes, final: bool) -> None:
+        for part in self._scanner.feed(self._characters.decode(data, final), final):
+            self.reader.read(part)
+
+    def _take(self) -> list[Piece]:
+        if not self.stops.strings:
+            return self.reader.take()
+        pieces = []
+        for kind, value in self.reader.take():
+            if self.stops.found is not None:
+                break
+            is_content = kind == "content" and not isinstance(value, ToolCall)
+            if text := self.stops.feed(str(value)) if is_content else self.stops.flush():
+                pieces.append(Piece("content", text))
+            if not is_content:
+                pieces.append(Piece(kind, value))
+        return pieces
+
+
+def _start_of_beginning(text: str, string: str) -> int:
+    """Where the longest end of `text` that begins `string` starts."""
+    start = text.find(string[0], max(0, len(text) - len(string)))
+    while start >= 0 and not string.startswith(text[start:]):
+        start = text.find(string[0], start + 1)
+    return len(text) if start < 0 else start
