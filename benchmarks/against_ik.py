@@ -4,7 +4,6 @@ import argparse
 import csv
 import json
 import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -14,17 +13,15 @@ from statistics import median
 from typing import Any
 
 import torch
-import transformers
-from common import GRANITE, alternate, print_machine, random_checkpoint
+from common import GRANITE, alternate, print_machine
+from peers import convertible_checkpoint, run
 
 import moezoo
 from moezoo.harness.speed import Limits, bytes_per_token, random_prompt, seconds, time_generate
-from moezoo.loaders.config import read_config
 from moezoo.loaders.convert import convert
 from moezoo.loaders.hub import locate
 from moezoo.loaders.load import Storage
 
-SMALL_VOCABULARY = dict(vocab_size=49216, pad_token_id=0, eos_token_id=0, num_nextn_predict_layers=0)
 MODELS = {  # our format, theirs, and for random weights the changes to the published shape
     "Granite-bfloat16": (None, "BF16", None),
     "Granite-int8": ("int8", "Q8_0", None),
@@ -38,19 +35,6 @@ WORKS = {"short": ["prefill", "decode"], "batch": ["16 sequences"], "long": ["pr
 Speeds = dict[str, float]  # tokens a second
 
 
-def random_source(name: str, folder: Path) -> Path:
-    """The converter needs every field spelt out, and a tokenizer that it knows."""
-    random_checkpoint(folder, name, **MODELS[name][2], **SMALL_VOCABULARY)
-    _, config, fields = read_config(folder)
-    architecture = type(config).__name__.replace("Config", "ForCausalLM")
-    spelt_out = dict(first_k_dense_replace=1) | config.to_dict() | fields | dict(architectures=[architecture])
-    (folder / "config.json").write_text(json.dumps(spelt_out))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
-    tokenizer.add_tokens(["<|endoftext|>", "<|user|>", "<|observation|>", "[gMASK]"], special_tokens=True)
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
 def prepare(name: str, options: argparse.Namespace) -> None:
     """The same weights in each engine's format, made by its own tools."""
     ours, theirs, overrides = MODELS[name]
@@ -58,7 +42,10 @@ def prepare(name: str, options: argparse.Namespace) -> None:
     if gguf.exists():
         return
     with tempfile.TemporaryDirectory() as scratch:
-        source = locate(GRANITE, side_files=True) if overrides is None else random_source(name, Path(scratch, name))
+        if overrides is None:
+            source = locate(GRANITE, side_files=True)
+        else:
+            source = convertible_checkpoint(Path(scratch, name), name, **overrides)
         if not (options.keep / name).exists():
             convert(source, options.keep / name, Storage(ours))
         direct = name == "GPT-OSS-20B" or theirs == "BF16"  # the converter alone leaves MXFP4 as it is
@@ -67,13 +54,6 @@ def prepare(name: str, options: argparse.Namespace) -> None:
         run(sys.executable, options.converter, source, "--outfile", first, "--outtype", kind)
         if not direct:
             run(options.binaries / "llama-quantize", first, gguf, theirs, torch.get_num_threads())
-
-
-def run(*command: object) -> str:
-    result = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if result.returncode:
-        sys.exit(f"{command[0]} failed:\n{result.stdout[-2000:]}")
-    return result.stdout
 
 
 def ours(model: Any, work: str) -> Speeds:
@@ -97,16 +77,22 @@ def theirs(binaries: Path, gguf: Path, repack: int, work: str) -> Speeds:
         sizes = f"-tb {torch.get_num_threads()} -c 2048 -npp 16 -ntg {NEW} -npl {SEQUENCES}".split()
         text = run(binaries / "llama-batched-bench", *common, *sizes, *["-rtr"] * repack)
         return {"16 sequences": float(re.findall(r"^\| +16 \|.*", text, re.MULTILINE)[-1].split("|")[8])}
-    sizes = f"-p {PROMPT} -n {NEW}" if work == "short" else f"-p {LONG} -n 0 -gp {LONG},{NEW} -ub 2048 -w 0"
+    sizes = f"-p {PROMPT} -n {NEW}" if work == "short" else f"-p 0 -n 0 -gp {LONG},{NEW} -ub 2048 -w 0 -v"
     text = run(binaries / "llama-bench", *common, *sizes.split(), "-rtr", repack, "-r", 1, "-o", "csv")
     rows = csv.DictReader(line for line in text.splitlines() if line.startswith(("build_commit,", '"')))
-    return dict(zip(WORKS[work], (float(row["avg_ts"]) for row in rows), strict=True))
+    speeds = [float(row["avg_ts"]) for row in rows]
+    if work == "long":  # its log has the time of the prompt that it read first
+        (milliseconds,) = re.findall(rf"prompt eval time = +([\d.]+) ms / +{LONG} tokens", text)
+        speeds.insert(0, 1e3 * LONG / float(milliseconds))
+    return dict(zip(WORKS[work], speeds, strict=True))
 
 
-def compare(name: str, options: argparse.Namespace) -> None:
+def compare(name: str, options: argparse.Namespace) -> dict[str, tuple[float, float]]:
+    """Prints a row, and returns each column's two speeds."""
     model = moezoo.from_pretrained(options.keep / name)
     time_generate(model, random_prompt(30000, 64), 4)  # touches the weights
     cells = []
+    columns = {}
     for work in options.works:
         runs: dict[str, Callable[[], Any]] = {"ours": partial(ours, model, work)}
         for repack in (0, 1):
@@ -116,9 +102,11 @@ def compare(name: str, options: argparse.Namespace) -> None:
         bandwidth = median(results.pop("bandwidth"))
         for column in WORKS[work]:
             mine, *others = (median(speeds[column] for speeds in rounds) for rounds in results.values())
+            columns[column] = mine, max(others)
             share = f", {mine * bytes_per_token(model) / bandwidth:.0%}" if column == "decode" else ""
             cells.append(f"{mine:.3g} / {max(others):.3g} / {mine / max(others):.2f}{share}")
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    return columns
 
 
 if __name__ == "__main__":
@@ -129,11 +117,13 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--works", nargs="*", choices=WORKS, default=list(WORKS))
     parser.add_argument("--repeats", type=int, default=3, help="the long works run once")
+    parser.add_argument("--json", type=Path, help="also write the results here, for chart.py")
     options = parser.parse_args()
     for name in options.models:
         prepare(name, options)
     print_machine()
     print("Tokens a second: ours / theirs / the ratio. Decode also has our share of the memory bandwidth.")
     print(f"| Model | {' | '.join(column for work in options.works for column in WORKS[work])} |")
-    for name in options.models:
-        compare(name, options)
+    results = {name: compare(name, options) for name in options.models}
+    if options.json:
+        options.json.write_text(json.dumps(results))

@@ -14,6 +14,7 @@ import moezoo
 from moezoo.harness.report import Quality
 
 CHUNK = 512
+FORMATS = ["bfloat16", "bfloat16:int8", "int8", "int8:int8", "int5", "int4", "int4+int5"]
 
 
 def llama_logits(path: Path) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -31,14 +32,16 @@ def llama_logits(path: Path) -> Callable[[torch.Tensor], torch.Tensor]:
 
 
 def our_logits(model: str, format: str) -> Callable[[torch.Tensor], torch.Tensor]:
-    loaded = moezoo.from_pretrained(model, **{"quantize" if "int" in format else "dtype": format})
-    return lambda ids: loaded(ids[None], use_cache=False).logits[0]
+    weights, _, cache = format.partition(":")
+    options = {"quantize" if "int" in weights else "dtype": weights}
+    loaded = moezoo.from_pretrained(model, cache_dtype=cache or "auto", **options)
+    return lambda ids: loaded(ids[None]).logits[0]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=GRANITE)
-    parser.add_argument("--formats", nargs="*", default=["int8", "int4"])
+    parser.add_argument("--formats", nargs="*", default=FORMATS, help="of the weights, and after a colon the cache's")
     parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="the same model, for llama-cpp-python")
     parser.add_argument("--text", type=Path, help="by default, pieces from all over Python's language reference")
     parser.add_argument("--chunks", type=int, default=16, help=f"of {CHUNK} tokens")

@@ -8,10 +8,10 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 from transformers.generation import candidate_generator as candidates
 
-from moezoo.ops.linear import head_linear
 from moezoo.engine.prompt import PREFILL_CHUNK, Prompt
 from moezoo.layers import Cache
 from moezoo.ops.dispatch import run_with
+from moezoo.ops.linear import head_linear
 from moezoo.ops.plain import is_plain
 
 # (the prompt, the ids so far, the model's last output, the drafts that it rejected) -> drafts [1, count]

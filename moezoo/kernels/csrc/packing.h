@@ -65,7 +65,8 @@ INLINE void quantize_group(mz_format format, const mz_quantize *call, size_t row
     else load_group(MZ_FLOAT32, call, row, col, group);
     UNROLLED (int i = 0; i < MZ_GROUP; i++) largest = vi_max(largest, group[i] & 0x7fffffff); /* NaN is the largest */
     const vi finite = largest < INFINITE_BITS, real = vi_lane_index() + (int32_t)row < (int32_t)call->rows;
-    const vf scale = format == MZ_INT8 ? int8_codes(group, (vf)(largest & finite)) : narrow_codes(format, group, &zeros);
+    const vf scale =
+        format == MZ_INT8 ? int8_codes(group, (vf)(largest & finite)) : narrow_codes(format, group, &zeros);
     for (size_t i = call->cols - col; i < MZ_GROUP; i++) group[i] = vi_set(0);
 
     uint8_t *lines = call->data + index * group_bytes(format) + row % MZ_PANEL * 4;

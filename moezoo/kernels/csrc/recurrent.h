@@ -1,6 +1,6 @@
 /* The parts of Mamba-2 and KDA that look back: the short convolution and the two recurrences, token by token. */
 #pragma once
-#include "mamba_chunks.h"
+#include "chunks.h"
 
 enum { CONVOLUTION_SPAN = 256 }; /* channels in a task */
 
@@ -33,6 +33,22 @@ static mz_status convolution(mz_host *host, const mz_convolution *call) {
     return MZ_OK;
 }
 
+typedef struct {
+    const void *call;
+    float *scratch; /* `floats` for each thread, if a sequence may be long enough for chunks */
+    size_t floats;
+} scan_job;
+
+/* A task for each head of each sequence. */
+static mz_status scan(mz_host *host, mz_task *task, scan_job job, const mz_batch *batch, size_t heads) {
+    if (batch->tokens >= CHUNKED_TOKENS) {
+        job.scratch = host->reserve(host, host->threads * job.floats * sizeof(float));
+        if (!job.scratch) return MZ_NO_MEMORY;
+    }
+    host->run(host, task, &job, batch->count * heads);
+    return MZ_OK;
+}
+
 /* `count` rows of a head's state, through one token. */
 INLINE void mamba_rows(const int count, const float *old, float *state, size_t size, vf decay, const float *x,
                        const float *B, const float *C, float *y) {
@@ -50,20 +66,15 @@ INLINE void mamba_rows(const int count, const float *old, float *state, size_t s
     UNROLLED (int r = 0; r < count; r++) y[r] = totals[r];
 }
 
-typedef struct {
-    const mz_mamba *call;
-    float *transposed; /* a head's state for each thread, if a sequence may be long enough for chunks */
-} mamba_job;
-
 static void mamba_task(const void *context, size_t task, int thread) {
-    const mamba_job *job = context;
-    const mz_mamba call = *job->call;
+    const scan_job *job = context;
+    const mz_mamba call = *(const mz_mamba *)job->call;
     const mz_sequence *sequence = call.batch->sequences + task / call.heads;
     const size_t head = task % call.heads, group = head / (call.heads / call.groups);
     const float *old = sequence->state + head * call.width * call.size;
     float *state = sequence->new_state + head * call.width * call.size;
     if (sequence->count >= CHUNKED_TOKENS) {
-        mamba_in_chunks(&call, sequence, head, job->transposed + thread * transposed_floats(&call));
+        mamba_in_chunks(&call, sequence, head, job->scratch + thread * job->floats);
         return;
     }
     for (size_t token = sequence->start; token < sequence->start + sequence->count; token++, old = state) {
@@ -80,13 +91,7 @@ static void mamba_task(const void *context, size_t task, int thread) {
 }
 
 static mz_status mamba(mz_host *host, const mz_mamba *call) {
-    mamba_job job = {call, NULL};
-    if (call->batch->tokens >= CHUNKED_TOKENS) {
-        job.transposed = host->reserve(host, host->threads * transposed_floats(call) * sizeof(float));
-        if (!job.transposed) return MZ_NO_MEMORY;
-    }
-    host->run(host, mamba_task, &job, call->batch->count * call->heads);
-    return MZ_OK;
+    return scan(host, mamba_task, (scan_job){call, NULL, band_floats(mamba_shape(call))}, call->batch, call->heads);
 }
 
 /* `count` vectors of a head's value channels, through one token. Only the last may be partial. */
@@ -115,12 +120,16 @@ INLINE void delta_columns(const int count, const mz_delta *call, size_t place, s
 }
 
 static void delta_task(const void *context, size_t task, int thread) {
-    const mz_delta call = *(const mz_delta *)context;
+    const scan_job *job = context;
+    const mz_delta call = *(const mz_delta *)job->call;
     const mz_sequence *sequence = call.batch->sequences + task / call.heads;
     const size_t head = task % call.heads;
     const float *old = sequence->state + head * call.key_width * call.value_width;
     float *state = sequence->new_state + head * call.key_width * call.value_width;
-    (void)thread;
+    if (sequence->count >= CHUNKED_TOKENS) {
+        delta_in_chunks(&call, sequence, head, job->scratch + thread * job->floats);
+        return;
+    }
     for (size_t token = sequence->start; token < sequence->start + sequence->count; token++, old = state) {
         size_t col = 0;
         for (; col + 4 * LANES <= call.value_width; col += 4 * LANES)
@@ -131,6 +140,5 @@ static void delta_task(const void *context, size_t task, int thread) {
 }
 
 static mz_status delta(mz_host *host, const mz_delta *call) {
-    host->run(host, delta_task, call, call->batch->count * call->heads);
-    return MZ_OK;
+    return scan(host, delta_task, (scan_job){call, NULL, delta_floats(call)}, call->batch, call->heads);
 }
