@@ -146,7 +146,13 @@ enum { STREAM_LEAD = 4096 }; /* bytes; on Zen 4, 2,048 is up to a quarter slower
 
 /* For a loop that reads `bytes` of one long stream at each turn. A Zen 4 core's own prefetcher brings 26 GB/s of
    one stream, and instructions for every line, or several streams, only 20. But it falls behind a loop that is `busy`
-   with arithmetic. So only that loop asks for every line, and a light one for every other. */
+   with arithmetic. So only that loop asks for every line, and a light one for every other.
+   Skylake, which lacks VNNI, decodes 3 to 6% faster when every line is asked for, and into L1. */
 INLINE void prefetch_stream(const uint8_t *now, const size_t bytes, const int busy) {
+#ifdef HAS_BYTE_DOT
     UNROLLED (size_t i = 0; i < bytes; i += busy ? 64 : 128) prefetch(now + STREAM_LEAD + i, 1);
+#else
+    (void)busy;
+    UNROLLED (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(now + STREAM_LEAD + i, 0, 3);
+#endif
 }

@@ -60,13 +60,7 @@ enum {
 };
 
 /* For prefetch_stream, as measured on Zen 4 with 1,024 to 4,096 columns. */
-INLINE int is_busy(mz_format format, int count) {
-#ifdef HAS_BYTE_DOT
-    return is_narrow(format) || (format == MZ_MXFP4 && count > 1);
-#else
-    return format != MZ_INT8 || count > 1;
-#endif
-}
+INLINE int is_busy(mz_format format, int count) { return is_narrow(format) || (format == MZ_MXFP4 && count > 1); }
 
 /* Whether every zero is MIDDLE_CODE. That leaves 10 multiplications a group for each vector of sums, not 11. */
 INLINE int is_centred(mz_format format, const mz_matrix *w) {
