@@ -11,6 +11,9 @@ demo: .venv/installed
 	$(BIN)/moezoo generate ibm-granite/granite-3.1-1b-a400m-instruct --quantize int8 \
 	    --prompt "Why is the sky blue? Answer in two sentences."
 
+serve: .venv/installed
+	$(BIN)/moezoo serve ibm-granite/granite-3.1-1b-a400m-instruct --quantize int8
+
 test: .venv/installed-dev
 	$(PYTEST)
 
@@ -28,7 +31,7 @@ $(BIN)/python:
 
 .venv/installed: $(BUILT_FROM) | $(BIN)/python
 	@echo "Installing into .venv and compiling the kernels, which takes a few minutes." >&2
-	$(INSTALL) -e .
+	$(INSTALL) -e ".[serve]"
 	@touch $@
 
 .venv/installed-dev: $(BUILT_FROM) | $(BIN)/python
@@ -36,4 +39,4 @@ $(BIN)/python:
 	$(INSTALL) -e ".[dev]"
 	@touch $@ .venv/installed
 
-.PHONY: demo test test-extended lint
+.PHONY: demo serve test test-extended lint

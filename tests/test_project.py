@@ -17,7 +17,7 @@ from helpers import GRANITE, ROOT, python
 import moezoo
 from moezoo.models.family import FAMILIES
 
-PARTS = "errors kernels formats ops layers models loaders engine parallel text hf harness cli".split()  # noqa: SIM905
+PARTS = "errors kernels formats ops layers models loaders engine parallel text hf harness server cli".split()  # noqa: SIM905
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 

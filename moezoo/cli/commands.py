@@ -2,12 +2,15 @@
 
 import json
 import sys
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Exit, Option, Typer
 
 import moezoo
+
+SERVER_PACKAGES = "starlette", "uvicorn", "pydantic", "llguidance", "prometheus_client"
 
 app = Typer(
     help="Mixture-of-experts and hybrid models on fast CPU kernels.",
@@ -19,13 +22,20 @@ app = Typer(
 )
 
 Model = Annotated[str, Argument(help="A checkpoint folder, or a name on the Hugging Face Hub.", show_default=False)]
-Quantize = Annotated[str | None, Option(metavar="int8|int4", help="Quantise the weights while loading.")]
+Quantize = Annotated[
+    str | None,
+    Option(metavar="int8|int5|int4", help="Quantise while loading. int4+int5 also narrows attention and the head."),
+]
+CacheDtype = Annotated[str, Option(metavar="auto|float32|float16|int8", help="How keys and values are held.")]
 Backend = Annotated[str, Option(metavar="auto|native|torch", help="The CPU kernels, or plain PyTorch.")]
 Device = Annotated[str, Option(help="The torch device.")]
 GpuExperts = Annotated[int | None, Option(min=0, help="Experts of each layer on the device; the rest stay on the CPU.")]
 Mtp = Annotated[bool, Option("--mtp", help="Draft with GLM's own draft layer.")]
-NewTokens = Annotated[int, Option(min=1, help="The most tokens to generate.")]
-Temperature = Annotated[float | None, Option(min=0, help="Sample at this temperature. Without it, decoding is greedy.")]
+ExpertParallel = Annotated[bool, Option("--expert-parallel", help="Under torchrun, share the experts.")]
+System = Annotated[str | None, Option(help="A system message.")]
+Think = Annotated[bool | None, Option("--think/--no-think", help="Whether a model that can reason does so.")]
+Effort = Annotated[str | None, Option(metavar="low|medium|high", help="How long GPT-OSS reasons.")]
+Temperature = Annotated[float | None, Option(min=0, help="Sample at this temperature. 0 is greedy.")]
 TopP = Annotated[float | None, Option(min=0, max=1, help="Sample from the likeliest tokens that have this share.")]
 TopK = Annotated[int | None, Option(min=1, help="Sample from this many likeliest tokens.")]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
@@ -35,53 +45,104 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 @app.command()
 def generate(
     model: Model,
-    prompt: Annotated[str, Option(help="The user's message.", show_default=False)],
-    max_new_tokens: NewTokens = 256,
+    prompt: Annotated[str | None, Option(help="The user's message. Without it, or with -, standard input.")] = None,
+    file: Annotated[Path | None, Option(help="A UTF-8 file that holds the message.")] = None,
+    system: System = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="By default 256; no limit if the model reasons.")] = None,
     quantize: Quantize = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     temperature: Temperature = None,
     top_p: TopP = None,
     top_k: TopK = None,
     seed: Seed = None,
+    think: Think = None,
+    reasoning_effort: Effort = None,
     backend: Backend = "auto",
+    cache_dtype: CacheDtype = "auto",
     device: Device = "cpu",
     gpu_experts: GpuExperts = None,
     mtp: Mtp = False,
-    expert_parallel: Annotated[bool, Option("--expert-parallel", help="Under torchrun, share the experts.")] = False,
+    expert_parallel: ExpertParallel = False,
+    as_json: Json = False,
 ) -> None:
-    """Answer one prompt."""
+    """Answer one prompt, greedily unless a flag says how to sample."""
     from moezoo.cli import text
 
-    decoding = text.decoding_options(max_new_tokens, temperature, top_p, top_k, seed, mtp)
-    loading = dict(quantize=quantize, backend=backend, device=device, gpu_experts=gpu_experts, mtp=mtp)
-    text.generate(model, prompt, raw, loading | dict(expert_parallel=expert_parallel), decoding)
+    decoding = text.Decoding(max_new_tokens, temperature, top_p, top_k, seed, think, reasoning_effort)
+    loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
+    loading |= dict(mtp=mtp, expert_parallel=expert_parallel)
+    text.generate(model, text.read_prompt(prompt, file), system, raw, as_json, loading, decoding)
 
 
 @app.command()
 def chat(
     model: Model,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
-    max_new_tokens: NewTokens = 2048,
+    system: System = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="By default a reply runs to its end.")] = None,
     quantize: Quantize = None,
     temperature: Temperature = None,
     top_p: TopP = None,
     top_k: TopK = None,
     seed: Seed = None,
+    think: Think = None,
+    reasoning_effort: Effort = None,
     backend: Backend = "auto",
+    cache_dtype: CacheDtype = "auto",
     device: Device = "cpu",
     gpu_experts: GpuExperts = None,
     mtp: Mtp = False,
 ) -> None:
-    """Hold a conversation. Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves."""
+    """Hold a conversation, with the model's own sampling settings unless a flag gives others."""
     from moezoo.cli import text
 
-    decoding = text.decoding_options(max_new_tokens, temperature, top_p, top_k, seed, mtp)
-    text.chat(
-        model,
-        system,
-        dict(quantize=quantize, backend=backend, device=device, gpu_experts=gpu_experts, mtp=mtp),
-        decoding,
+    decoding = text.Decoding(max_new_tokens, temperature, top_p, top_k, seed, think, reasoning_effort)
+    loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
+    text.chat(model, system, loading | dict(mtp=mtp), decoding)
+
+
+@app.command()
+def serve(
+    model: Model,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535)] = 8000,
+    api_key: Annotated[str | None, Option(envvar="MOEZOO_API_KEY", help="Guards every route but /health.")] = None,
+    served_model_name: Annotated[str | None, Option(help="The name that clients see. By default MODEL.")] = None,
+    context_length: Annotated[int | None, Option(min=2, help="By default the model's, or what fits.")] = None,
+    cache_memory: Annotated[
+        float | None, Option(min=1e-4, max=1e6, help="GiB for running and kept sequences. By default half the free.")
+    ] = None,
+    max_running: Annotated[int, Option(min=1, help="Sequences that run at once.")] = 16,
+    max_waiting: Annotated[int, Option(min=0, help="Sequences that may wait for them.")] = 256,
+    reasoning_field: Annotated[
+        Literal["reasoning_content", "reasoning", "both"], Option(help="Where chat replies put the reasoning.")
+    ] = "reasoning_content",
+    quantize: Quantize = None,
+    backend: Backend = "auto",
+    cache_dtype: CacheDtype = "auto",
+    device: Device = "cpu",
+    gpu_experts: GpuExperts = None,
+    mtp: Mtp = False,
+    expert_parallel: ExpertParallel = False,
+) -> None:
+    """Serve a model over HTTP, to OpenAI's and Anthropic's clients."""
+    if missing := [name for name in SERVER_PACKAGES if not find_spec(name)]:
+        raise ValueError(f"the server needs {', '.join(missing)}; run pip install 'moezoo[serve]'")
+    if api_key is not None and not api_key.strip():
+        raise ValueError("--api-key is empty")
+    from moezoo.cli.serve import serve
+    from moezoo.server.service import Settings
+
+    settings = Settings(
+        served_model_name or model,
+        api_key and api_key.strip(),
+        context_length=context_length,
+        cache_bytes=None if cache_memory is None else int(cache_memory * 2**30),
+        max_running=max_running,
+        max_waiting=max_waiting,
+        reasoning_fields=("reasoning_content", "reasoning") if reasoning_field == "both" else (reasoning_field,),
     )
+    loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
+    serve(model, host, port, loading | dict(mtp=mtp, expert_parallel=expert_parallel), settings)
 
 
 @app.command()

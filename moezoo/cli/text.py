@@ -1,21 +1,34 @@
 """`moezoo generate` and `moezoo chat`."""
 
 import json
+import re
 import sys
 import time
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from moezoo.engine.sampling import checkpoint_sampling
 from moezoo.harness.speed import Clock
-from moezoo.hf.options import storage_options
+from moezoo.hf.options import cache_type, storage_options
 from moezoo.hf.pretrained import from_pretrained
 from moezoo.kernels.threads import limit_torch_threads
 from moezoo.loaders.hub import locate
 from moezoo.parallel.ranks import local_ranks
-from moezoo.text.chat import Conversation, ReplyStreamer, chat_prompt, encode, load_tokenizer
-from moezoo.text.replies import Piece, ReplyParser, ToolCall
+from moezoo.text.chat import Conversation, ReplyStreamer, load_tokenizer, room_after
+from moezoo.text.replies import Piece, ToolCall
+from moezoo.text.schemas import Json
+from moezoo.text.stream import ReplyStream
+from moezoo.text.template import EFFORTS, Chat, Message, Template, thinking_variables
+
+PLAIN_TOKENS = 256  # `generate`'s limit for a model that does not reason
+HELP = """/clear  starts afresh
+/help   shows this
+/exit   leaves, as Ctrl-D does
+Ctrl-C stops a reply. A line that ends with \\ goes on, and one that starts with // is sent with one slash."""
 
 
 class Printer:
@@ -46,96 +59,168 @@ class Printer:
         self.kind = ""
 
 
-def decoding_options(
-    max_new_tokens: int, temperature: float | None, top_p: float | None, top_k: int | None, seed: int | None, mtp: bool
-) -> dict[str, Any]:
-    if temperature is not None and not 0 <= temperature < float("inf"):
-        raise ValueError(f"--temperature must be a finite number, not {temperature}")
-    torch.manual_seed(torch.seed() if seed is None else seed)
-    options: dict[str, Any] = dict(max_new_tokens=max_new_tokens, do_sample=False, num_beams=1, use_mtp=mtp or None)
-    if temperature != 0 and (temperature, top_p, top_k) != (None, None, None):
-        options |= dict(
-            do_sample=True, temperature=temperature or 1.0, top_p=1.0 if top_p is None else top_p, top_k=top_k or 0
-        )
-    return options
+@dataclass
+class Decoding:
+    """The flags that `generate` and `chat` share."""
+
+    max_new_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    seed: int | None
+    think: bool | None
+    reasoning_effort: str | None
+
+    def __post_init__(self) -> None:
+        if self.temperature is not None and not 0 <= self.temperature < float("inf"):
+            raise ValueError(f"--temperature must be a finite number, not {self.temperature}")
+        if self.reasoning_effort not in (None, *EFFORTS):
+            raise ValueError(f"--reasoning-effort must be low, medium or high, not {self.reasoning_effort!r}")
+        torch.manual_seed(torch.seed() if self.seed is None else self.seed)
+
+    @property
+    def variables(self) -> dict[str, Json]:
+        return thinking_variables(self.reasoning_effort, self.think)
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        """Empty if no flag sets it."""
+        flags = dict(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k)
+        given = {name: value for name, value in flags.items() if value is not None}
+        return dict(temperature=1.0) | given if given else {}
+
+
+def read_prompt(prompt: str | None, file: Path | None) -> str:
+    if prompt is not None and file is not None:
+        raise ValueError("pass --prompt or --file, not both")
+    if file is not None and file != Path("-"):
+        try:
+            return file.read_text("utf-8-sig")
+        except UnicodeDecodeError:
+            raise ValueError(f"{file} is not UTF-8 text") from None
+    if prompt is None and file is None and sys.stdin.isatty():
+        raise ValueError("there is no prompt; pass --prompt TEXT or --file PATH, or pipe it in")
+    return sys.stdin.read().removeprefix("\ufeff") if prompt in (None, "-") else str(prompt)
 
 
 def open_tokenizer(name: str, loading: dict[str, Any]) -> Any:
     """Everything that can be wrong cheaply, before the long load."""
     limit_torch_threads(local_ranks() if loading.get("expert_parallel") else 1)
     storage_options(loading["quantize"], None)
+    cache_type(loading["cache_dtype"])
     folder = locate(name, weights=False, side_files=True)
     return load_tokenizer(folder)
 
 
-def load_model(name: str, tokenizer: Any, loading: dict[str, Any]) -> Any:
-    model = from_pretrained(name, **loading)
-    settings = model.generation_config
-    if settings.eos_token_id is None:  # GPT-OSS's original config names none
-        settings.eos_token_id = tokenizer.eos_token_id
-    settings.pad_token_id = settings.pad_token_id or 0  # one sequence is never padded
-    settings.max_length = None  # the command's own limit holds
-    settings.temperature = settings.top_p = settings.top_k = None  # and its own sampling
-    return model
-
-
-def generate(name: str, prompt: str, raw: bool, loading: dict[str, Any], decoding: dict[str, Any]) -> None:
-    tokenizer = open_tokenizer(name, loading)
-    if not raw and not tokenizer.chat_template:
+def generate(
+    name: str, prompt: str, system: str | None, raw: bool, as_json: bool, loading: dict[str, Any], decoding: Decoding
+) -> None:
+    template = Template(open_tokenizer(name, loading))
+    if not raw and not template.source:
         print("warning: this model has no chat template, so the prompt is continued as it is", file=sys.stderr)
         raw = True
-    text = prompt if raw else chat_prompt(tokenizer, [{"role": "user", "content": prompt}])
-    ids = encode(tokenizer, text, add_special_tokens=raw)
-    model = load_model(name, tokenizer, loading)
-    printer = Printer(silent=model.ranks is not None and model.ranks.rank > 0)
-    clock = Clock(ReplyStreamer(tokenizer, None if raw else ReplyParser(prompt=text), printer))
+    if raw and (system is not None or decoding.variables):
+        raise ValueError("--system and the flags about thinking need a chat template, and so cannot go with --raw")
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    messages = [Message("user", prompt)] if system is None else [Message("system", system), Message("user", prompt)]
+    text = prompt if raw else template.render(Chat(messages, variables=decoding.variables))
+    ids = torch.tensor([template.vocabulary.encode(text, add_special_tokens=raw)])
+    model = from_pretrained(name, **loading)
+    is_first_rank = model.ranks is None or model.ranks.rank == 0
+    printer = Printer(silent=as_json or not is_first_rank)
+    ends = template.end_tokens(model.generation_config.eos_token_id)
+    stream = ReplyStream.raw(template.vocabulary) if raw else ReplyStream.after(template, text)
+    streamer = ReplyStreamer(stream, ends, printer)
+    clock = Clock(streamer)
+    limit = decoding.max_new_tokens or (
+        room_after(model, ids.shape[1]) if template.reasons and not raw else PLAIN_TOKENS
+    )
+    options = _generate_options(model, decoding.sampling) | dict(max_new_tokens=limit, eos_token_id=ends or None)
     try:
-        out = model.generate(
-            ids, attention_mask=torch.ones_like(ids), streamer=clock, return_dict_in_generate=True, **decoding
-        )
+        out = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
     finally:
         printer.end_line()
-    if printer.silent:
+    if not is_first_rank:
         return
+    if as_json:
+        print(json.dumps(_report(streamer, clock), indent=2))
     kernels = model.model.kernels
     facts = [f"prefill {clock.prompt_tokens} tokens at {clock.prefill_speed:.1f} tokens/s"]
     facts += [f"decode {clock.new_tokens} tokens at {clock.decode_speed:.1f} tokens/s"] if clock.decode_speed else []
     facts += [f"{out.draft_acceptance:.0%} of drafts accepted"] if out.draft_acceptance is not None else []
     facts += [f"{kernels.isa}, {kernels.threads()} threads" if kernels else "torch backend"]
-    facts += ["stopped at --max-new-tokens"] if clock.new_tokens == decoding["max_new_tokens"] else []
+    facts += [] if streamer.is_finished else ["stopped at --max-new-tokens"]
     print("; ".join(facts), file=sys.stderr)
 
 
-def chat(name: str, system: str | None, loading: dict[str, Any], decoding: dict[str, Any]) -> None:
-    tokenizer = open_tokenizer(name, loading)
-    chat_prompt(tokenizer, [{"role": "user", "content": "."}])  # a model without a template fails now
-    model = load_model(name, tokenizer, loading)
+def _generate_options(model: Any, sampling: dict[str, float]) -> dict[str, Any]:
+    settings = model.generation_config
+    settings.pad_token_id = settings.pad_token_id or 0  # one sequence is never padded
+    settings.max_length = None  # the command's own limit holds
+    settings.temperature = settings.top_p = settings.top_k = None  # and its own sampling
+    options = dict(do_sample=False, num_beams=1, use_mtp=model.mtp is not None or None, return_dict_in_generate=True)
+    return options | dict(do_sample=True, top_p=1.0, top_k=0) | sampling if sampling.get("temperature") else options
+
+
+def _report(streamer: ReplyStreamer, clock: Clock) -> dict[str, Json]:
+    return dict(
+        content=streamer.reply.content,
+        reasoning=streamer.reply.reasoning,
+        tool_calls=[call._asdict() for call in streamer.reply.tool_calls],
+        finish_reason="stop" if streamer.is_finished else "length",
+        prompt_tokens=clock.prompt_tokens,
+        new_tokens=clock.new_tokens,
+        prefill_tokens_per_second=clock.prefill_speed,
+        decode_tokens_per_second=clock.decode_speed,
+    )
+
+
+def chat(name: str, system: str | None, loading: dict[str, Any], decoding: Decoding) -> None:
+    template = Template(open_tokenizer(name, loading))
+    template.render(Chat([Message("user", ".")], variables=decoding.variables))  # a bad template fails now
+    model = from_pretrained(name, **loading)
+    sampling = decoding.sampling or checkpoint_sampling(model.generation_config)
     printer = Printer()
-    interactive = sys.stdin.isatty()
-    conversation = Conversation(model, tokenizer, system)
-    if interactive:
-        with suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` line editing and history)
-        print("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves.", file=sys.stderr)
+    conversation = Conversation(model, template, system, decoding.variables)
+
+    def say(text: str) -> None:
+        start = time.perf_counter()
+        try:
+            conversation.say(text, printer, decoding.max_new_tokens, **sampling)
+        finally:
+            printer.end_line()
+        counts = f"{conversation.reused_tokens} tokens from the cache, {conversation.new_tokens} new"
+        print(f"[{counts} in {time.perf_counter() - start:.1f} s]", file=sys.stderr)
+
+    if not sys.stdin.isatty():
+        if text := read_prompt("-", None).strip():
+            say(text)
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing and history)
+    print("/help lists the commands.", file=sys.stderr)
     while True:
         try:
-            line = input("> " if interactive else "").strip()
+            line = _typed_message()
             if line in ("/exit", "/quit"):
                 return
             if line == "/clear":
-                conversation = Conversation(model, tokenizer, system)
+                conversation = Conversation(model, template, system, decoding.variables)
+            elif re.fullmatch(r"/[\w?]+", line):
+                print(HELP, file=sys.stderr)
             elif line:
-                start = time.perf_counter()
-                conversation.say(line, printer, **decoding)
-                printer.end_line()
-                reused = conversation.reused_tokens
-                new = conversation.cache.length - conversation.reused_tokens
-                print(
-                    f"[{reused} tokens from the cache, {new} new in {time.perf_counter() - start:.1f} s]",
-                    file=sys.stderr,
-                )
+                say(line[1:] if line.startswith("//") else line)
+        except ValueError as error:  # the conversation can go on
+            print(f"error: {error}", file=sys.stderr)
         except KeyboardInterrupt:
-            printer.end_line()
             print("\n[stopped]", file=sys.stderr)
         except EOFError:
             return
+
+
+def _typed_message() -> str:
+    lines = [input("> ")]
+    while lines[-1].endswith("\\"):
+        lines[-1:] = lines[-1][:-1], input("  ")
+    return "\n".join(lines).strip()

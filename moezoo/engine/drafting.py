@@ -99,7 +99,7 @@ def likely_tokens(ids: Tensor) -> int:
 class DraftLayerDrafter:
     """The draft layer's slot t holds the model's state at t with the embedding of token t + 1."""
 
-    def __init__(self, model: Any, count: int, schedule: str | None = None) -> None:
+    def __init__(self, model: Any, count: int, schedule: str | None = None, cache: Cache | None = None) -> None:
         if model.mtp is None:
             raise ValueError("use_mtp needs the draft layer; load the model with from_pretrained(..., mtp=True)")
         if not isinstance(count, int) or count < 1:
@@ -107,7 +107,7 @@ class DraftLayerDrafter:
         self.model = model
         self.count = count
         self.length = DraftLength(count) if schedule in ("heuristic", "heuristic_transient") else None
-        self.cache = model.mtp.new_cache()
+        self.cache = cache or model.mtp.new_cache()
 
     def __call__(self, prompt: Prompt, ids: Tensor, out: Any, rejected: int) -> Tensor:
         # The model's states that are new and still stand, less those of left padding.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,10 +56,9 @@ class Engine:
         ids = checked_ids(_one_row(token_ids), model.lm_head.shape[0]).to(model.device, copy=True)
         refuse_media_tokens(ids, model.refused_input)
         new_tokens = checked_whole("max_new_tokens", max_new_tokens, least=1) or 256
-        stopping = transformers.StoppingCriteriaList([transformers.MaxLengthCriteria(ids.shape[1] + new_tokens)])
-        if ends := _end_tokens(model.generation_config.eos_token_id if eos_token_id is None else eos_token_id):
-            stopping.append(transformers.EosTokenCriteria(ends))
-        warpers = _warpers(temperature, top_k, top_p, min_p)
+        ends = _end_tokens(model.generation_config.eos_token_id if eos_token_id is None else eos_token_id)
+        stopping = stop_at(ids.shape[1] + new_tokens, ends)
+        warpers = make_warpers(temperature, top_k, top_p, min_p)
         seed = checked_whole("seed", seed, least=0, most=2**64 - 1)
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         sampler = Sampler(warpers, bool(temperature), False, model.model.kernels, generator)
@@ -101,29 +101,44 @@ class Engine:
             request.close()
 
     def _schedule(self) -> dict[Request, Feed]:
+        requests = self._requests[:]  # another thread may add one
+        feeds = {request: request.next_feed(self._chunk) for request in requests if not request.is_reading_prompt}
+        return feeds | self._prompt_feeds([request for request in requests if request not in feeds])
+
+    def _prompt_feeds(self, reading: list[Request]) -> dict[Request, Feed]:
         feeds = {}
         budget = self._chunk
-        for request in self._requests[:]:  # another thread may add one
-            if not request.is_reading_prompt:
-                feeds[request] = request.next_feed(self._chunk)
-            elif budget:
+        for request in reading:
+            if budget:
                 feeds[request] = request.next_feed(budget)
                 budget -= feeds[request].count
         return feeds
 
     def _run_together(self, feeds: dict[Request, Feed]) -> dict[Request, SimpleNamespace]:
         """Each request's output; or none, if one of them spoils the pass, so that they run one by one."""
-        caches = [feed.arguments["cache"] for feed in feeds.values()]
-        if self._joined is None or self._joined.parts != caches:
+        arguments = [feed.arguments for feed in feeds.values()]
+        caches = [own["cache"] for own in arguments]
+        is_recording = True in [cache.recording for cache in caches]
+        if self._joined is None or self._joined.parts != caches or self._joined.recording != is_recording:
             self._joined = Joined(caches)
-        self._joined.counts = [feed.count for feed in feeds.values()]
-        ids = torch.cat([feed.arguments["input_ids"] for feed in feeds.values()], 1)
-        lasts = 0 if ids.shape[1] == len(feeds) else torch.tensor(self._joined.counts).cumsum(0) - 1
+        counts = self._joined.counts = [feed.count for feed in feeds.values()]
+        kept = [own["logits_to_keep"] for own in arguments]
+        places = [end - back for end, own in zip(accumulate(counts), kept, strict=True) for back in range(own, 0, -1)]
+        wants_states = True in ["output_hidden_states" in own for own in arguments]
         try:
-            logits = self._model(ids, cache=self._joined, logits_to_keep=lasts).logits
+            out = self._model(
+                torch.cat([own["input_ids"] for own in arguments], 1),
+                cache=self._joined,
+                logits_to_keep=0 if kept == counts else torch.tensor(places),
+                output_hidden_states=-1 if wants_states else None,
+            )
         except CacheOverflow:
             return {}
-        return {request: SimpleNamespace(logits=own) for request, own in zip(feeds, logits.split(1, 1), strict=True)}
+        states = [(own,) for own in out.hidden_states[-1].split(counts, 1)] if wants_states else [None] * len(feeds)
+        return {
+            request: SimpleNamespace(logits=logits, hidden_states=hidden, router_logits=None)
+            for request, logits, hidden in zip(feeds, out.logits.split(kept, 1), states, strict=True)
+        }
 
     def _retire(self) -> None:
         for request in [request for request in self._requests if request.done]:
@@ -147,7 +162,14 @@ def _end_tokens(ids: Any) -> list[int]:
     return [end for value in listed if (end := checked_whole("eos_token_id", value, least=0)) is not None]
 
 
-def _warpers(temperature: float | None, top_k: int | None, top_p: float | None, min_p: float | None) -> list[Any]:
+def stop_at(length: int, end_tokens: list[int]) -> transformers.StoppingCriteriaList:
+    stopping = transformers.StoppingCriteriaList([transformers.MaxLengthCriteria(length)])
+    if end_tokens:
+        stopping.append(transformers.EosTokenCriteria(end_tokens))
+    return stopping
+
+
+def make_warpers(temperature: float | None, top_k: int | None, top_p: float | None, min_p: float | None) -> list[Any]:
     settings = {
         transformers.TemperatureLogitsWarper: max(checked_number("temperature", temperature, math.inf) or 0, 1e-30),
         transformers.TopKLogitsWarper: checked_whole("top_k", top_k, least=0) or None,

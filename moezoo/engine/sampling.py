@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import GenerationConfig, MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from moezoo.ops.dispatch import Kernels
 from moezoo.ops.probabilities import probabilities
@@ -101,6 +101,17 @@ class Sampler:
         sums = weights.cumsum(dtype=np.float64)
         uniform = torch.rand((), dtype=torch.float64, device="cpu", generator=self.generator).item()
         return int(sums.searchsorted(uniform * sums[-1], "right"))
+
+
+def checkpoint_sampling(config: GenerationConfig) -> dict[str, Any]:
+    """The settings that a model's publisher gives. They have a temperature if the model is meant to be sampled."""
+    names = "temperature", "top_k", "top_p", "min_p"
+    given = {name: value for name in names if (value := getattr(config, name, None)) is not None}
+    if config.do_sample is False:
+        given = dict(temperature=0.0)
+    elif given or config.do_sample:
+        given.setdefault("temperature", 1.0)
+    return given | (dict(repetition_penalty=config.repetition_penalty) if config.repetition_penalty else {})
 
 
 def _argmax(scores: Tensor) -> Tensor:

@@ -135,6 +135,11 @@ class RecurrentState(State[RecurrentRow]):
     def reaches(self, row: RecurrentRow, length: int) -> bool:
         return length == 0 or length in row.held() or (row.history is not None and row.history.start <= length)
 
+    def row_at(self, row: RecurrentRow, length: int) -> RecurrentRow:
+        twin = RecurrentRow()
+        twin.replace({length: tree_map(torch.clone, self.state_at(row, length))})
+        return twin
+
     def settle(self, row: RecurrentRow, length: int) -> None:
         self.state_at(row, length)
         row.history = None

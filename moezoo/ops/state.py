@@ -40,6 +40,11 @@ class State(ABC, Generic[RowType]):
         self.recording = False  # whether it must be able to go back
         self.counts_padding = False  # whether it is addressed by slot, as `append` and `advance` do
 
+    @property
+    def keeps_every_token(self) -> bool:
+        """And so can go on from any length."""
+        return False
+
     @abstractmethod
     def new_row(self) -> RowType: ...
 
@@ -54,6 +59,10 @@ class State(ABC, Generic[RowType]):
     @abstractmethod
     def settle(self, row: RowType, length: int) -> None:
         """Lets go of what only a return to before `length` would need."""
+
+    @abstractmethod
+    def row_at(self, row: RowType, length: int) -> RowType:
+        """A row with memory of its own, and just what it needs to go on from a length that `row` reaches."""
 
     def remember(self, layout: Layout, inputs: tuple[Tensor, ...]) -> None:
         """Notes a pass's packed inputs, if going back will need them."""

@@ -94,6 +94,10 @@ class TokenBuffer(State[TokenRow]):
                 row.replace(base[index], first)
         return base
 
+    @property
+    def keeps_every_token(self) -> bool:
+        return self.window is None
+
     def new_row(self) -> TokenRow:
         return TokenRow()
 
@@ -122,6 +126,13 @@ class TokenBuffer(State[TokenRow]):
 
     def reaches(self, row: TokenRow, length: int) -> bool:
         return self.window is None or length == 0 or row.first <= max(0, length - self.window + 1)
+
+    def row_at(self, row: TokenRow, length: int) -> TokenRow:
+        twin = copy.copy(row)
+        if row.data is not None:
+            first = row.first if self.window is None else max(row.first, length - self.window)
+            twin.move(first, length, length - first + (SPARE_SLOTS if self.window is None else 1))
+        return twin
 
     def settle(self, row: TokenRow, length: int) -> None:
         if length == 0:  # a new sequence may have another type or device

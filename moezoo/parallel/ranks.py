@@ -2,6 +2,7 @@
 
 import atexit
 import fcntl
+import json
 import mmap
 import os
 import platform
@@ -30,6 +31,10 @@ SLOT_FLOATS = 1 << 18
 
 def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def own_rank() -> int:
+    return int(os.environ.get("RANK", 0))
 
 
 class Ranks:
@@ -89,6 +94,16 @@ class Ranks:
 
     def from_first(self, values: Tensor) -> Tensor:
         return self.sum(values if self.rank == 0 else torch.zeros_like(values))
+
+    def broadcast(self, value: Any) -> Any:
+        """The first rank's value, through JSON. The others wait for it for hours."""
+        data = bytearray(json.dumps(value).encode())
+        size = torch.tensor([len(data)])
+        with _rank_errors():
+            dist.broadcast(size, 0, group=self.patient)
+            data = data if self.rank == 0 else bytearray(int(size))
+            dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, group=self.patient)
+        return json.loads(data)
 
     def share_random_state(self, device: torch.device) -> None:
         torch.set_rng_state(self.from_first(torch.get_rng_state().float()).byte())

@@ -1,21 +1,24 @@
-"""Text in and out: the tokenizer, streaming, and a conversation that keeps its cache."""
+"""The tokenizer, and a conversation at the command line."""
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import AutoTokenizer, TextStreamer
+from transformers import AutoTokenizer, RepetitionPenaltyLogitsProcessor
 
-from moezoo.engine.prompt import PREFILL_CHUNK
+from moezoo.engine.loop import Engine, make_warpers, stop_at
+from moezoo.engine.prefix import Prefixes
+from moezoo.engine.reusing import ReusingRequest
+from moezoo.engine.sampling import Sampler
 from moezoo.errors import CheckpointError
 from moezoo.loaders.config import read_config
 from moezoo.loaders.hub import companion_folder, has_tokenizer
-from moezoo.text.replies import Piece, Reply, ReplyParser
-
-HARMONY_MARKS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"}
-GLM_MARKS = {f"<{slash}{tag}>" for slash in ("", "/") for tag in ("think", "tool_call", "arg_key", "arg_value")}
+from moezoo.text.reader import Piece, Reply
+from moezoo.text.schemas import Json
+from moezoo.text.stream import ReplyStream
+from moezoo.text.template import Chat, Message, Template
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -30,98 +33,81 @@ def load_tokenizer(folder: Path) -> Any:
         raise CheckpointError(f"the tokenizer in {home} cannot be read: {reason}") from error
 
 
-def chat_prompt(tokenizer: Any, messages: list[dict[str, str]]) -> str:
-    if not tokenizer.chat_template:
-        raise ValueError("this model has no chat template; use `moezoo generate --raw`")
-    try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except Exception as error:  # a template may raise anything
-        raise CheckpointError(f"the model's chat template failed: {error}") from error
+class ReplyStreamer:
+    """Sends the reply's pieces to `show` as they are generated."""
 
-
-def encode(tokenizer: Any, text: str, add_special_tokens: bool) -> Tensor:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValueError("the prompt is not valid UTF-8 text") from None
-    ids = tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"]
-    if not ids:
-        raise ValueError("the prompt is empty")
-    return torch.tensor([ids])
-
-
-class ReplyStreamer(TextStreamer):
-    """Sends the reply's pieces to `show` as they are generated. Without a parser, all text is content."""
-
-    def __init__(self, tokenizer: Any, parser: ReplyParser | None, show: Callable[[Piece], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
-        self.parser = parser
+    def __init__(self, stream: ReplyStream, end_tokens: list[int], show: Callable[[Piece], None]) -> None:
+        self.stream = stream
+        self.end_tokens = end_tokens
         self.show = show
-        harmony = "<|channel|>" in str(tokenizer.chat_template)
-        marks = set() if parser is None else HARMONY_MARKS if harmony else GLM_MARKS
-        self.hidden = {
-            i for i, token in tokenizer.added_tokens_decoder.items() if token.special and token.content not in marks
-        }
+        self.is_finished = False  # whether the model ended its turn
 
-    def put(self, value: Tensor) -> None:
-        if self.next_tokens_are_prompt or int(value) not in self.hidden:
-            super().put(value)
+    @property
+    def reply(self) -> Reply:
+        return self.stream.reader.reply
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        if self.parser is None:
-            self.show(Piece("content", text))
+    def put(self, tokens: Tensor) -> None:
+        if tokens.ndim > 1:  # `generate` sends the prompt first
             return
-        for piece in self.parser.feed(text) + (self.parser.finish() if stream_end else []):
+        self.is_finished = int(tokens) in self.end_tokens
+        for piece in [] if self.is_finished else self.stream.put(int(tokens)):
             self.show(piece)
+
+    def end(self) -> None:
+        for piece in self.stream.end(self.is_finished):
+            self.show(piece)
+        while self.stream.reader.problems:
+            warnings.warn(self.stream.reader.problems.pop(0), stacklevel=2)
 
 
 class Conversation:
-    """Each turn feeds only what the cache lacks.
+    """Each turn feeds only what the kept prefix lacks."""
 
-    Templates rewrite the last reply (they drop its reasoning), and a sliding or recurrent state cannot be cut
-    back. So a copy of the cache from before each reply is kept to return to.
-    """
-
-    def __init__(self, model: Any, tokenizer: Any, system: str | None = None) -> None:
+    def __init__(
+        self, model: Any, template: Template, system: str | None = None, variables: dict[str, Json] | None = None
+    ) -> None:
         self.model = model
-        self.tokenizer = tokenizer
-        self.cache = model.new_cache()
-        self.messages = [] if system is None else [{"role": "system", "content": system}]
-        self.before_reply = self.cache.branch()
+        self.template = template
+        self.messages = [] if system is None else [Message("system", system)]
+        self.variables = variables or {}
+        self.prefixes = Prefixes(model, drafts=model.mtp is not None)
         self.reused_tokens = 0  # in the last turn
+        self.new_tokens = 0
 
-    def say(self, text: str, show: Callable[[Piece], None], **options: Any) -> Reply:
-        """`options` go to `generate`. If interrupted, the conversation keeps the reply so far."""
-        messages = [*self.messages, {"role": "user", "content": text}]
-        prompt = chat_prompt(self.tokenizer, messages)
-        ids = encode(self.tokenizer, prompt, add_special_tokens=False)
-        if not self.cache.reaches(_shared_start(self.cache.token_ids, ids)):
-            self.cache = self.before_reply.branch()
-        self.cache.rewind(_shared_start(self.cache.token_ids, ids))
-        self.before_reply = self.cache.branch()
-        self.reused_tokens = self.cache.length
-        # The next prompt will agree with this one up to where the template opens a reply.
-        later = chat_prompt(self.tokenizer, [*messages, {"role": "assistant", "content": "."}, messages[-1]])
-        lasting = _shared_start(encode(self.tokenizer, later, add_special_tokens=False), ids)
-        with torch.no_grad():
-            for start in range(self.cache.length, lasting, PREFILL_CHUNK):
-                self.model(ids[:, start : min(start + PREFILL_CHUNK, lasting)], cache=self.cache, logits_to_keep=1)
-        self.before_reply = self.cache.branch()
-        parser = ReplyParser(prompt=prompt)
-        streamer = ReplyStreamer(self.tokenizer, parser, show)
+    def say(self, text: str, show: Callable[[Piece], None], max_new_tokens: int | None, **sampling: float) -> Reply:
+        """If it is interrupted, the conversation keeps the reply so far."""
+        model = self.model
+        chat = Chat([*self.messages, Message("user", text)], variables=self.variables)
+        prompt = self.template.render(chat)
+        ids = self.template.vocabulary.encode(prompt)
+        ends = self.template.end_tokens(model.generation_config.eos_token_id)
+        streamer = ReplyStreamer(ReplyStream.after(self.template, prompt), ends, show)
+        stopping = stop_at(len(ids) + (max_new_tokens or room_after(model, len(ids))), ends)
+        forks = self.template.forks(chat, ids)
+        request = ReusingRequest(
+            self.prefixes, ids, _sampler(model, sampling), stopping, streamer=streamer, forks=forks
+        )
         try:
-            self.model.generate(
-                ids, attention_mask=torch.ones_like(ids), cache=self.cache, streamer=streamer, **options
-            )
-        except KeyboardInterrupt:
-            streamer.end()
-            raise
+            Engine(model)._run_alone(request)
         finally:
-            self.messages = [*messages, {"role": "assistant", "content": parser.reply.content}]
-        return parser.reply
+            streamer.end()
+            self.messages = [*chat.messages, Message("assistant", streamer.reply.content)]
+            self.prefixes.entries = self.prefixes.entries[-1:]  # a conversation has one line of descent
+            self.reused_tokens = request.cached_tokens
+            self.new_tokens = request.slots - request.cached_tokens
+        return streamer.reply
 
 
-def _shared_start(other: Tensor, prompt: Tensor) -> int:
-    """How many of the prompt's tokens `other` also starts with. The last is never counted: it must be fed."""
-    count = min(other.numel(), prompt.numel() - 1)
-    return int((other.flatten()[:count].cpu() == prompt.flatten()[:count]).cumprod(0).sum())
+def room_after(model: Any, prompt_tokens: int) -> int:
+    """The tokens that the model's context leaves for a reply."""
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
+    if prompt_tokens >= context:
+        raise ValueError(f"the prompt has {prompt_tokens:,} tokens, but the model's context is {context:,}")
+    return context - prompt_tokens
+
+
+def _sampler(model: Any, sampling: dict[str, Any]) -> Sampler:
+    penalty = sampling.get("repetition_penalty", 1)
+    processors = [] if penalty == 1 else [RepetitionPenaltyLogitsProcessor(penalty)]
+    warpers = make_warpers(*(sampling.get(name) for name in ("temperature", "top_k", "top_p", "min_p")))
+    return Sampler(processors + warpers, bool(warpers), False, model.model.kernels)

@@ -186,7 +186,9 @@ class Template:
             fields |= quoted(dict(tool_call_id=message.call_id, name=names.get(message.call_id, "")))
         if message.role == "tool" and self.dialect == "granite":  # its template prints any role, and it knows this one
             fields["role"] = "tool_response"
-        calls = [quoted(dict(id=identity, type="function", function=call._asdict())) for identity, call in message.calls]
+        calls = [
+            quoted(dict(id=identity, type="function", function=call._asdict())) for identity, call in message.calls
+        ]
         if calls and self._calls_shown:
             fields["tool_calls"] = calls
         elif calls:

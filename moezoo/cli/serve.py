@@ -1,0 +1,46 @@
+"""`moezoo serve`"""
+
+import ipaddress
+import signal
+import sys
+from types import FrameType
+from typing import Any
+
+from moezoo.cli.text import open_tokenizer
+from moezoo.hf.pretrained import from_pretrained
+from moezoo.loaders.memory import gibibytes
+from moezoo.parallel.ranks import own_rank
+from moezoo.server.run import Server, bind
+from moezoo.server.service import Service, Settings
+
+SIGNALS = signal.SIGINT, signal.SIGTERM
+
+
+def serve(name: str, host: str, port: int, loading: dict[str, Any], settings: Settings) -> None:
+    listener = None if loading["expert_parallel"] and own_rank() else bind(host, port)
+    tokenizer = open_tokenizer(name, loading)
+    service = Service(from_pretrained(name, **loading), tokenizer, settings)
+    if listener is None:  # the first rank says when to stop
+        for number in SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        service.worker.run()
+        return
+    address, port = listener.getsockname()[:2]
+    settings.is_local = ipaddress.ip_address(address).is_loopback
+    if not (settings.is_local or settings.api_key):
+        print(f"warning: anyone who can reach {address} can use this server; set --api-key", file=sys.stderr)
+    server = Server(service, listener)
+
+    def stop(number: int, _: FrameType | None) -> None:
+        if server.http.should_exit and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        print("Stopping when the running replies have ended. Ctrl-C stops them now.", file=sys.stderr)
+        server.stop()
+
+    for number in SIGNALS:
+        signal.signal(number, stop)
+    capacity = service.capacity
+    url = f"http://[{address}]:{port}/v1" if ":" in address else f"http://{address}:{port}/v1"
+    sizes = f"{capacity.context:,} tokens of context, {gibibytes(capacity.cache_bytes)} of cache"
+    print(f"Serving {settings.name} at {url} ({sizes})", file=sys.stderr, flush=True)
+    server.run()

@@ -1,0 +1,158 @@
+"""/v1/chat/completions"""
+
+import json
+from typing import Literal
+
+from pydantic import Field
+
+from moezoo.server.choices import ChoicesWriter
+from moezoo.server.fields import MOST_MESSAGES, MOST_TOOLS, Call, ChoicesBody, Effort, Function, Part, Text
+from moezoo.server.generation import Generation, Update
+from moezoo.server.order import Scored
+from moezoo.server.service import Service
+from moezoo.server.writer import Events, Writer, new_id
+from moezoo.text.calls import ToolCall
+from moezoo.text.grammar import Demand
+from moezoo.text.schemas import Json, Schema
+from moezoo.text.template import Chat, Message, thinking_variables
+
+
+class PastCall(Part):
+    id: str = ""
+    function: Call
+
+
+class ChatMessage(Part):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: list[PastCall] = Field(default_factory=list)
+    tool_call_id: str = ""
+
+    @property
+    def message(self) -> Message:
+        role = "system" if self.role == "developer" else self.role
+        calls = [(call.id, call.function.call) for call in self.tool_calls]
+        return Message(role, self.content, self.reasoning_content or self.reasoning, calls, self.tool_call_id)
+
+
+class Tool(Part):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedChoice(Part):
+    type: Literal["function"]
+    function: Call
+
+
+class NamedSchema(Part):
+    json_schema: Schema = Field(alias="schema")
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @property
+    def demanded(self) -> Schema | None:
+        if self.type != "json_schema":
+            return dict(type="object") if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise ValueError("response_format of type json_schema needs json_schema.schema")
+        return self.json_schema.json_schema
+
+
+class ChatBody(ChoicesBody):
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    tools: list[Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, Json] = Field(default_factory=dict)
+    modalities: list[Literal["text"]] = Field(default_factory=list)
+
+    def prepare(self, service: Service) -> Writer:
+        functions = [tool.function for tool in self.tools]
+        variables = thinking_variables(self.reasoning_effort) | self.chat_template_kwargs
+        chat = Chat([own.message for own in self.messages], [function.tool for function in functions], variables)
+        choice = self.tool_choice
+        demand = Demand(
+            choice if isinstance(choice, str) else "required",
+            None if isinstance(choice, str) else choice.function.name,
+            self.parallel_tool_calls,
+            self.response_format.demanded,
+            frozenset(function.name for function in functions if function.strict),
+        )
+        logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
+        options = self.options(self.max_completion_tokens or self.max_tokens, logprobs=logprobs)
+        return ChatWriter(service, service.chat(chat, demand, options), self.stream_options.include_usage)
+
+
+class ChatWriter(ChoicesWriter):
+    id_prefix = "chatcmpl-"
+    chunk_kind = "chat.completion.chunk"
+    whole_kind = "chat.completion"
+
+    def __init__(self, service: Service, generation: Generation, includes_usage: bool) -> None:
+        super().__init__(service, generation, includes_usage)
+        kinds = "reasoning", "content", "tool_call", "logprobs"
+        self.said: list[dict[str, list[Json]]] = [{kind: [] for kind in kinds} for _ in generation.choices]
+
+    def nothing(self) -> Schema:
+        return dict(delta={})
+
+    def start(self) -> Events:
+        for choice in self.generation.choices:
+            yield self.chunk(choice.index, delta=dict(role="assistant"))
+
+    def update(self, update: Update) -> Events:
+        index = update.choice.index
+        said = self.said[index]
+        deltas: list[Schema] = []
+        for kind, value in update.pieces:
+            if isinstance(value, ToolCall):
+                place = len(said[kind])
+                arguments = json.dumps(value.arguments, ensure_ascii=False)
+                call = dict(id=new_id("call_"), type="function", function=dict(name=value.name, arguments=arguments))
+                said[kind].append(call)
+                deltas.append(dict(tool_calls=[call | dict(index=place, function=dict(name=value.name, arguments=""))]))
+                deltas.append(dict(tool_calls=[dict(index=place, function=dict(arguments=arguments))]))
+            else:
+                said[kind].append(value)
+                deltas.append(dict(content=value) if kind == "content" else self.reasoning(value))
+        ends = update.choice.order.end_tokens
+        logprobs = [self.logprob(scored) for scored in update.logprobs if scored.token not in ends]
+        said["logprobs"] += logprobs
+        for place, delta in enumerate(deltas or [{}] * bool(logprobs)):
+            yield self.chunk(index, delta=delta, logprobs=dict(content=logprobs) if logprobs and not place else None)
+        if update.finish_reason:
+            self.reasons[index] = update.finish_reason
+            yield self.chunk(index, finish_reason=update.finish_reason)
+
+    def all_of(self, index: int) -> Schema:
+        said = self.said[index]
+        message: Schema = dict(role="assistant", content="".join(said["content"]))
+        if not said["content"] and (said["tool_call"] or said["reasoning"]):
+            message["content"] = None
+        if said["reasoning"]:
+            message |= self.reasoning("".join(said["reasoning"]))
+        if said["tool_call"]:
+            message["tool_calls"] = said["tool_call"]
+        is_scored = self.generation.choices[index].order.logprobs is not None
+        return dict(message=message, logprobs=dict(content=said["logprobs"]) if is_scored else None)
+
+    def reasoning(self, text: str) -> Schema:
+        return dict.fromkeys(self.service.settings.reasoning_fields, text)
+
+    def logprob(self, scored: Scored) -> Schema:
+        def entry(token: int, logprob: float | None) -> Schema:
+            return dict(token=self.spelt(token), logprob=logprob, bytes=list(self.service.vocabulary.bytes_of(token)))
+
+        return entry(scored.token, scored.logprob) | dict(top_logprobs=[entry(*other) for other in scored.top])

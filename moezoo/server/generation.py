@@ -1,0 +1,124 @@
+"""A request's choices as they are generated: from tokens on the engine's thread to updates on the event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from moezoo.server.metrics import Metrics
+from moezoo.server.order import Listener, Order, Scored
+from moezoo.text.reader import Piece
+from moezoo.text.stream import ReplyStream
+
+
+@dataclass
+class Update:
+    choice: "Choice"
+    pieces: list[Piece] = field(default_factory=list)
+    logprobs: list[Scored] = field(default_factory=list)
+    finish_reason: str | None = None  # "stop", "length" or "tool_calls", in a choice's last update
+    error: Exception | None = None
+
+
+class Choice(Listener):
+    def __init__(self, index: int, order: Order, stream: ReplyStream, metrics: Metrics, one_call: bool) -> None:
+        self.index = index
+        self.order = order
+        self.stream = stream
+        self.metrics = metrics
+        self.one_call = one_call
+        self.echo = ""  # text to put before the reply
+        self.send: Callable[[Update], None] = lambda _: None
+        self.cached_tokens = 0
+        self.new_tokens = 0
+        self.reasoning_tokens = 0
+        self._calls = 0
+        self._queued = time.monotonic()
+
+    def begin(self, cached_tokens: int, prompt: list[Scored]) -> None:
+        self.cached_tokens = cached_tokens
+        self.metrics.first_token.observe(time.monotonic() - self._queued)
+        self.metrics.prompt_tokens.inc(len(self.order.ids))
+        self.metrics.cached_tokens.inc(cached_tokens)
+        if self.echo or prompt:
+            self.send(Update(self, [Piece("content", self.echo)], prompt))
+        if not self.order.max_tokens:
+            self._tell([], None, "length")
+
+    def put(self, token: int, scored: Scored | None) -> None:
+        if self.is_over:
+            return
+        self.new_tokens += 1
+        self.reasoning_tokens += self.stream.reader.is_reasoning
+        if token in self.order.end_tokens:
+            self._tell(self.stream.end(finished=True), scored, "stop")
+        elif self.new_tokens == self.order.max_tokens:
+            self._tell(self.stream.put(token) + self.stream.end(finished=False), scored, "length")
+        else:
+            self._tell(self.stream.put(token), scored, None)
+
+    def end(self, error: Exception | None) -> None:
+        if error and not self.is_over:
+            self.send(Update(self, error=error))
+        self.is_over = True
+        self.metrics.generated_tokens.inc(self.new_tokens)
+        self.send = lambda _: None
+
+    def _tell(self, pieces: list[Piece], scored: Scored | None, reason: str | None) -> None:
+        calls = [place for place, piece in enumerate(pieces) if piece.kind == "tool_call"]
+        self._calls += len(calls)
+        if calls and self.one_call:
+            pieces = pieces[: calls[0] + 1]
+        if (calls and self.one_call) or self.stream.stops.found is not None:
+            reason = "stop"
+        if reason == "stop" and self._calls:
+            reason = "tool_calls"
+        if reason:
+            self.is_over = True
+        if pieces or scored or reason:
+            self.send(Update(self, pieces, [scored] if scored else [], reason))
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    new: int
+    reasoning: int
+
+
+class Generation:
+    def __init__(self, choices: list[Choice], per_prompt: int) -> None:
+        self.choices = choices
+        self.per_prompt = per_prompt
+        self.updates: asyncio.Queue[list[Update] | None] = asyncio.Queue()  # None once it is abandoned
+
+    def connect(self, streams: bool) -> None:
+        """Call it on the event loop. Unless it streams, the loop wakes only when a choice ends."""
+        loop = asyncio.get_running_loop()
+        held: list[Update] = []
+        updates = self.updates
+
+        def send(update: Update) -> None:
+            held.append(update)
+            if (streams or update.finish_reason or update.error) and not loop.is_closed():
+                loop.call_soon_threadsafe(updates.put_nowait, held[:])
+                held.clear()
+
+        for choice in self.choices:
+            choice.send = send
+
+    def abandon(self) -> None:
+        for choice in self.choices:
+            choice.is_over = True
+        self.updates.put_nowait(None)
+
+    @property
+    def usage(self) -> Usage:
+        firsts = self.choices[:: self.per_prompt]
+        return Usage(
+            sum(len(choice.order.ids) for choice in firsts),
+            sum(choice.cached_tokens for choice in firsts),
+            sum(choice.new_tokens for choice in self.choices),
+            sum(choice.reasoning_tokens for choice in self.choices),
+        )

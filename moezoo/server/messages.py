@@ -1,0 +1,202 @@
+"""Anthropic's /v1/messages"""
+
+import json
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from moezoo.server.fields import MOST_MESSAGES, MOST_TOOLS, Body, Effort, Function, Part, Stops, Text
+from moezoo.server.generation import Generation, Update
+from moezoo.server.refusal import Refusal
+from moezoo.server.responses import Format
+from moezoo.server.service import Service
+from moezoo.server.writer import Events, Writer, new_id
+from moezoo.text.calls import ToolCall
+from moezoo.text.grammar import Demand
+from moezoo.text.schemas import Json, Schema
+from moezoo.text.template import Chat, Message, thinking_variables
+
+BILLING = "x-anthropic-billing-header"  # Claude Code's first block. It differs each time, and would spoil every prefix
+STOP_REASONS = dict(stop="end_turn", length="max_tokens", tool_calls="tool_use")
+
+
+class TextBlock(Part):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(Part):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class UseBlock(Part):
+    type: Literal["tool_use"]
+    id: str = ""
+    name: str
+    input: dict[str, Json] = Field(default_factory=dict)
+
+
+class ResultBlock(Part):
+    type: Literal["tool_result"]
+    tool_use_id: str = ""
+    content: Text = ""
+
+
+def _as_blocks(content: Json) -> Json:
+    return [dict(type="text", text=content)] if isinstance(content, str) else content
+
+
+Block = Annotated[TextBlock | ThinkingBlock | UseBlock | ResultBlock, Field(discriminator="type")]
+
+
+class Turn(Part):
+    role: Literal["system", "user", "assistant"]
+    content: Annotated[list[Block], BeforeValidator(_as_blocks)]
+
+    @property
+    def messages(self) -> list[Message]:
+        """Results come first, since they answer the message before."""
+        blocks = self.content
+        results = [Message("tool", b.content, call_id=b.tool_use_id) for b in blocks if isinstance(b, ResultBlock)]
+        text = "\n".join(block.text for block in blocks if isinstance(block, TextBlock))
+        reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
+        calls = [(block.id, ToolCall(block.name, block.input)) for block in blocks if isinstance(block, UseBlock)]
+        return results if results and not text else [*results, Message(self.role, text, reasoning, calls)]
+
+
+class Tool(Function):
+    type: Literal["custom"] = "custom"
+    parameters: Schema | None = Field(None, alias="input_schema")
+
+
+class ToolChoice(Part):
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Part):
+    type: Literal["disabled", "enabled", "adaptive"] = "disabled"
+
+
+class OutputConfig(Part):
+    effort: Effort | None = None
+    format: Format = Format.model_validate({})
+
+
+class MessageBody(Body):
+    ignored = Body.ignored | {"context_management", "inference_geo", "speed"}
+
+    messages: list[Turn] = Field(min_length=1, max_length=MOST_MESSAGES)
+    system: Annotated[list[TextBlock], BeforeValidator(_as_blocks)] = []
+    max_tokens: int | None = Field(None, ge=1)
+    stop_sequences: Stops = Field(default_factory=list)
+    tools: list[Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    chat_template_kwargs: dict[str, Json] = Field(default_factory=dict)
+
+    @property
+    def chat(self) -> Chat:
+        system = "\n\n".join(block.text for block in self.system if not block.text.startswith(BILLING))
+        messages = [Message("system", system)] if system else []
+        messages += [message for turn in self.messages for message in turn.messages]
+        variables = thinking_variables(self.output_config.effort, self.thinking.type != "disabled")
+        return Chat(messages, [tool.tool for tool in self.tools], variables | self.chat_template_kwargs)
+
+    def prepare(self, service: Service) -> Writer:
+        if self.messages[-1].role == "assistant":
+            raise ValueError("messages ends with the assistant's turn, but continuing a reply is not supported")
+        choice = self.tool_choice
+        demand = Demand(
+            choice.type if choice.type in ("auto", "none") else "required",
+            choice.name if choice.type == "tool" else None,
+            not choice.disable_parallel_tool_use,
+            self.output_config.format.demanded,
+            frozenset(tool.name for tool in self.tools if tool.strict),
+        )
+        options = self.options(self.max_tokens)
+        options.stop = self.stop_sequences
+        return MessageWriter(service, service.chat(self.chat, demand, options), self.thinking.type != "disabled")
+
+
+class MessageWriter(Writer):
+    def __init__(self, service: Service, generation: Generation, shows_thinking: bool) -> None:
+        super().__init__(service, generation)
+        self.shows_thinking = shows_thinking
+        self.head = dict(id=new_id("msg_"), type="message", role="assistant", model=service.settings.name)
+        self.stop: Schema = dict(stop_reason=None, stop_sequence=None)
+        self.blocks: list[Schema] = []  # that are done
+        self.kind = ""  # of the open block: "text" or "thinking"
+        self.texts: list[str] = []
+
+    def start(self) -> Events:
+        yield dict(type="message_start", message=self.whole())
+
+    def heartbeat(self) -> Events:
+        yield dict(type="ping")
+
+    def update(self, update: Update) -> Events:
+        for kind, value in update.pieces:
+            if isinstance(value, ToolCall):
+                yield from self.call(value)
+            elif kind == "content" or self.shows_thinking:
+                yield from self.text("text" if kind == "content" else "thinking", value)
+        if update.finish_reason:
+            found = update.choice.stream.stops.found
+            reason = STOP_REASONS[update.finish_reason] if found is None else "stop_sequence"
+            self.stop = dict(stop_reason=reason, stop_sequence=found)
+
+    def end(self) -> Events:
+        yield from self.close_text()
+        yield dict(type="message_delta", delta=self.stop, usage=self.usage())
+        yield dict(type="message_stop")
+
+    def failure(self, refusal: Refusal) -> Events:
+        yield refusal.body
+
+    def whole(self) -> Schema:
+        return self.head | self.stop | dict(content=self.blocks[:], usage=self.usage())
+
+    def usage(self) -> Schema:
+        usage = self.generation.usage
+        return dict(
+            input_tokens=usage.prompt - usage.cached,
+            cache_read_input_tokens=usage.cached,
+            cache_creation_input_tokens=0,
+            output_tokens=usage.new,
+        )
+
+    def event(self, stage: str, **fields: Json) -> Schema:
+        return dict(type=f"content_block_{stage}", index=len(self.blocks), **fields)
+
+    def block(self, text: str) -> Schema:
+        return {"type": self.kind, self.kind: text} | (dict(signature="") if self.kind == "thinking" else {})
+
+    def text(self, kind: str, text: str) -> Events:
+        if kind != self.kind:
+            yield from self.close_text()
+            self.kind = kind
+            yield self.event("start", content_block=self.block(""))
+        self.texts.append(text)
+        yield self.event("delta", delta={"type": f"{kind}_delta", kind: text})
+
+    def close_text(self) -> Events:
+        if self.kind == "thinking":
+            yield self.event("delta", delta=dict(type="signature_delta", signature=""))
+        if self.kind:
+            yield self.event("stop")
+            self.blocks.append(self.block("".join(self.texts)))
+        self.kind = ""
+        self.texts = []
+
+    def call(self, call: ToolCall) -> Events:
+        yield from self.close_text()
+        block = dict(type="tool_use", id=new_id("toolu_"), name=call.name, input={})
+        yield self.event("start", content_block=block)
+        arguments = json.dumps(call.arguments, ensure_ascii=False)
+        yield self.event("delta", delta=dict(type="input_json_delta", partial_json=arguments))
+        yield self.event("stop")
+        self.blocks.append(block | dict(input=call.arguments))

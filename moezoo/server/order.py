@@ -1,0 +1,47 @@
+"""What the engine's thread is asked for, and what it answers."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass
+class Order:
+    """One sequence. It is plain data, so that every rank can be sent it."""
+
+    ids: list[int]
+    max_tokens: int
+    end_tokens: list[int]
+    seed: int
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    repetition_penalty: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: list[tuple[int, float]] = field(default_factory=list)
+    logprobs: int | None = None  # how many of the likeliest tokens to score, beside the chosen one
+    scores_prompt: bool = False
+    grammar: str | None = None
+    forks: list[int] = field(default_factory=list)  # see ReusingRequest
+
+
+class Scored(NamedTuple):
+    token: int
+    logprob: float | None  # a prompt's first token has none
+    top: list[tuple[int, float]]
+
+
+class Listener:
+    """The engine's thread calls these. On the ranks that only follow, they do nothing."""
+
+    is_over = False  # any thread may set it, and the sequence then leaves before the next step
+
+    def begin(self, cached_tokens: int, prompt: list[Scored]) -> None:
+        """Just before the first token."""
+
+    def put(self, token: int, scored: Scored | None) -> None:
+        """Each new token."""
+
+    def end(self, error: Exception | None) -> None:
+        """Once, whatever ended it."""

@@ -1,0 +1,240 @@
+"""/v1/responses, without any state: a request holds its whole history."""
+
+import json
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from moezoo.server.fields import MOST_MESSAGES, MOST_TOOLS, Body, Call, Effort, Function, Part, Text
+from moezoo.server.generation import Generation, Update
+from moezoo.server.refusal import Refusal
+from moezoo.server.service import Service
+from moezoo.server.writer import Events, Writer, new_id
+from moezoo.text.calls import ToolCall
+from moezoo.text.grammar import Demand
+from moezoo.text.schemas import Json, Schema
+from moezoo.text.template import Chat, Message, thinking_variables
+
+
+class MessageItem(Part):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Text = ""
+
+
+class ReasoningItem(Part):
+    type: Literal["reasoning"]
+    content: Text = ""
+    summary: Text = ""
+
+
+class CallItem(Call):
+    type: Literal["function_call"]
+    call_id: str = ""
+
+
+class OutputItem(Part):
+    type: Literal["function_call_output"]
+    call_id: str = ""
+    output: Text = ""
+
+
+def _as_items(value: Json) -> Json:
+    items = [dict(role="user", content=value)] if isinstance(value, str) else value
+    if not isinstance(items, list):
+        return items
+    return [item | dict(type=item.get("type") or "message") if isinstance(item, dict) else item for item in items]
+
+
+def _functions_only(tools: Json) -> Json:
+    """Agents also offer tools that run at OpenAI. A model that is not shown them does without."""
+    if not isinstance(tools, list):
+        return tools
+    return [tool for tool in tools if not isinstance(tool, dict) or tool.get("type", "function") == "function"]
+
+
+Item = Annotated[MessageItem | ReasoningItem | CallItem | OutputItem, Field(discriminator="type")]
+
+
+class NamedChoice(Part):
+    type: Literal["function"]
+    name: str
+
+
+class Format(Part):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Schema | None = Field(None, alias="schema")
+
+    @property
+    def demanded(self) -> Schema | None:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("a format of type json_schema needs a schema")
+        return dict(text=None, json_object=dict(type="object"), json_schema=self.json_schema)[self.type]
+
+
+class TextOptions(Part):
+    format: Format = Format.model_validate({})
+
+
+class Reasoning(Part):
+    effort: Effort | None = None
+
+
+class ResponseBody(Body):
+    ignored = Body.ignored | {"include", "stream_options"}
+
+    input: Annotated[list[Item], Field(min_length=1, max_length=MOST_MESSAGES), BeforeValidator(_as_items)]
+    instructions: str = ""
+    max_output_tokens: int | None = Field(None, ge=1)
+    tools: Annotated[list[Function], Field(max_length=MOST_TOOLS), BeforeValidator(_functions_only)] = []
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: Reasoning = Reasoning()
+    chat_template_kwargs: dict[str, Json] = Field(default_factory=dict)
+    truncation: Literal["disabled"] = "disabled"
+    background: Literal[False] = False
+    top_logprobs: Literal[0] = 0
+
+    def prepare(self, service: Service) -> Writer:
+        variables = thinking_variables(self.reasoning.effort) | self.chat_template_kwargs
+        chat = Chat(self.messages(), [function.tool for function in self.tools], variables)
+        choice = self.tool_choice
+        demand = Demand(
+            choice if isinstance(choice, str) else "required",
+            None if isinstance(choice, str) else choice.name,
+            self.parallel_tool_calls,
+            self.text.format.demanded,
+            frozenset(function.name for function in self.tools if function.strict),
+        )
+        settings = self.model_dump(include={"tool_choice", "parallel_tool_calls", "max_output_tokens"})
+        settings["tools"] = [dict(type="function", **function.model_dump()) for function in self.tools]
+        return ResponseWriter(service, service.chat(chat, demand, self.options(self.max_output_tokens)), settings)
+
+    def messages(self) -> list[Message]:
+        """An assistant's reasoning, words and calls are separate items, and become one message."""
+        messages = [Message("system", self.instructions)] if self.instructions else []
+        for item in self.input:
+            if isinstance(item, OutputItem):
+                messages.append(Message("tool", item.output, call_id=item.call_id))
+                continue
+            if isinstance(item, MessageItem) and item.role != "assistant":
+                messages.append(Message("user" if item.role == "user" else "system", item.content))
+                continue
+            if not messages or messages[-1].role != "assistant":
+                messages.append(Message("assistant"))
+            turn = messages[-1]
+            if isinstance(item, CallItem):
+                turn.calls.append((item.call_id, item.call))
+            elif isinstance(item, ReasoningItem):
+                turn.reasoning = "\n".join(filter(None, [turn.reasoning, item.content or item.summary]))
+            else:
+                turn.content = "\n".join(filter(None, [turn.content, item.content]))
+        return messages
+
+
+class ResponseWriter(Writer):
+    def __init__(self, service: Service, generation: Generation, settings: Schema) -> None:
+        super().__init__(service, generation)
+        self.fields = settings | dict(id=new_id("resp_"), object="response", created_at=self.created, store=False)
+        self.fields |= dict(model=service.settings.name, error=None, incomplete_details=None, usage=None)
+        self.status = "in_progress"
+        self.output: list[Schema] = []  # the items that are done
+        self.count = 0
+        self.kind = ""  # of the open item, if it is one of text
+        self.item: Schema = {}
+        self.texts: list[str] = []
+
+    def start(self) -> Events:
+        yield self.event("created", response=self.whole())
+        yield from self.heartbeat()
+
+    def heartbeat(self) -> Events:
+        yield self.event("in_progress", response=self.whole() | dict(output=[]))
+
+    def update(self, update: Update) -> Events:
+        for kind, value in update.pieces:
+            if kind != self.kind:
+                yield from self.close_text("completed")
+            if isinstance(value, ToolCall):
+                yield from self.call(value)
+                continue
+            if kind != self.kind:
+                yield from self.open_text(kind)
+            self.texts.append(value)
+            yield self.text_event("delta", delta=value)
+        if update.finish_reason:
+            self.status = "incomplete" if update.finish_reason == "length" else "completed"
+
+    def end(self) -> Events:
+        yield from self.close_text(self.status)
+        usage = self.generation.usage
+        self.fields["usage"] = dict(
+            input_tokens=usage.prompt,
+            output_tokens=usage.new,
+            total_tokens=usage.prompt + usage.new,
+            input_tokens_details=dict(cached_tokens=usage.cached, cache_write_tokens=0),
+            output_tokens_details=dict(reasoning_tokens=usage.reasoning),
+        )
+        if self.status == "incomplete":
+            self.fields["incomplete_details"] = dict(reason="max_output_tokens")
+        yield self.event(self.status, response=self.whole())
+
+    def failure(self, refusal: Refusal) -> Events:
+        self.status = "failed"
+        self.fields["error"] = dict(code="server_error", message=str(refusal))
+        yield self.event("failed", response=self.whole(), error=refusal.body["error"])
+
+    def whole(self) -> Schema:
+        return self.fields | dict(status=self.status, output=self.output)
+
+    def event(self, kind: str, **fields: Json) -> Schema:
+        self.count += 1
+        return dict(type=f"response.{kind}", sequence_number=self.count - 1, **fields)
+
+    def item_event(self, kind: str, **fields: Json) -> Schema:
+        return self.event(kind, item_id=self.item["id"], output_index=len(self.output), **fields)
+
+    def text_event(self, stage: str, **fields: Json) -> Schema:
+        if self.kind == "reasoning":
+            return self.item_event(f"reasoning_text.{stage}", content_index=0, **fields)
+        return self.item_event(f"output_text.{stage}", content_index=0, logprobs=[], **fields)
+
+    def part(self, text: str) -> Schema:
+        if self.kind == "reasoning":
+            return dict(type="reasoning_text", text=text)
+        return dict(type="output_text", text=text, annotations=[])
+
+    def open_item(self, **fields: Json) -> Events:
+        self.item = dict(status="in_progress", **fields)
+        yield self.event("output_item.added", output_index=len(self.output), item=self.item)
+
+    def close_item(self, **fields: Json) -> Events:
+        item = self.item | fields
+        yield self.event("output_item.done", output_index=len(self.output), item=item)
+        self.output = [*self.output, item]
+
+    def open_text(self, kind: str) -> Events:
+        self.kind = kind
+        self.texts = []
+        if kind == "reasoning":
+            yield from self.open_item(id=new_id("rs_"), type="reasoning", summary=[], content=[])
+        else:
+            yield from self.open_item(id=new_id("msg_"), type="message", role="assistant", content=[])
+        yield self.item_event("content_part.added", content_index=0, part=self.part(""))
+
+    def close_text(self, status: str) -> Events:
+        if self.kind:
+            text = "".join(self.texts)
+            yield self.text_event("done", text=text)
+            yield self.item_event("content_part.done", content_index=0, part=self.part(text))
+            yield from self.close_item(status=status, content=[self.part(text)])
+        self.kind = ""
+
+    def call(self, call: ToolCall) -> Events:
+        arguments = json.dumps(call.arguments, ensure_ascii=False)
+        identity = dict(id=new_id("fc_"), call_id=new_id("call_"))
+        yield from self.open_item(type="function_call", name=call.name, arguments="", **identity)
+        yield self.item_event("function_call_arguments.delta", delta=arguments)
+        yield self.item_event("function_call_arguments.done", name=call.name, arguments=arguments)
+        yield from self.close_item(status="completed", arguments=arguments)

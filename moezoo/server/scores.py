@@ -1,0 +1,107 @@
+"""The logits processors of an order: log-probabilities, penalties and biases, and the grammar's mask."""
+
+from collections import Counter
+from functools import cached_property, lru_cache
+
+import llguidance.hf
+import numpy as np
+import torch
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast, RepetitionPenaltyLogitsProcessor
+
+from moezoo.engine.loop import make_warpers
+from moezoo.engine.sampling import Sampler
+from moezoo.ops.dispatch import Kernels
+from moezoo.server.order import Order, Scored
+
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Matchers:
+    """Compiles grammars for one vocabulary. Any thread may use it."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, size: int, end_tokens: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self._size = max(size, len(tokenizer))
+        self._end_tokens = end_tokens
+        self.compiled = lru_cache(32)(self._compile)
+
+    @cached_property
+    def _trie(self) -> LLTokenizer:
+        if not self._end_tokens:
+            raise ValueError("this model has no token that ends a turn, so its replies cannot be constrained")
+        return llguidance.hf.from_tokenizer(self._tokenizer, self._size, self._end_tokens)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self._trie, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if matcher.is_error():
+            raise ValueError(f"the schema cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")
+        return matcher
+
+
+class Chooser:
+    """Its `sampler` chooses a token, and then `chosen` must be told of it."""
+
+    def __init__(self, order: Order, matchers: Matchers, kernels: Kernels | None) -> None:
+        self.order = order
+        self.counts = Counter[int]()  # of the new tokens
+        self.matcher = matchers.compiled(order.grammar).deep_copy() if order.grammar else None
+        self._logits = torch.empty(0, 0)
+        steps = [
+            (order.logprobs is not None, self._note),  # first: the scores are the model's own
+            (order.repetition_penalty != 1, RepetitionPenaltyLogitsProcessor(float(order.repetition_penalty))),
+            (bool(order.presence_penalty or order.frequency_penalty), self._penalise),
+            (bool(order.logit_bias), self._bias),
+            (self.matcher is not None, self._mask),
+        ]
+        warpers = make_warpers(order.temperature, order.top_k, order.top_p, order.min_p)
+        processors = [step for is_used, step in steps if is_used] + warpers
+        self.sampler = Sampler(
+            processors, order.temperature > 0, False, kernels, torch.Generator().manual_seed(order.seed)
+        )
+
+    def chosen(self, token: int) -> Scored | None:
+        self.counts[token] += 1
+        if self.matcher and not self.matcher.consume_token(token):
+            raise self._grammar_error()
+        if self.order.logprobs is None:
+            return None
+        return scored(self._logits, torch.tensor([token]), self.order.logprobs)[0]
+
+    def _note(self, _: Tensor, scores: Tensor) -> Tensor:
+        self._logits = scores  # no later step changes them in place
+        return scores
+
+    def _penalise(self, _: Tensor, scores: Tensor) -> Tensor:
+        order = self.order
+        penalties = [order.presence_penalty + order.frequency_penalty * count for count in self.counts.values()]
+        return _added(scores, list(self.counts), [-penalty for penalty in penalties])
+
+    def _bias(self, _: Tensor, scores: Tensor) -> Tensor:
+        tokens, biases = zip(*self.order.logit_bias, strict=True)
+        return _added(scores, list(tokens), list(biases))
+
+    def _mask(self, _: Tensor, scores: Tensor) -> Tensor:
+        assert self.matcher
+        allowed = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8)[: scores.shape[1]]
+        if self.matcher.is_error():
+            raise self._grammar_error()
+        return torch.from_numpy(np.where(allowed, scores.numpy(force=True), -np.inf)).to(scores.device)
+
+    def _grammar_error(self) -> ValueError:
+        assert self.matcher
+        return ValueError(f"the schema could not be followed: {self.matcher.get_error().splitlines()[0][:300]}")
+
+
+def scored(logits: Tensor, tokens: Tensor, top: int) -> list[Scored]:
+    """logits [token, vocabulary]; tokens [token]"""
+    logprobs = logits.float().log_softmax(-1).nan_to_num(LEAST_LOGPROB).clamp(min=LEAST_LOGPROB)
+    own = logprobs.gather(1, tokens[:, None].to(logits.device))[:, 0]
+    best = logprobs.topk(min(top, logprobs.shape[1]))
+    rows = zip(tokens.tolist(), own.tolist(), best.indices.tolist(), best.values.tolist(), strict=True)
+    return [Scored(token, logprob, list(zip(ids, values, strict=True))) for token, logprob, ids, values in rows]
+
+
+def _added(scores: Tensor, tokens: list[int], amounts: list[float]) -> Tensor:
+    return scores.index_add(1, scores.new_tensor(tokens, dtype=torch.long), scores.new_tensor([amounts]))
