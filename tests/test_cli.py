@@ -4,6 +4,7 @@ import io
 import json
 import sys
 
+import dialects
 import pytest
 import tiny
 import torch
@@ -14,16 +15,18 @@ from moezoo import cli
 from moezoo.cli.text import Printer
 from moezoo.kernels import _native
 from moezoo.text.chat import Conversation, ReplyStreamer, load_tokenizer
-from moezoo.text.replies import ReplyParser
+from moezoo.text.stream import ReplyStream
+from moezoo.text.template import Template
 
 
 @pytest.fixture
 def command(monkeypatch, capsys):
     """command(*arguments) -> (exit status or error message, standard output, standard error)"""
 
-    def run(*arguments, typed=""):
+    def run(*arguments, typed="", terminal=False):
         monkeypatch.setattr(sys, "argv", ["moezoo", *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        sys.stdin.isatty = lambda: terminal
         capsys.readouterr()
         with pytest.raises(SystemExit) as end:
             cli.main()
@@ -67,6 +70,15 @@ def test_mistakes_are_one_line(command, own_checkpoint, checkpoint):
         (["generate", folder, "--prompt", "", "--raw"], "the prompt is empty"),
         (["generate", folder, "--prompt", "x", "--quantize", "int3"], "quantize must be"),
         (["generate", folder, "--prompt", "x", "--mtp"], "no draft"),
+        (["generate", folder], "the prompt is empty"),
+        (["generate", folder, "--prompt", "x", "--file", "y"], "not both"),
+        (["generate", folder, "--file", bare / "absent.txt"], "absent.txt"),
+        (["generate", folder, "--file", folder / "model.safetensors"], "is not UTF-8"),
+        (["generate", folder, "--prompt", "x", "--raw", "--system", "y"], "cannot go with --raw"),
+        (["generate", folder, "--prompt", "x", "--reasoning-effort", "some"], "must be low, medium or high"),
+        (["generate", folder, "--prompt", "x", "--cache-dtype", "int3"], "cache_dtype must be"),
+        (["serve", folder, "--port", 0, "--cache-memory", 0.001, "--context-length", 99999], "99999 tokens need"),
+        (["serve", folder, "--api-key", ""], "--api-key is empty"),
         (["convert", folder, bare], "already exists"),
         (["inspect", folder.parent], "has no config.json"),
         (["verify", folder, "--reference", checkpoint("gpt_oss")], "the reference is gpt_oss"),
@@ -107,37 +119,86 @@ REWRITING_TEMPLATE = tiny.CHAT_TEMPLATE.replace("<|assistant|>{% endif", "<|assi
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_conversation_keeps_its_cache_through_rewrites_and_ctrl_c(checkpoint, family):
-    model, tokenizer, options = load(checkpoint(family)), load_tokenizer(checkpoint(family)), dict(max_new_tokens=100)
-    tokenizer.chat_template, calls = REWRITING_TEMPLATE, iter(range(1000))
-    chat = Conversation(model, tokenizer, system="Be brief.")
-    chat.say("The first question", print, **options)
+    model = load(checkpoint(family))
+    tokenizer = load_tokenizer(checkpoint(family))
+    tokenizer.chat_template = REWRITING_TEMPLATE
+    chat = Conversation(model, Template(tokenizer), system="Be brief.")
+    chat.say("The first question", print, 100)
+    calls = iter(range(1000))
 
     def interrupt(*_):
         if next(calls) == 5:
             raise KeyboardInterrupt
 
     with model.model.layers[1].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        chat.say("The second", print, **options)
-    fresh = Conversation(model, tokenizer)
+        chat.say("The second", print, 100)
+    fresh = Conversation(model, Template(tokenizer))
     fresh.messages = list(chat.messages)
-    assert chat.say("The third", print, max_new_tokens=10) == fresh.say("The third", print, max_new_tokens=10)
-    assert torch.equal(chat.cache.token_ids, fresh.cache.token_ids) and chat.reused_tokens > 50 > fresh.reused_tokens
+    assert chat.say("The third", print, 10) == fresh.say("The third", print, 10)
+    assert chat.reused_tokens > 50
+    assert fresh.reused_tokens == 0
 
 
-def test_chat_reads_turns_until_the_input_ends(command, checkpoint):
-    status, out, errors = command(
-        "chat", checkpoint("falcon_h1"), "--max-new-tokens", 5, typed="One\n\nTwo\n/clear\nOne\n"
+def test_chat_at_a_terminal_has_commands_and_a_pipe_is_one_message(command, checkpoint):
+    chat = "chat", checkpoint("falcon_h1"), "--max-new-tokens", 5
+    typed = "A question that is long enough\\\nto keep\n\n/help\nTwo\n/clear\n/nonsense\nThree\n"
+    status, out, errors = command(*chat, typed=typed, terminal=True)
+    assert status == 0
+    assert errors.count("/clear  starts afresh") == 2
+    assert errors.count("tokens from the cache") == 3
+    assert errors.count("[0 tokens from the cache") == 2
+    _, piped, errors = command(*chat, typed="A question that is long enough\nto keep\n")
+    assert errors.count("tokens from the cache") == 1
+    assert out.removeprefix(">   ").startswith(piped)
+
+
+def test_chat_samples_as_the_checkpoint_says(command, own_checkpoint):
+    folder = own_checkpoint("granitemoe")
+
+    def reply(*flags):
+        return command("chat", folder, "--max-new-tokens", 12, "--seed", 1, *flags, typed="Hi")[1]
+
+    greedy = reply()
+    sampled = reply("--temperature", 3, "--top-k", 9)
+    (folder / "generation_config.json").write_text(json.dumps(dict(do_sample=True, temperature=3.0, top_k=9)))
+    assert reply() == sampled != greedy == reply("--temperature", 0)
+
+
+def test_the_prompt_may_come_from_anywhere_and_the_reply_as_json(command, checkpoint, tmp_path):
+    folder = checkpoint("glm4_moe")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer("<|system|>Be brief.<|user|>One\nTwo<|assistant|>", return_tensors="pt")
+    expected = tokenizer.decode(stock(folder).generate(**inputs, max_new_tokens=6)[0, -6:], skip_special_tokens=True)
+    (tmp_path / "prompt.txt").write_bytes(b"\xef\xbb\xbfOne\r\nTwo")
+    flags = "--system", "Be brief.", "--max-new-tokens", 6, "--json"
+    for source in ([], ["--prompt", "-"], ["--prompt", "One\nTwo"], ["--file", tmp_path / "prompt.txt"]):
+        report = json.loads(command("generate", folder, *flags, *source, typed="One\nTwo")[1])
+        assert (report["content"], report["finish_reason"]) == (expected, "length")
+        assert (report["prompt_tokens"], report["new_tokens"]) == (inputs.input_ids.shape[1], 6)
+
+
+def test_a_reasoning_model_runs_past_256_tokens_and_can_be_told_not_to_think(command, tmp_path):
+    folder = tiny.glm4_moe(tmp_path, vocab_size=dialects.VOCABULARY)
+    tokenizer = dialects.tokenizer("glm")
+    tokenizer.save_pretrained(folder)
+    tensors = tiny.read(folder)
+    tensors["lm_head.weight"][256:] = 0  # so it never ends its turn or its thought
+    tiny.store(folder, tensors)
+    thinking = json.loads(command("generate", folder, "--prompt", "Hi", "--json")[1])
+    assert thinking["prompt_tokens"] + thinking["new_tokens"] == 512
+    assert thinking["reasoning"] and not thinking["content"]
+    direct = json.loads(command("generate", folder, "--prompt", "Hi", "--json", "--no-think", "--max-new-tokens", 9)[1])
+    assert direct["content"] and not direct["reasoning"]
+
+
+def test_reasoning_is_shown_apart_from_the_answer(capsys):
+    template = Template(dialects.tokenizer("harmony"))
+    streamer = ReplyStreamer(ReplyStream.after(template, ""), template.end_tokens(None), Printer())
+    reply = (
+        "<|channel|>analysis<|message|>Two and two.<|end|><|start|>assistant<|channel|>final<|message|>Four.<|return|>"
     )
-    assert status == 0 and out.split("\n")[0] == out.split("\n")[-2]
-    assert errors.count("[0 tokens from the cache") == 2 and errors.count("tokens from the cache") == 3
-
-
-def test_reasoning_is_shown_apart_from_the_answer(checkpoint, capsys):
-    tokenizer = load_tokenizer(checkpoint("gpt_oss"))
-    tokenizer.chat_template += "<|channel|>"
-    streamer = ReplyStreamer(tokenizer, ReplyParser(), Printer())
-    reply = "<|channel|>analysis<|message|>Two and two.<|end|><|start|>assistant<|channel|>final<|message|>Four.<pad>"
-    for tokens in ([1, 2], *([token] for token in tokenizer.encode(reply))):
-        streamer.put(torch.tensor(tokens))
+    streamer.put(torch.tensor([[1, 2]]))
+    for token in template.vocabulary.encode(reply):
+        streamer.put(torch.tensor([token]))
     streamer.end()
     assert tuple(capsys.readouterr()) == ("Four.", "[reasoning] Two and two.\n")

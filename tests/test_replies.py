@@ -1,5 +1,6 @@
 """Reasoning, content and tool calls, from GLM's tags and harmony's channels."""
 
+import time
 import warnings
 
 import pytest
@@ -102,6 +103,26 @@ CASES = [
     ),
     ("", "<|channel|>commentary to=functions.f<|message|>{oops<|call|>", "", "{oops", [], True),
     ("<|start|>assistant<|channel|>final<|message|>", "Direct.<|return|>", "", "Direct.", [], False),
+    ("<think>", "Check it.<tool_call>now</tool_call>", "Check it.", "", [("now", {})], False),
+    ("<think>", "42<|user|>", "42", "42", [], False),
+    ("<think>", "42", "42", "", [], False),
+    (
+        "",
+        'So:\n<tool_call>\n{"name": "f", "arguments": {"a": "</tool_call>}"}}\n</tool_call><|im_end|>',
+        "",
+        "So:",
+        [("f", dict(a="</tool_call>}"))],
+        False,
+    ),
+    (
+        "",
+        '<|tool_call|>[{"name": "f", "arguments": {"n": 7}}, {"name": "now"}]<|end_of_text|>',
+        "",
+        "",
+        [("f", dict(n=7)), ("now", {})],
+        False,
+    ),
+    ("", '<|tool_call|>[{"name": 7}]', "", '<|tool_call|>[{"name": 7}]', [], True),
 ]
 
 
@@ -139,3 +160,45 @@ def test_a_function_gives_its_own_schema():
 
     reply = moezoo.parse_reply(f"<tool_call>dial{arguments(number=112, times=2)}</tool_call>", tools=[dial])
     assert reply.tool_calls == [("dial", dict(number="112", times=2))]
+
+
+STRING = dict(type="string")
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/$defs/code"}, "112", "112"),
+        ({"$ref": "#/$defs/loop"}, "112", "112"),
+        (dict(allOf=[{"$ref": "#/$defs/code"}, dict(minLength=1)]), "true", "true"),
+        (dict(anyOf=[STRING, dict(type="null")]), "null", None),
+        (dict(anyOf=[STRING, dict(type="null")]), "7", "7"),
+        (dict(oneOf=[dict(enum=["auto"]), dict(type="integer")]), "7", 7),
+        (dict(enum=["7", "8"]), "7", "7"),
+        (dict(const=7), "7", 7),
+        (dict(type=["array", "null"]), "[7]", [7]),
+    ],
+)
+def test_an_arguments_schema_is_followed_however_it_is_composed(schema, text, value):
+    definitions = dict(code=STRING, loop=dict(anyOf=[{"$ref": "#/$defs/loop"}, STRING]))
+    plain = dict(properties=dict(a=schema))
+    for parameters in (plain, dict(allOf=[plain]), dict(additionalProperties=schema), {"$ref": "#/$defs/all"}):
+        tools = [dict(name="f", parameters=parameters | {"$defs": definitions | dict(all=plain)})]
+        (call,) = moezoo.parse_reply(f"<tool_call>f{arguments(a=text)}</tool_call>", tools=tools).tool_calls
+        assert call.arguments == dict(a=value)
+
+
+@pytest.mark.parametrize(
+    "opening",
+    ["", "<think>", "<tool_call>f<arg_key>a</arg_key><arg_value>", '<tool_call>{"a": "', "<|channel|>final<|message|>"],
+)
+def test_a_piece_costs_no_more_after_four_megabytes(opening):
+    def seconds(before):
+        parser = moezoo.ReplyParser()
+        parser.feed(opening + "word " * before)
+        start = time.process_time()
+        for _ in range(2000):
+            parser.feed("word ")
+        return time.process_time() - start
+
+    assert seconds(800_000) < 5 * seconds(1) + 0.05

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from moezoo.layers import Cache, TokenBuffer
+from moezoo.layers.cache import Cache, TokenBuffer
 from moezoo.ops.state import Row, State
 from moezoo.ops.store import SPARE_SLOTS, TokenRow
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from moezoo.server.generation import Update
 from moezoo.server.refusal import Refusal
 from moezoo.server.writer import Events, Writer
 from moezoo.text.schemas import Json
@@ -84,7 +85,7 @@ class Answer(Response):
         self._last_sent = time.monotonic()
         yield writer.start()
         while unfinished:
-            updates = []
+            updates: list[Update] | None = []
             wait = self._last_sent + HEARTBEAT_SECONDS - time.monotonic() if self.streams else None
             with suppress(TimeoutError):
                 async with asyncio.timeout(wait):

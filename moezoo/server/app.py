@@ -31,7 +31,7 @@ from moezoo.text.schemas import Schema
 
 MOST_BODY_BYTES = 16 << 20
 BODY_SECONDS = 120
-GENERATING = {
+GENERATING: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponseBody,

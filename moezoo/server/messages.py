@@ -89,7 +89,7 @@ class MessageBody(Body):
     ignored = Body.ignored | {"context_management", "inference_geo", "speed"}
 
     messages: list[Turn] = Field(min_length=1, max_length=MOST_MESSAGES)
-    system: Annotated[list[TextBlock], BeforeValidator(_as_blocks)] = []
+    system: Annotated[list[TextBlock], BeforeValidator(_as_blocks)] = Field(default_factory=list)
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: Stops = Field(default_factory=list)
     tools: list[Tool] = Field(default_factory=list, max_length=MOST_TOOLS)

@@ -53,6 +53,7 @@ def _functions_only(tools: Json) -> Json:
     return [tool for tool in tools if not isinstance(tool, dict) or tool.get("type", "function") == "function"]
 
 
+Tools = Annotated[list[Function], Field(max_length=MOST_TOOLS), BeforeValidator(_functions_only)]
 Item = Annotated[MessageItem | ReasoningItem | CallItem | OutputItem, Field(discriminator="type")]
 
 
@@ -86,7 +87,7 @@ class ResponseBody(Body):
     input: Annotated[list[Item], Field(min_length=1, max_length=MOST_MESSAGES), BeforeValidator(_as_items)]
     instructions: str = ""
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Annotated[list[Function], Field(max_length=MOST_TOOLS), BeforeValidator(_functions_only)] = []
+    tools: Tools = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()

@@ -69,7 +69,7 @@ class Service:
         self.vocabulary = self.template.vocabulary
         self.size = model.lm_head.shape[0]
         self.end_tokens = self.template.end_tokens(model.generation_config.eos_token_id)
-        self.sampling = dict(temperature=1.0) | checkpoint_sampling(model.generation_config)
+        self.sampling: dict[str, Any] = dict(temperature=1.0) | checkpoint_sampling(model.generation_config)
         self.matchers = Matchers(tokenizer, self.size, self.end_tokens)
         sizes = Sizes(model, drafts=model.mtp is not None)
         self.capacity = _capacity(model, sizes, settings)

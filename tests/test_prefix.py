@@ -1,0 +1,196 @@
+"""Prefix reuse and the scheduler: whatever is kept, evicted or suspended, a request gets the tokens of a cold run."""
+
+import random
+
+import pytest
+import torch
+from helpers import FAMILIES, load, prompt
+
+from moezoo.engine import reusing
+from moezoo.engine.prefix import NEAR, SNAPSHOTS, Sizes
+from moezoo.server import scheduler as scheduling
+from moezoo.server.order import Listener, Order
+from moezoo.server.scheduler import Capacity, Scheduler
+
+DRAFTING = ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa"]
+
+
+class Heard(Listener):
+    def __init__(self, ids):
+        self.ids = ids
+        self.tokens = []
+        self.logprobs = []
+        self.cached = None
+        self.ends = []
+
+    def begin(self, cached_tokens, prompt):
+        self.cached = cached_tokens
+
+    def put(self, token, scored):
+        self.tokens.append(token)
+        self.logprobs.append(scored.logprob)
+
+    def end(self, error):
+        self.ends.append(error)
+
+
+class Driver:
+    def __init__(self, model, cache_bytes=1 << 30, running=4):
+        self.sizes = Sizes(model, model.mtp is not None)
+        self.scheduler = Scheduler(model, None, self.sizes, Capacity(cache_bytes, running, 1 << 20))
+        self.heard = []
+
+    def ask(self, ids, count, forks=()):
+        self.heard.append(Heard(ids))
+        order = Order(ids, count, [], 0, logprobs=0, forks=list(forks))
+        self.scheduler.submit(len(self.heard) - 1, order, self.heard[-1])
+        return self.heard[-1]
+
+    def finish(self, chunk=2048):
+        while self.scheduler.jobs:
+            self.scheduler.take_step(chunk)
+
+
+@torch.no_grad()
+def assert_as_cold(model, heard):
+    """The scores show a stale state even where it changes no token."""
+    assert heard.ends == [None]
+    if heard.tokens:
+        logits = model(torch.tensor([heard.ids + heard.tokens[:-1]])).logits[0, len(heard.ids) - 1 :]
+        best = logits.log_softmax(-1).max(-1)
+        assert heard.tokens == best.indices.tolist()
+        assert heard.logprobs == pytest.approx(best.values.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize(("family", "mtp"), [(name, False) for name in FAMILIES] + [(name, True) for name in DRAFTING])
+def test_edited_branched_cancelled_and_evicted_conversations(checkpoint, monkeypatch, family, mtp):
+    monkeypatch.setattr(reusing, "SNAPSHOT_INTERVAL", 24)
+    model = load(checkpoint(family, mtp=True), mtp=True) if mtp else load(checkpoint(family))
+    rng = random.Random(family)
+    budget = 3 * Sizes(model, mtp).of(130)
+    driver = Driver(model, budget)
+    scheduler = driver.scheduler
+
+    def words(most):
+        return [rng.randrange(8, 240) for _ in range(rng.randint(1, most))]
+
+    driver.ask(words(10) + list(range(8, 40)), 4)
+    while len(driver.heard) < 30:
+        earlier = rng.choice(driver.heard[-4:] if rng.random() < 0.8 else driver.heard)
+        whole = (earlier.ids + earlier.tokens)[:150]
+        edited = whole[: rng.randint(1, len(whole))] + words(40)
+        ids = rng.choice([earlier.ids, whole, whole + words(30), earlier.ids[:-1] + words(30), edited])
+        driver.ask(ids, rng.randint(1, 9), forks=[len(ids) - 1, 20])
+        for _ in range(rng.randint(0, 7)):
+            scheduler.take_step(rng.choice([7, 30, 200]))
+            assert scheduler.prefixes.nbytes <= budget
+        if scheduler.jobs and rng.random() < 0.2:
+            scheduler.cancel(rng.choice(list(scheduler.jobs)))
+    driver.finish()
+    for heard in driver.heard:
+        assert_as_cold(model, heard)
+    assert sum(bool(heard.cached) for heard in driver.heard) > 12
+    assert all(not entry.is_running and len(entry.snapshots) <= SNAPSHOTS for entry in scheduler.prefixes.entries)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_second_turn_after_4000_tokens_reads_only_what_is_new(checkpoint, family):
+    """The template has rewritten the first reply, and the three tokens that opened it."""
+    driver = Driver(load(checkpoint(family)))
+    ids = prompt(length=4003)[0].tolist()
+    driver.ask(ids, 40, forks=[4000])
+    driver.finish()
+    second = driver.ask([*ids[:4000], *[7] * 50], 1)
+    driver.scheduler.take_step(2048)
+    assert 4000 - NEAR <= second.cached <= 4000
+    assert second.tokens
+
+
+def test_the_draft_layers_context_is_kept(checkpoint):
+    model = load(checkpoint("glm4_moe", mtp=True), mtp=True)
+    ids = prompt(length=90)[0].tolist()
+    keys = []
+    for turns in ([ids], [[*ids[:60], 7], ids]):
+        driver = Driver(model)
+        for turn in turns:
+            heard = driver.ask(turn, 1)
+            driver.finish(chunk=25)
+        cache = driver.scheduler.prefixes.entries[-1].caches[1]
+        assert cache.length == 90
+        keys.append(next(cache.states()).rows[0].read(0, 90))
+    assert heard.cached == 59
+    torch.testing.assert_close(*keys, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "falcon_h1"])
+def test_a_shared_start_is_read_once_and_survives_a_cancellation(checkpoint, family):
+    driver = Driver(load(checkpoint(family)))
+    ids = prompt(length=200)[0].tolist()
+    driver.ask(ids, 3)
+    driver.scheduler.take_step(80)
+    driver.scheduler.cancel(0)
+    again = [driver.ask(ids, 3) for _ in range(3)]
+    driver.finish(chunk=50)
+    assert [heard.cached for heard in again] == [80, 199, 199]
+
+
+def test_the_least_recently_used_is_evicted(checkpoint):
+    model = load(checkpoint("granitemoe"))
+    driver = Driver(model, 4 * Sizes(model).of(100))
+    prompts = prompt(8, 100).tolist()
+    for ids in [own for other in prompts[1:] for own in (prompts[0], other)]:
+        driver.ask(ids, 1)
+        driver.finish()
+    kept = driver.ask(prompts[0], 1)
+    lost = driver.ask(prompts[1], 1)
+    driver.finish()
+    assert (kept.cached, lost.cached) == (99, 0)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "falcon_h1"])
+def test_replies_that_outgrow_the_memory_take_turns(checkpoint, monkeypatch, family):
+    monkeypatch.setattr(scheduling, "RESERVED_TOKENS", 64)
+    model = load(checkpoint(family))
+    budget = 2 * Sizes(model).of(150)
+    driver = Driver(model, budget)
+    for ids in prompt(3, 20).tolist():
+        driver.ask(ids, 200)
+    counts = []
+    while driver.scheduler.jobs:
+        driver.scheduler.take_step(64)
+        counts.append(len(driver.scheduler.running))
+        running = [entry for entry in driver.scheduler.prefixes.entries if entry.is_running]
+        assert sum(entry.caches[0].nbytes for entry in running) + driver.scheduler.prefixes.nbytes <= budget
+    assert counts[0] == 2
+    assert counts[150] == 1
+    for heard in driver.heard:
+        assert len(heard.tokens) == 200
+        assert_as_cold(model, heard)
+
+
+def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt(checkpoint):
+    driver = Driver(load(checkpoint("granitemoe")))
+    talking = driver.ask([9, 10], 50)
+    driver.scheduler.take_step(32)
+    long = driver.ask(prompt(length=400)[0].tolist(), 1)
+    short = driver.ask(prompt(length=30, seed=1)[0].tolist(), 1)
+    for _ in range(3):
+        driver.scheduler.take_step(32)
+    assert [len(heard.tokens) for heard in (talking, long, short)] == [4, 0, 1]
+
+
+def test_a_failed_pass_ends_its_requests_and_the_next_ones_run(checkpoint):
+    model = load(checkpoint("granitemoe"))
+    driver = Driver(model)
+    error = MemoryError("none left")
+
+    def fail(*_):
+        raise error
+
+    doomed = [driver.ask(ids, 5) for ids in prompt(2).tolist()]
+    with model.lm_head.register_forward_hook(fail):
+        driver.finish()
+    assert [heard.ends for heard in doomed] == [[error]] * 2
+    later = driver.ask(doomed[0].ids, 5)
+    driver.finish()
+    assert_as_cold(model, later)
