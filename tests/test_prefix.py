@@ -101,9 +101,12 @@ def test_a_second_turn_after_4000_tokens_reads_only_what_is_new(checkpoint, fami
     driver.ask(ids, 40, forks=[4000])
     driver.finish()
     second = driver.ask([*ids[:4000], *[7] * 50], 1)
-    driver.scheduler.take_step(2048)
+    read = 0
+    while driver.scheduler.jobs:
+        driver.scheduler.take_step(2048)
+        read += driver.scheduler.prompt_tokens
     assert 4000 - NEAR <= second.cached <= 4000
-    assert second.tokens
+    assert 49 <= read <= 50 + NEAR
 
 
 def test_the_draft_layers_context_is_kept(checkpoint):
@@ -130,7 +133,7 @@ def test_a_shared_start_is_read_once_and_survives_a_cancellation(checkpoint, fam
     driver.scheduler.take_step(80)
     driver.scheduler.cancel(0)
     again = [driver.ask(ids, 3) for _ in range(3)]
-    driver.finish(chunk=50)
+    driver.finish(chunk=60)
     assert [heard.cached for heard in again] == [80, 199, 199]
 
 
