@@ -1,4 +1,4 @@
-"""Streaming clients beside llama.cpp's server: total tokens a second, time to first token, and the gap between tokens."""
+"""Streaming clients beside llama-server: total tokens a second, time to first token, and the gap between tokens."""
 
 import argparse
 import asyncio

@@ -59,6 +59,7 @@ def test_a_tool_conversation_through_the_openai_client(served):
 def test_lm_eval_gets_the_scores_of_the_model_in_process(served, tmp_path):
     import lm_eval
     from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
 
     questions = [
         dict(question="The capital of Norway is", choices=["Oslo", "a kind of fish"], answer=0),
@@ -78,7 +79,7 @@ def test_lm_eval_gets_the_scores_of_the_model_in_process(served, tmp_path):
     )
 
     def scores(**model):
-        tasks = lm_eval.tasks.TaskManager(include_defaults=False)
+        tasks = TaskManager(include_defaults=False)
         samples = lm_eval.simple_evaluate(tasks=[task], task_manager=tasks, **model)["samples"]["local_questions"]
         return [pair for sample in samples for pair in sample["filtered_resps"]]
 
