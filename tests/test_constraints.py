@@ -77,11 +77,39 @@ def test_reasoning_is_free_and_a_marker_in_the_json_is_text(checkpoint):
         with live.says('No {JSON here.</think>{"a": "<b>"}<|user|>'):
             message = live.chat(response_format=dict(type="json_object")).choices[0].message
         assert (message.reasoning_content, message.content) == ("No {JSON here.", '{"a": "<b>"}')
+        with live.says('</think>{"a": 1, "b": 3}<|user|>'):
+            form = dict(type="json_object", schema=record(a=dict(const=1), b=dict(const=2)))
+            assert live.chat(response_format=form, stop=",").choices[0].message.content == '{"a": 1, "b": 2}'
         strict = [dict(type="function", function=dict(name="f", strict=True, parameters=record(n=dict(const=5))))]
         with live.says("</think>So:<tool_call>g<arg_key>m</arg_key><arg_value>6</arg_value></tool_call><|user|>"):
             message = live.chat(tools=strict).choices[0].message
         call = message.tool_calls[0].function
         assert (message.content, call.name, call.arguments) == ("So:", "f", '{"n": 5}')
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        dict(type="object"),
+        dict(type="object", additionalProperties=dict(type="array"), minProperties=1),
+        record(ids=dict(type="array", uniqueItems=True)),
+    ],
+)
+def test_a_required_call_takes_free_and_loosely_enforced_arguments(checkpoint, parameters):
+    tools = [dict(type="function", function=dict(name="f", parameters=parameters))]
+    script = "</think><tool_call>f<arg_key>ids</arg_key><arg_value>[1]</arg_value></tool_call><|observation|>"
+    with serving(model_for(checkpoint), "glm") as live, live.says(script):
+        (call,) = live.chat(tools=tools, tool_choice="required").choices[0].message.tool_calls
+    assert call.function.arguments == '{"ids": [1]}'
+
+
+def test_harmony_is_given_text_where_its_template_needs_it():
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=dialects.tokenizer("harmony").backend_tokenizer)
+    tokenizer.chat_template = "<|channel|>{% set f = tools[0].function %}"
+    tokenizer.chat_template += "{{ f.description + f.parameters.properties.n.default }}"
+    tool = dict(name="f", parameters=record(n=dict(enum=[1, None], default=None)))
+    assert Template(tokenizer).render(Chat([Message("user", ".")], [tool])) == "<|channel|>null"
+    assert tool["parameters"]["properties"]["n"]["default"] is None
 
 
 def templates():

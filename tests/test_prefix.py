@@ -137,6 +137,18 @@ def test_a_shared_start_is_read_once_and_survives_a_cancellation(checkpoint, fam
     assert [heard.cached for heard in again] == [80, 199, 199]
 
 
+def test_another_short_question_leaves_a_long_reply_in_place(checkpoint):
+    driver = Driver(load(checkpoint("granitemoe")))
+    system = prompt(length=20)[0].tolist()
+    first = driver.ask([*system, 7], 40)
+    driver.finish()
+    driver.ask([*system, 8], 1)
+    driver.finish()
+    second = driver.ask([*first.ids, *first.tokens, 9], 1)
+    driver.finish()
+    assert second.cached == 60
+
+
 def test_the_least_recently_used_is_evicted(checkpoint):
     model = load(checkpoint("granitemoe"))
     driver = Driver(model, 4 * Sizes(model).of(100))

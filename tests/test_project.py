@@ -89,6 +89,8 @@ def test_the_notebooks_run(checkpoint, tmp_path, trained):
     for path in sorted((ROOT / "notebooks").glob("*.ipynb")):
         text = path.read_text() if trained else with_tiny_models(path.read_text(), checkpoint)
         cells += [nbformat.v4.new_code_cell("%reset -f"), *nbformat.reads(text, 4).cells]
+    for number, cell in enumerate(cells):
+        cell.id = str(number)
     notebook = nbformat.v4.new_notebook(cells=cells)
     nbclient.execute(notebook, cwd=tmp_path, timeout=900)
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]

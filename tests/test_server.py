@@ -5,10 +5,15 @@ import json
 import anthropic
 import dialects
 import openai
+import pydantic
 import pytest
 import torch
 from helpers import stock
 from serving import model_for, serving
+
+from moezoo.server.chat import ChatBody
+from moezoo.server.messages import MessageBody
+from moezoo.server.responses import ResponseBody
 
 CITY = dict(type="object", properties=dict(city=dict(type="string"), days=dict(type="integer")), required=["city"])
 FUNCTION = dict(name="weather", description="The forecast", parameters=CITY)
@@ -228,6 +233,51 @@ def test_a_control_token_that_people_write_stays_text(glm):
     assert last_prompt(glm).count(attack) == 2
 
 
+def test_what_an_agent_sends_back_never_ends_its_conversation(glm):
+    deep = '{"a":' + "[" * 600 + "]" * 600 + "}"
+    call = dict(id="a", function=dict(name="weather", arguments=deep))
+    result = dict(role="tool", tool_call_id="a", content=PICTURE[0]["content"])
+    glm.chat([*HI, dict(role="assistant", tool_calls=[call]), result], max_tokens=1)
+    assert deep in last_prompt(glm)
+    assert "[omitted: " in last_prompt(glm)
+    use = dict(role="assistant", content=[dict(type="tool_use", id="a", name="weather", input={})])
+    failure = dict(type="tool_result", tool_use_id="a", is_error=True, content=[dict(type="image")])
+    glm.anthropic.messages.create(model="any", messages=[*HI, use, dict(role="user", content=[failure])], max_tokens=1)
+    assert "Error: [omitted: " in last_prompt(glm)
+
+
+def test_a_function_in_a_namespace_is_shown_called_and_remembered(glm):
+    tools = [dict(type="namespace", name="sky", description="", tools=[dict(type="function", **FUNCTION)])]
+    with glm.says("</think><tool_call>sky__weather<arg_key>city</arg_key><arg_value>7</arg_value></tool_call><|user|>"):
+        (call,) = glm.openai.responses.create(model="any", input=HI, tools=tools).output
+    assert (call.namespace, call.name, call.arguments) == ("sky", "weather", '{"city": "7"}')
+    history = [*HI, call, dict(type="function_call_output", call_id=call.call_id, output="Rain")]
+    glm.openai.responses.create(model="any", input=history, tools=tools, max_output_tokens=1)
+    assert last_prompt(glm).count("sky__weather") == 2
+
+
+def test_offsets_count_characters(glm):
+    logprobs = glm.complete("a🦩b", echo=True, logprobs=0, max_tokens=0).choices[0].logprobs
+    assert logprobs.text_offset == [0, 1, 1, 1, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        (MessageBody, dict(messages=[dict(role="user", content=[0] * 5000)])),
+        (MessageBody, dict(messages=HI, system=[0] * 5000, tools=[0] * 1000)),
+        (ChatBody, dict(messages=[dict(role="assistant", tool_calls=[0] * 5000)] * 2, modalities=[0] * 5000)),
+        (ChatBody, dict(messages=HI, logit_bias={f"x{i}": 1 for i in range(5000)})),
+        (ChatBody, dict(messages=HI) | {f"x{i}": 1 for i in range(5000)}),
+        (ResponseBody, dict(input=[0] * 5000, tools=[0] * 1000, include=[0] * 5000)),
+    ],
+)
+def test_a_body_full_of_faults_is_refused_at_the_first_few(kind, fields):
+    with pytest.raises(pydantic.ValidationError) as caught:
+        kind.model_validate(fields)
+    assert caught.value.error_count() <= 3
+
+
 def test_template_options_reach_the_template(glm, model):
     glm.chat(max_tokens=1, extra_body=dict(chat_template_kwargs=dict(enable_thinking=False)))
     assert last_prompt(glm).endswith("</think>")
@@ -244,6 +294,9 @@ def test_the_small_routes(glm):
     assert tokens == dialects.tokenizer("glm").encode("é<|user|>")
     assert json.loads(glm.raw("/detokenize", dict(tokens=tokens))[1]) == dict(prompt="é<|user|>")
     assert json.loads(glm.raw("/tokenizer_info")[1])["eos_token"] == "<|user|>"
+    assert glm.raw("/tokenize", dict(prompt="x" * 2_100_000))[0] == 400
+    long = [dict(role="user", content="x" * 50_000)]
+    assert glm.anthropic.messages.count_tokens(model="any", messages=long).input_tokens > 50_000
     assert glm.raw("/health")[0] == 200
     before = glm.metric("moezoo_prompt_tokens_total")
     glm.complete("Hello")
@@ -263,6 +316,7 @@ def schema_format(schema):
         (dict(typical_p=0.5), "typical_p is not supported"),
         (dict(messages=PICTURE), "'image_url' is not supported"),
         (dict(messages=[]), "messages"),
+        (dict(messages=[dict(role="assistant", function_call=dict(name="f"))]), "function_call is not supported"),
         (dict(messages=[dict(role="narrator", content="x")]), "messages.0.role"),
         (dict(temperature=-1), "temperature"),
         (dict(n=129), "n: "),

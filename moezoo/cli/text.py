@@ -82,12 +82,11 @@ class Decoding:
     def variables(self) -> dict[str, Json]:
         return thinking_variables(self.reasoning_effort, self.think)
 
-    @property
-    def sampling(self) -> dict[str, float]:
-        """Empty if no flag sets it."""
+    def sampling(self, defaults: dict[str, float]) -> dict[str, float]:
+        """Any flag turns sampling on, unless it is a temperature of 0."""
         flags = dict(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k)
         given = {name: value for name, value in flags.items() if value is not None}
-        return dict(temperature=1.0) | given if given else {}
+        return defaults | dict(temperature=defaults.get("temperature") or 1.0) | given if given else defaults
 
 
 def read_prompt(prompt: str | None, file: Path | None) -> str:
@@ -136,7 +135,7 @@ def generate(
     limit = decoding.max_new_tokens or (
         room_after(model, ids.shape[1]) if template.reasons and not raw else PLAIN_TOKENS
     )
-    options = _generate_options(model, decoding.sampling) | dict(max_new_tokens=limit, eos_token_id=ends or None)
+    options = _generate_options(model, decoding.sampling({})) | dict(max_new_tokens=limit, eos_token_id=ends or None)
     try:
         out = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
     finally:
@@ -180,7 +179,7 @@ def chat(name: str, system: str | None, loading: dict[str, Any], decoding: Decod
     template = Template(open_tokenizer(name, loading))
     template.render(Chat([Message("user", ".")], variables=decoding.variables))  # a bad template fails now
     model = from_pretrained(name, **loading)
-    sampling = decoding.sampling or checkpoint_sampling(model.generation_config)
+    sampling = decoding.sampling(checkpoint_sampling(model.generation_config))
     printer = Printer()
     conversation = Conversation(model, template, system, decoding.variables)
 

@@ -53,6 +53,11 @@ class Entry:
             return max((length for length in self.snapshots if length <= most), default=0)
         return max(most, 0)
 
+    def gives_way_at(self, length: int) -> bool:
+        """Whether a prompt that shares so much takes this one's memory, with no copy. The rest is then lost."""
+        loses_little = self.length - length <= max(NEAR, length // 4)
+        return not self.is_running and length >= self.prompt_length - NEAR and loses_little
+
     def take_snapshot(self) -> None:
         length = self.length
         if not (self.needs_snapshots and length):
@@ -109,7 +114,7 @@ class Prefixes:
         lengths = [other.resumes_at(entry.ids) if reuses else 0 for other in self.entries]
         if length := max(lengths, default=0):
             source = self.entries[lengths.index(length)]
-            replaces_it = not source.is_running and length >= source.prompt_length - NEAR
+            replaces_it = source.gives_way_at(length)
             entry.go_on_from(source, length, shares_memory=replaces_it)
             self.entries.remove(source)
             self.entries += [] if replaces_it else [source]

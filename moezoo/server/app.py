@@ -67,11 +67,11 @@ class Routes:
 
     async def count_tokens(self, request: Request) -> Response:
         service = self.service
-        ids = await _with_body(request, MessageBody, lambda body: service.encode(service.template.render(body.chat)))
+        ids = await _with_body(request, MessageBody, lambda body: service.tokenize(service.template.render(body.chat)))
         return json_response(dict(input_tokens=len(ids)))
 
     async def tokenize(self, request: Request) -> Response:
-        encode = self.service.vocabulary.encode
+        encode = self.service.tokenize
         ids = await _with_body(request, TokenizeBody, lambda body: encode(body.prompt, body.add_special_tokens))
         return json_response(dict(tokens=ids, count=len(ids), max_model_len=self.service.capacity.context))
 

@@ -3,10 +3,21 @@
 import json
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from moezoo.server.choices import ChoicesWriter
-from moezoo.server.fields import MOST_MESSAGES, MOST_TOOLS, Call, ChoicesBody, Effort, Function, Part, Text
+from moezoo.server.fields import (
+    MOST_MESSAGES,
+    MOST_TOOLS,
+    Call,
+    ChoicesBody,
+    Effort,
+    Function,
+    Many,
+    Part,
+    Text,
+    with_notes_for_media,
+)
 from moezoo.server.generation import Generation, Update
 from moezoo.server.order import Scored
 from moezoo.server.service import Service
@@ -27,8 +38,19 @@ class ChatMessage(Part):
     content: Text = ""
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: list[PastCall] = Field(default_factory=list)
+    tool_calls: Many[PastCall] = Field(default_factory=list)
     tool_call_id: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _readable(cls, fields: Json) -> Json:
+        if not isinstance(fields, dict):
+            return fields
+        if fields.get("function_call"):
+            raise ValueError("function_call is not supported; send tool_calls")
+        if fields.get("role") == "tool":
+            return fields | dict(content=with_notes_for_media(fields.get("content") or ""))
+        return fields
 
     @property
     def message(self) -> Message:
@@ -54,9 +76,12 @@ class NamedSchema(Part):
 class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    bare_schema: Schema | None = Field(None, alias="schema")  # llama.cpp's form
 
     @property
     def demanded(self) -> Schema | None:
+        if self.bare_schema is not None and self.json_schema is None and self.type != "text":
+            return self.bare_schema
         if self.type != "json_schema":
             return dict(type="object") if self.type == "json_object" else None
         if self.json_schema is None:
@@ -65,18 +90,18 @@ class ResponseFormat(Part):
 
 
 class ChatBody(ChoicesBody):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
+    messages: Many[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: list[Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
+    tools: Many[Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    response_format: ResponseFormat = ResponseFormat(type="text", schema=None)
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Json] = Field(default_factory=dict)
-    modalities: list[Literal["text"]] = Field(default_factory=list)
+    modalities: Many[Literal["text"]] = Field(default_factory=list)
 
     def prepare(self, service: Service) -> Writer:
         functions = [tool.function for tool in self.tools]

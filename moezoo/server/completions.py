@@ -1,11 +1,12 @@
 """/v1/completions"""
 
+import codecs
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt
 
 from moezoo.server.choices import ChoicesWriter
-from moezoo.server.fields import ChoicesBody
+from moezoo.server.fields import ChoicesBody, Many
 from moezoo.server.generation import Generation, Update
 from moezoo.server.order import Scored
 from moezoo.server.service import Service
@@ -23,8 +24,8 @@ def _as_batch(prompt: Json) -> Json:
     return [prompt] if is_one else prompt
 
 
-Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
-Prompts = Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Tokens], Field(fail_fast=True)]
+Tokens = Many[StrictInt]
+Prompts = Many[str] | Many[Tokens]
 
 
 class CompletionBody(ChoicesBody):
@@ -49,7 +50,8 @@ class CompletionWriter(ChoicesWriter):
         super().__init__(service, generation, includes_usage)
         self.texts: list[list[str]] = [[] for _ in generation.choices]
         self.rows: list[list[tuple]] = [[] for _ in generation.choices]  # of COLUMNS
-        self.offsets = [0] * len(generation.choices)
+        self.offsets = [0] * len(generation.choices)  # in characters, which may span tokens
+        self.decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in generation.choices]
 
     def nothing(self) -> Schema:
         return dict(text="")
@@ -72,7 +74,7 @@ class CompletionWriter(ChoicesWriter):
     def row(self, index: int, scored: Scored) -> tuple:
         text = self.spelt(scored.token)
         offset = self.offsets[index]
-        self.offsets[index] += len(text)
+        self.offsets[index] += len(self.decoders[index].decode(self.service.vocabulary.bytes_of(scored.token)))
         if scored.logprob is None:
             return text, None, None, offset
         top: dict[str, float] = {}

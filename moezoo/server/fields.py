@@ -1,7 +1,7 @@
 """What the bodies of the routes share: how they are checked, and their common fields."""
 
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -12,6 +12,8 @@ from moezoo.text.schemas import Json, Schema, loads_or_text
 
 MOST_MESSAGES = 8192
 MOST_TOOLS = 1024
+MOST_FIELDS = 256  # of one object
+MOST_BIASES = 4096
 TEXT_PARTS = "text", "input_text", "output_text", "reasoning_text", "summary_text"
 
 
@@ -27,6 +29,20 @@ def _joined(content: Json) -> Json:
     return "\n".join(part["text"] for part in content)
 
 
+def with_notes_for_media(content: Json) -> Json:
+    """A model can make its own tool return a picture, and a refusal would end the conversation for good."""
+    if not isinstance(content, list):
+        return content
+    note = dict(type="text", text="[omitted: this model reads only text]")
+    return [note if isinstance(part, dict) and part.get("type") not in TEXT_PARTS else part for part in content]
+
+
+def _few_biases(biases: Json) -> Json:
+    if isinstance(biases, dict) and len(biases) > MOST_BIASES:
+        raise ValueError(f"there may be at most {MOST_BIASES} biases")
+    return biases
+
+
 def _listed(value: Json) -> Json:
     return [own for own in (value if isinstance(value, list) else [value]) if own != ""]
 
@@ -37,8 +53,12 @@ def _parsed_arguments(value: Json) -> Json:
     return {} if parsed is None else parsed if isinstance(parsed, dict) else dict(arguments=parsed)
 
 
+Member = TypeVar("Member")
+Many = Annotated[list[Member], Field(fail_fast=True)]  # a million faults would hold the GIL for seconds
 Text = Annotated[str, BeforeValidator(_joined)]  # a string, or a list of parts
-Stops = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_listed)]
+ResultText = Annotated[Text, BeforeValidator(with_notes_for_media)]
+Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)]
+Stops = Annotated[Many[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_listed)]
 Arguments = Annotated[dict[str, Json], BeforeValidator(_parsed_arguments)]
 ToolName = Annotated[str, Field(pattern=f"^{NAME.pattern}$", max_length=256)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -55,6 +75,8 @@ class Part(BaseModel):
     def _without_nulls(cls, fields: Json) -> Json:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > MOST_FIELDS:
+            raise ValueError(f"an object may have at most {MOST_FIELDS} fields")
         return {name: value for name, value in fields.items() if value is not None and name not in cls.ignored}
 
 
@@ -120,7 +142,7 @@ class ChoicesBody(Body):
 
     n: int = Field(1, ge=1, le=MOST_SEQUENCES)
     stop: Stops = Field(default_factory=list)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict, max_length=4096)
+    logit_bias: Biases = Field(default_factory=dict)
     stream_options: StreamOptions = StreamOptions()
 
     def options(self, max_tokens: int | None, **sampling: Any) -> Options:

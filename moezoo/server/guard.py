@@ -47,4 +47,4 @@ def _is_local(host: str) -> bool:
     try:
         return ipaddress.ip_address(name).is_loopback
     except ValueError:
-        return name.lower() == "localhost"
+        return name.lower() in ("localhost", "host.docker.internal")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from moezoo.server.fields import MOST_MESSAGES, MOST_TOOLS, Body, Effort, Function, Part, Stops, Text
+from moezoo.server.fields import MOST_MESSAGES, MOST_TOOLS, Body, Effort, Function, Many, Part, ResultText, Stops
 from moezoo.server.generation import Generation, Update
 from moezoo.server.refusal import Refusal
 from moezoo.server.responses import Format
@@ -40,7 +40,12 @@ class UseBlock(Part):
 class ResultBlock(Part):
     type: Literal["tool_result"]
     tool_use_id: str = ""
-    content: Text = ""
+    content: ResultText = ""
+    is_error: bool = False
+
+    @property
+    def message(self) -> Message:
+        return Message("tool", f"Error: {self.content}" if self.is_error else self.content, call_id=self.tool_use_id)
 
 
 def _as_blocks(content: Json) -> Json:
@@ -52,13 +57,13 @@ Block = Annotated[TextBlock | ThinkingBlock | UseBlock | ResultBlock, Field(disc
 
 class Turn(Part):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[list[Block], BeforeValidator(_as_blocks)]
+    content: Annotated[Many[Block], BeforeValidator(_as_blocks)]
 
     @property
     def messages(self) -> list[Message]:
         """Results come first, since they answer the message before."""
         blocks = self.content
-        results = [Message("tool", b.content, call_id=b.tool_use_id) for b in blocks if isinstance(b, ResultBlock)]
+        results = [block.message for block in blocks if isinstance(block, ResultBlock)]
         text = "\n".join(block.text for block in blocks if isinstance(block, TextBlock))
         reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
         calls = [(block.id, ToolCall(block.name, block.input)) for block in blocks if isinstance(block, UseBlock)]
@@ -88,11 +93,11 @@ class OutputConfig(Part):
 class MessageBody(Body):
     ignored = Body.ignored | {"context_management", "inference_geo", "speed"}
 
-    messages: list[Turn] = Field(min_length=1, max_length=MOST_MESSAGES)
-    system: Annotated[list[TextBlock], BeforeValidator(_as_blocks)] = Field(default_factory=list)
+    messages: Many[Turn] = Field(min_length=1, max_length=MOST_MESSAGES)
+    system: Annotated[Many[TextBlock], BeforeValidator(_as_blocks)] = Field(default_factory=list)
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: Stops = Field(default_factory=list)
-    tools: list[Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
+    tools: Many[Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()

@@ -5,7 +5,19 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from moezoo.server.fields import MOST_MESSAGES, MOST_TOOLS, Body, Call, Effort, Function, Part, Text
+from moezoo.server.fields import (
+    MOST_MESSAGES,
+    MOST_TOOLS,
+    Body,
+    Call,
+    Effort,
+    Function,
+    Many,
+    Part,
+    ResultText,
+    Text,
+    ToolName,
+)
 from moezoo.server.generation import Generation, Update
 from moezoo.server.refusal import Refusal
 from moezoo.server.service import Service
@@ -28,15 +40,37 @@ class ReasoningItem(Part):
     summary: Text = ""
 
 
+def _full_name(namespace: str | None, name: str) -> str:
+    """Templates know only a flat list of functions."""
+    return f"{namespace}__{name}" if namespace else name
+
+
 class CallItem(Call):
     type: Literal["function_call"]
     call_id: str = ""
+    namespace: str | None = None
+
+    @property
+    def call(self) -> ToolCall:
+        return ToolCall(_full_name(self.namespace, self.name), self.arguments)
+
+
+class Tool(Function):
+    namespace: ToolName | None = None
+
+    @property
+    def full_name(self) -> str:
+        return _full_name(self.namespace, self.name)
+
+    @property
+    def tool(self) -> Schema:
+        return super().tool | dict(name=self.full_name)
 
 
 class OutputItem(Part):
     type: Literal["function_call_output"]
     call_id: str = ""
-    output: Text = ""
+    output: ResultText = ""
 
 
 def _as_items(value: Json) -> Json:
@@ -47,13 +81,20 @@ def _as_items(value: Json) -> Json:
 
 
 def _functions_only(tools: Json) -> Json:
-    """Agents also offer tools that run at OpenAI. A model that is not shown them does without."""
+    """Agents also offer tools that run at OpenAI, or take free text. A model that is not shown them does without."""
     if not isinstance(tools, list):
         return tools
-    return [tool for tool in tools if not isinstance(tool, dict) or tool.get("type", "function") == "function"]
+    functions = []
+    for tool in tools:
+        if not isinstance(tool, dict) or tool.get("type", "function") == "function":
+            functions.append(tool)
+        elif tool["type"] == "namespace" and isinstance(tool.get("tools"), list):
+            members = _functions_only(tool["tools"])
+            functions += [own | dict(namespace=tool.get("name")) if isinstance(own, dict) else own for own in members]
+    return functions
 
 
-Tools = Annotated[list[Function], Field(max_length=MOST_TOOLS), BeforeValidator(_functions_only)]
+Tools = Annotated[Many[Tool], Field(max_length=MOST_TOOLS), BeforeValidator(_functions_only)]
 Item = Annotated[MessageItem | ReasoningItem | CallItem | OutputItem, Field(discriminator="type")]
 
 
@@ -82,9 +123,9 @@ class Reasoning(Part):
 
 
 class ResponseBody(Body):
-    ignored = Body.ignored | {"include", "stream_options"}
+    ignored = Body.ignored | {"stream_options"}
 
-    input: Annotated[list[Item], Field(min_length=1, max_length=MOST_MESSAGES), BeforeValidator(_as_items)]
+    input: Annotated[Many[Item], Field(min_length=1, max_length=MOST_MESSAGES), BeforeValidator(_as_items)]
     instructions: str = ""
     max_output_tokens: int | None = Field(None, ge=1)
     tools: Tools = Field(default_factory=list)
@@ -96,8 +137,11 @@ class ResponseBody(Body):
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0
+    include: Many[str] = Field(default_factory=list)
 
     def prepare(self, service: Service) -> Writer:
+        if "message.output_text.logprobs" in self.include:
+            raise ValueError("include: logprobs are not supported here, only in the two routes for completions")
         variables = thinking_variables(self.reasoning.effort) | self.chat_template_kwargs
         chat = Chat(self.messages(), [function.tool for function in self.tools], variables)
         choice = self.tool_choice
@@ -106,7 +150,7 @@ class ResponseBody(Body):
             None if isinstance(choice, str) else choice.name,
             self.parallel_tool_calls,
             self.text.format.demanded,
-            frozenset(function.name for function in self.tools if function.strict),
+            frozenset(function.full_name for function in self.tools if function.strict),
         )
         settings = self.model_dump(include={"tool_choice", "parallel_tool_calls", "max_output_tokens"})
         settings["tools"] = [dict(type="function", **function.model_dump()) for function in self.tools]
@@ -137,7 +181,7 @@ class ResponseBody(Body):
 class ResponseWriter(Writer):
     def __init__(self, service: Service, generation: Generation, settings: Schema) -> None:
         super().__init__(service, generation)
-        self.fields = settings | dict(id=new_id("resp_"), object="response", created_at=self.created, store=False)
+        self.fields: Schema = settings | dict(id=new_id("resp_"), object="response", created_at=self.created, store=False)
         self.fields |= dict(model=service.settings.name, error=None, incomplete_details=None, usage=None)
         self.status = "in_progress"
         self.output: list[Schema] = []  # the items that are done
@@ -235,7 +279,12 @@ class ResponseWriter(Writer):
     def call(self, call: ToolCall) -> Events:
         arguments = json.dumps(call.arguments, ensure_ascii=False)
         identity = dict(id=new_id("fc_"), call_id=new_id("call_"))
-        yield from self.open_item(type="function_call", name=call.name, arguments="", **identity)
+        name = call.name
+        for tool in self.fields["tools"]:
+            if tool["namespace"] and _full_name(tool["namespace"], tool["name"]) == call.name:
+                name = tool["name"]
+                identity["namespace"] = tool["namespace"]
+        yield from self.open_item(type="function_call", name=name, arguments="", **identity)
         yield self.item_event("function_call_arguments.delta", delta=arguments)
-        yield self.item_event("function_call_arguments.done", name=call.name, arguments=arguments)
+        yield self.item_event("function_call_arguments.done", name=name, arguments=arguments)
         yield from self.close_item(status="completed", arguments=arguments)

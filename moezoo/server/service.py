@@ -25,6 +25,7 @@ from moezoo.text.template import Chat, Template
 
 MOST_SEQUENCES = 128  # of one request: its prompts times n
 CHARACTERS_A_TOKEN = 8  # more than ordinary text has
+MOST_COUNTED_CHARACTERS = 1 << 21
 
 
 class ContextOverflow(ValueError):
@@ -87,7 +88,8 @@ class Service:
             order.forks = self.template.forks(chat, order.ids)
         tools = [] if demand.tool_choice == "none" else chat.tools
         is_verbatim = demand.schema is not None and demand.tool_choice != "required"
-        stream = partial(ReplyStream.after, self.template, text, tools, options.stop, is_verbatim)
+        stops = [] if is_verbatim else options.stop  # one would cut the JSON short
+        stream = partial(ReplyStream.after, self.template, text, tools, stops, is_verbatim)
         return self._generation([order], stream, options, one_call=not demand.parallel)
 
     def complete(self, prompts: list[str] | list[list[int]], options: Options) -> Generation:
@@ -109,6 +111,13 @@ class Service:
             if len(self.vocabulary.encode(text[:part])) > context + 64:  # a cut can add a few
                 raise ContextOverflow(context, context, is_whole=False)
             part *= 2
+        return self.vocabulary.encode(text, add_special_tokens)
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """For a client that counts, so the text may be longer than the context."""
+        most = max(MOST_COUNTED_CHARACTERS, CHARACTERS_A_TOKEN * self.capacity.context)
+        if len(text) > most:
+            raise ValueError(f"the text has {len(text):,} characters, but at most {most:,} are tokenised")
         return self.vocabulary.encode(text, add_special_tokens)
 
     def check_tokens(self, name: str, tokens: list[int]) -> None:

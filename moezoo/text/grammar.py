@@ -53,6 +53,9 @@ class _Writer:
         self.demand = demand
         self.may_answer = demand.tool_choice != "required"
         self.rules: list[str] = []
+        # Unless something is to be strict, a keyword that cannot be enforced must not refuse a whole set of tools.
+        is_lenient = demand.schema is None and not demand.strict
+        self.style = JSON_STYLE | dict(lenient=is_lenient, coerce_one_of=is_lenient)
 
     def harmony(self, prompt: str) -> str:
         answer = "TEXT" if self.demand.schema is None else self.json(self.demand.schema)
@@ -107,8 +110,10 @@ class _Writer:
     def arguments(self, case: Case, root: Schema) -> str:
         required = [key for part in case for key in _of_kind(part.get("required"), list) if isinstance(key, str)]
         declared = [key for part in case for key in _of_kind(part.get("properties"), dict)]
-        if not root:
-            return f"{self.argument('/[A-Za-z0-9_.-]+/', self.text_until('</arg_value>'))}*"
+        if not (declared or required or any(part.get("additionalProperties") is False for part in case)):
+            values = [value for way in cases(member_schema(case, ""), root) for value in self.values(way, root)]
+            repeats = "+" if any(part.get("minProperties") for part in case) else "*"
+            return self.argument("/[A-Za-z0-9_.-]+/", _either(values)) + repeats if values else self.rule('""')
         parts = []
         for key in dict.fromkeys(declared + required):
             values = [value for way in cases(member_schema(case, key), root) for value in self.values(way, root)]
@@ -143,7 +148,7 @@ class _Writer:
         if root is not None:
             moved = _moved(dict(schema=schema, root=root))
             schema = moved["schema"] | {"$defs": dict(root=moved["root"])}
-        return self.rule(f"%json {json.dumps(schema | more | {'x-guidance': JSON_STYLE})}")
+        return self.rule(f"%json {json.dumps(schema | more | {'x-guidance': self.style})}")
 
     def mark(self, text: str) -> str:
         token = self.template.vocabulary.controls.get(text)

@@ -8,7 +8,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
@@ -25,6 +25,7 @@ TYPES = {
     dict: "object",
     type(None): "null",
 }
+MOST_DEPTH = 100  # whatever walks a value calls itself for each level
 MOST_CASES = 256
 MOST_VISITS = 4096  # references can multiply a small schema
 
@@ -102,9 +103,16 @@ def typed(text: str, key: str, parameters: Schema) -> Json:
 def loads(text: str) -> Json:
     """Strict JSON: there is no NaN, and a number too large for a float becomes the largest."""
     try:
-        return json.loads(text, parse_constant=int, parse_float=_finite, strict=False)
+        value = json.loads(text, parse_constant=int, parse_float=_finite, strict=False)
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
+    level = [value]
+    for _ in range(MOST_DEPTH):
+        members = [own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list)]
+        level = list(chain.from_iterable(members))
+        if not level:
+            return value
+    raise ValueError("the JSON is nested too deeply")
 
 
 def loads_or_text(text: str) -> Json:

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -95,8 +96,8 @@ class Template:
             variables.setdefault("reasoning_effort", "low")
         messages = self._fitted(chat.messages)
         names = {identity: call.name for message in messages for identity, call in message.calls}
-        blank = dict(description="") if self.dialect == "harmony" else {}  # its template adds it to a string
-        tools = [dict(type="function", function=quoted(tool | (blank | tool))) for tool in chat.tools]
+        functions = map(_for_harmony, chat.tools) if self.dialect == "harmony" else chat.tools
+        tools = [dict(type="function", function=quoted(function)) for function in functions]
         text = self._apply([self._fields(message, names) for message in messages], tools, variables)
         return text + HARMONY_ANSWER if skips_analysis and not tools else text  # a call needs a header of its own
 
@@ -204,3 +205,15 @@ class Template:
 
 def _leading_system(messages: list[Message]) -> int:
     return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+
+
+def _for_harmony(tool: Schema) -> Schema:
+    """Its template adds the description to a string, and likewise the default of an enum or a oneOf."""
+    tool = deepcopy(tool)
+    tool.setdefault("description", "")
+    properties = tool.get("parameters", {}).get("properties")
+    for schema in properties.values() if isinstance(properties, dict) else ():
+        is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+        if is_choice and not isinstance(schema.get("default", ""), str):
+            schema["default"] = json.dumps(schema["default"])
+    return tool
