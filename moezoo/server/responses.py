@@ -181,7 +181,9 @@ class ResponseBody(Body):
 class ResponseWriter(Writer):
     def __init__(self, service: Service, generation: Generation, settings: Schema) -> None:
         super().__init__(service, generation)
-        self.fields: Schema = settings | dict(id=new_id("resp_"), object="response", created_at=self.created, store=False)
+        self.fields: Schema = settings | dict(
+            id=new_id("resp_"), object="response", created_at=self.created, store=False
+        )
         self.fields |= dict(model=service.settings.name, error=None, incomplete_details=None, usage=None)
         self.status = "in_progress"
         self.output: list[Schema] = []  # the items that are done
