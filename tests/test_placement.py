@@ -124,7 +124,7 @@ def run_ranks(count, *arguments, **environment):
             rank.kill()
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.extended), 3])
 def test_ranks_give_one_process_logits_and_agree_on_samples(every_format, checkpoint, tmp_path, count):
     jobs = [
         *every_format,
@@ -159,6 +159,7 @@ def test_the_others_stop_when_a_rank_fails(shared, fate, message):
     assert status == 1 and "RankError" in errors and message in errors
 
 
+@pytest.mark.extended
 def test_torchrun_generates_and_only_the_first_rank_prints(checkpoint):
     command = ["-m", "moezoo", "generate", checkpoint("falcon_h1"), "--prompt", "Hello", "--max-new-tokens", "6"]
     launcher = [

@@ -263,7 +263,7 @@ def test_autocast_changes_nothing(checkpoint, family, backend):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=[] if f in ("gpt_oss", "falcon_h1") else pytest.mark.extended) for f in FAMILIES]
+    "family", [pytest.param(f, marks=[] if f == "gpt_oss" else pytest.mark.extended) for f in FAMILIES]
 )
 def test_the_torch_backend_exports_and_compiles_as_one_graph(checkpoint, family):
     """Both graphs are traced with one mask, and then run with other tokens and another."""
