@@ -100,7 +100,7 @@ def linear_cases(ops, handle, format, exact, shapes):
 
 def precise_cases(ops, handle, format):
     rng = np.random.default_rng(7)
-    for tokens in (1, 8, 9, 40):
+    for tokens in (1, 8, 9, 96, 97):
         (weight, values), x = random_matrix(rng, format, 33, 70, tokens), floats(rng, tokens, 70)
         bound = product_bound(x, values, format, True) + product_bound(x, values, format, False) / 100
         yield f"precise {tokens}", ops.linear(x, handle(weight), 0, True), x @ values.T, bound

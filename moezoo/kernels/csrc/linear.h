@@ -2,7 +2,12 @@
 #pragma once
 #include "matmul.h"
 
-enum { RESIDUAL_LIMIT = 8 }; /* tokens up to which a precise product rounds twice; beyond, float32 is faster */
+/* Tokens up to which a precise product rounds twice. Beyond, it is float32. */
+#ifdef HAS_BYTE_DOT
+enum { RESIDUAL_LIMIT = BLOCK / 2 }; /* as many as share a block with their errors */
+#else
+enum { RESIDUAL_LIMIT = 8 }; /* float32 is faster for more */
+#endif
 
 typedef struct {
     const mz_linear *call;
