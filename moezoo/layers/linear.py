@@ -61,12 +61,16 @@ class Matrix(Layer):
 
 class Linear(Matrix):
     only_multiplies = True  # so a fused op may use the weight in place of a call
-    precise = False  # whether the kernels must keep more than 8 bits of the input
 
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool = False, count: int | None = None, quantizable: bool = True
     ) -> None:
         super().__init__(*(() if count is None else (count,)), outputs, inputs, bias=bias, quantizable=quantizable)
+
+    @property
+    def precise(self) -> bool:
+        """Whether the kernels must keep more than 8 bits of the input."""
+        return False
 
     def forward(self, x: Tensor, index: int | None = None) -> Tensor:
         """x [..., in] -> [..., out]. `index` picks the matrix of a stack."""
@@ -84,11 +88,15 @@ class Embedding(Matrix):
 
 class Head(Linear):
     only_multiplies = False
-    precise = True  # its input has outliers: rounding it would add a tenth to int8's KL divergence
 
     def __init__(self, width: int, vocabulary: int, scale: float = 1.0) -> None:
         super().__init__(width, vocabulary)
         self.scale = scale
+
+    @property
+    def precise(self) -> bool:
+        """Rounding its input's outliers would add a tenth to int8's KL divergence. Five-bit weights err far more."""
+        return self.format != "int5"
 
     def forward(self, x: Tensor, index: int | None = None) -> Tensor:
         return super().forward(scaled(x, self.scale), index)  # the input is much smaller than the logits

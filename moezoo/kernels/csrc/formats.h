@@ -142,7 +142,8 @@ INLINE void prefetch(const uint8_t *start, size_t bytes) {
     for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i, 0, 2);
 }
 
-enum { STREAM_LEAD = 4096 }; /* bytes; on Zen 4, 2,048 is up to a quarter slower for a busy loop */
+/* Bytes. On Zen 4, 2,048 is up to a quarter slower for a busy loop. On Zen 3, 4,096 is a tenth slower than 1,536. */
+enum { STREAM_LEAD = LANES == 16 ? 4096 : 1536 };
 
 /* For a loop that reads `bytes` of one long stream at each turn. A Zen 4 core's own prefetcher brings 26 GB/s of
    one stream, and instructions for every line, or several streams, only 20. But it falls behind a loop that is `busy`
