@@ -86,11 +86,19 @@ enum { FP4_ZERO = MIDDLE_CODE };
 enum { FP4_ZERO = 12 };
 #endif
 
-INLINE int code_bits(mz_format format) { return format == MZ_INT8 ? 8 : format == MZ_INT5 ? 5 : 4; }
-INLINE size_t group_bytes(mz_format format) { return MZ_PANEL * MZ_GROUP * code_bits(format) / 8; }
+/* int5 with a byte for each code, laid out like int8. It exists only in a thread's scratch. */
+#define INT5_BYTES ((mz_format)(MZ_MXFP4 + 1))
+
+INLINE int has_byte_codes(mz_format format) { return format == MZ_INT8 || format == INT5_BYTES; }
+INLINE int is_int5(mz_format format) { return format == MZ_INT5 || format == INT5_BYTES; }
+INLINE int code_bits(mz_format format) { return format == MZ_INT8 ? 8 : is_int5(format) ? 5 : 4; }
+
+INLINE size_t group_bytes(mz_format format) {
+    return MZ_PANEL * MZ_GROUP * (has_byte_codes(format) ? 8 : code_bits(format)) / 8;
+}
 
 /* Our quantiser gives these a zero for each group. In its own steps it is below MIDDLE_CODE, like the codes. */
-INLINE int is_narrow(mz_format format) { return format == MZ_INT5 || format == MZ_INT4; }
+INLINE int is_narrow(mz_format format) { return is_int5(format) || format == MZ_INT4; }
 INLINE int zero_steps(mz_format format) { return is_narrow(format) ? MIDDLE_CODE >> code_bits(format) : 1; }
 
 /* The first group of the LANES rows that start at `row`, and the index of their first scale and zero. */
@@ -106,7 +114,7 @@ INLINE vi load_codes(mz_format format, const uint8_t *group, int quad) {
     enum { Z = FP4_ZERO };
     static const uint8_t FP4_CODES[16] = {Z, Z + 1, Z + 2, Z + 3, Z + 4, Z + 6, Z + 8, Z + 12,
                                           Z, Z - 1, Z - 2, Z - 3, Z - 4, Z - 6, Z - 8, Z - 12};
-    if (format == MZ_INT8) return vi_load(group + quad * MZ_PANEL * 4);
+    if (has_byte_codes(format)) return vi_load(group + quad * MZ_PANEL * 4);
     const vi nibbles = (vi)((vu)vi_load(group + quad / 2 * MZ_PANEL * 4) >> quad % 2 * 4) & 0x0f0f0f0f;
     if (format == MZ_INT5) { /* the last line has the fifth bits, of quad i in bit i of each byte */
         const vu fifths = (vu)vi_load(group + QUADS / 2 * MZ_PANEL * 4);

@@ -2,7 +2,7 @@
 #pragma once
 #include "matmul_bf16.h"
 #include "matmul_float.h"
-#include "matmul_int.h"
+#include "matmul_widened.h"
 
 enum { BLOCK = 192 }; /* tokens that share one pass over a strip; their inputs should stay in L2 */
 
@@ -75,17 +75,13 @@ static void fill_tokens(mz_host *host, const token_rows *rows, const float *x, s
 typedef struct {
     _Alignas(64) float slice[SLICE * MZ_STRIP];
     float products[2][BLOCK * MZ_STRIP];
-#ifdef HAS_BYTE_DOT
     uint8_t widened[MZ_STRIP * WIDEN_COLS];
-#endif
     const void *tokens[BLOCK];
 } workspace;
 
 INLINE void multiply_rounded(const mz_matrix *w, size_t row, workspace *space, size_t count, float *out,
                              const uint8_t *next) {
-#ifdef HAS_BYTE_DOT
     if (count >= WIDEN_TOKENS && multiply_widened(w, row, space->tokens, count, out, space->widened, next)) return;
-#endif
     multiply_int(w, row, space->tokens, count, out, next);
 }
 
