@@ -109,7 +109,7 @@ def precise_cases(ops, handle, format):
 def head_cases(ops, handle, format, exact):
     rng = np.random.default_rng(2)
     for variant, (tokens, heads, step, start, stop, cols) in enumerate(
-        [(1, 3, 44, 0, 24, 40), (13, 3, 44, 24, 44, 70), (2, 2, 320, 32, 320, 33)]
+        [(1, 3, 44, 0, 24, 40), (13, 3, 44, 24, 44, 70), (2, 2, 320, 32, 320, 33), (1, 3, 80, 16, 64, 290)]
     ):
         weight, values = random_matrix(rng, format, heads * step, cols, variant)
         parts = values.reshape(heads, step, cols)[:, start:stop]

@@ -1,6 +1,6 @@
 /* Dense projections: of a whole matrix, or of each attention head's rows of one. */
 #pragma once
-#include "matmul.h"
+#include "matmul_transposed.h"
 
 /* Tokens up to which a precise product rounds twice. Beyond, it is float32. */
 #ifdef HAS_BYTE_DOT
@@ -47,11 +47,8 @@ static void linear_task(const void *context, size_t task, int thread) {
     for (size_t t = 0; t < count; t++) space->tokens[t] = token_row(&job->inputs, (first + t) * call->heads + head);
     float *products = space->products[0];
     if (call->transposed) {
-        for (size_t k = 0; k < call->head_rows; k += SLICE) {
-            const size_t depth = min_size(SLICE, call->head_rows - k);
-            expand_rows(w, head_row + k, start, depth, space->slice);
-            multiply_slice(space->slice, depth, space->tokens, count, k, k > 0, products, MZ_STRIP, NULL, 0);
-        }
+        if (head + 1 < call->heads) prefetch_part(w, head_row + call->head_step, call->head_rows, strip, strips);
+        multiply_transposed(w, head_row, call->head_rows, start, space, count, products);
     } else {
         const size_t row = head_row - skipped + strip * MZ_STRIP;
         const strip_place next = strip + 1 < strips        ? find_strip(w, 0, row + MZ_STRIP)
