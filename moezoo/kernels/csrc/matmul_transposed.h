@@ -14,28 +14,30 @@ INLINE void prefetch_part(const mz_matrix *w, size_t row, size_t count, size_t p
     if (place.zeros) prefetch(place.zeros + part * scales, scales);
 }
 
+/* A lane's bytes are masked where they lie, which saves a shift. The top one would be signed, so it moves down. */
+INLINE float byte_unit(int byte) { return byte == 3 ? 1 : 1 << 8 * byte; }
+
 /* `row` and `depth` are multiples of LANES. Each lane sums its own rows, so nothing is transposed. */
 INLINE void dot_columns(mz_format format, const mz_matrix *w, size_t row, size_t depth, size_t col, const float *x,
                         float *out) {
     const size_t code_offset = col / MZ_GROUP * group_bytes(format), scale_offset = scale_index(w, col) * MZ_PANEL;
-    vf sums[QUADS][4], zero_sum = vf_set(0);
+    vf sums[QUADS][4];
     UNROLLED (int quad = 0; quad < QUADS; quad++)
         UNROLLED (int i = 0; i < 4; i++) sums[quad][i] = vf_set(0);
     for (size_t k = 0; k < depth; k += LANES) {
         const uint8_t *group = first_codes(w, row + k) + code_offset;
         const size_t index = first_scale(w, row + k) + scale_offset;
-        const vf factor = vf_load(x + k) * load_scales(format, w, index);
-        zero_sum = vf_fma(load_zeros(format, w, index), factor, zero_sum);
+        const vf factor = vf_load(x + k) * load_scales(format, w, index), zero = load_zeros(format, w, index);
         UNROLLED (int quad = 0; quad < QUADS; quad++) {
             const vu bytes = (vu)load_codes(format, group, quad);
-            UNROLLED (int i = 0; i < 4; i++) { /* all but the signed top byte are masked where they lie */
+            UNROLLED (int i = 0; i < 4; i++) {
                 const vu codes = i == 3 ? bytes >> 24 : bytes & 0xffu << 8 * i;
-                sums[quad][i] = vf_fma(vi_to_float((vi)codes), factor, sums[quad][i]);
+                sums[quad][i] = vf_fma(vi_to_float((vi)codes) - zero * byte_unit(i), factor, sums[quad][i]);
             }
         }
     }
     UNROLLED (int quad = 0; quad < QUADS; quad++) {
-        UNROLLED (int i = 0; i < 4; i++) sums[quad][i] = sums[quad][i] * (1.f / (1 << i % 3 * 8)) - zero_sum;
+        UNROLLED (int i = 0; i < 4; i++) sums[quad][i] *= 1 / byte_unit(i);
         vf_sum4(out + 4 * quad, sums[quad]);
     }
 }
