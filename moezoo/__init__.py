@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from moezoo.harness.routing import record_routing
     from moezoo.harness.verification import verify
     from moezoo.hf.plugin import register_experts
-    from moezoo.hf.pretrained import AutoModelForCausalLM, from_pretrained
+    from moezoo.hf.pretrained import AutoModelForCausalLM, from_pretrained, load_tokenizer
     from moezoo.text.replies import ReplyParser, parse_reply
 
 __version__ = "0.1.0"
@@ -20,6 +20,7 @@ __all__ = [
     "Engine",
     "ReplyParser",
     "from_pretrained",
+    "load_tokenizer",
     "parse_reply",
     "record_routing",
     "register_experts",
@@ -31,6 +32,7 @@ _HOMES = {
     "Engine": "engine.loop",
     "AutoModelForCausalLM": "hf.pretrained",
     "from_pretrained": "hf.pretrained",
+    "load_tokenizer": "hf.pretrained",
     "ReplyParser": "text.replies",
     "parse_reply": "text.replies",
     "register_experts": "hf.plugin",

@@ -8,16 +8,22 @@ import itertools
 import math
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
+from blocks import TYPES, dequantized, random_blocks as random_gguf
 
+from moezoo.formats import native
 from moezoo.formats.native import as_array
 from moezoo.formats.quantize import quantize
+from moezoo.formats.repack import INVERTED
 from moezoo.formats.weights import Codes, Weight, quantized_format, split_pairs
 from moezoo.kernels import _native
 
-FORMATS = ["float32", "bfloat16", "float16", "fp8", "int8", "int5", "int4", "mxfp4"]
+FIRST_FORMATS = ["float32", "bfloat16", "float16", "fp8", "int8", "int5", "int4", "mxfp4"]
+# GGUF's types go by their own names, and hold what its package says that they do.
+FORMATS = [*FIRST_FORMATS, "int6", "int3", "affine8", "affine4", "nvfp4", *(name for name in TYPES if name != "MXFP4")]
 TILE_EDGES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 33]  # tokens
 ACTIVATIONS = [(1, 1, math.inf, 0), (1.3, 1, 0.8, 0), (1, 1.702, 0.9, 1)]  # SwiGLU, clamped, GPT-OSS's
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -39,19 +45,24 @@ def random_matrix(rng, format, rows, cols, variant=0):
     if "float" in format:
         values = torch.from_numpy(floats(rng, rows, cols, scale=cols**-0.5)).to(getattr(torch, format))
         return Weight.of(values), values.double().numpy()
+    if format in TYPES:
+        return gguf_matrix(rng, format, rows, cols)
+    if format == "nvfp4":
+        return nvfp4_matrix(rng, rows, cols)
+    bits = int(format[-1])
     height, width = (
         (1, 32)
         if format == "mxfp4"
         else ([8, 1, 128][variant % 3] if format == "fp8" else 1, [32, 64, 128][variant % 3])
     )
     grid = -(-rows // height), -(-cols // width)
-    codes = rng.integers(0, 16 if "4" in format else 32 if format == "int5" else 256, (rows, cols), dtype=np.uint8)
-    zeros = None
+    codes = rng.integers(0, 1 << bits, (rows, cols), dtype=np.uint8)
+    zeros = mins = None
     if format == "mxfp4":
         scales = torch.from_numpy(rng.integers(120, 125, grid, dtype=np.uint8))
         factors = 2.0 ** (scales.double().numpy() - 127)
     else:
-        size = {"fp8": 100, "int8": 74, "int5": 9.2, "int4": 4.6}[format] * cols**0.5
+        size = (100 if format == "fp8" else 0.29 * 2**bits) * cols**0.5
         dtype = torch.float32 if format == "fp8" else [torch.bfloat16, torch.float16, torch.float32][variant % 3]
         scales = torch.from_numpy(rng.uniform(0.5, 1.5, grid) / size).to(dtype)
         factors = scales.double().numpy()
@@ -64,12 +75,38 @@ def random_matrix(rng, format, rows, cols, variant=0):
         levels = fp8_values(codes)
     elif format == "mxfp4":
         levels = FP4[codes]
+    elif "affine" in format:
+        mins = torch.from_numpy(factors * 2**bits * rng.uniform(0.3, 0.7, grid)).to(dtype)
+        levels = codes - spread(mins.double().numpy() / factors)
     elif variant % 2:
         zeros = torch.from_numpy(rng.integers(100 if format == "int8" else 40, 150, grid, dtype=np.uint8))
-        levels = codes - spread(zeros.double().numpy()) / {"int8": 1, "int5": 4, "int4": 8}[format]
+        levels = codes - spread(zeros.double().numpy()) / max(1, 128 >> bits)
     else:
-        levels = codes - {"int8": 128.0, "int5": 16.0, "int4": 8.0}[format]
-    return Codes(format, torch.from_numpy(codes), scales, (height, width), zeros).pack(), levels * spread(factors)
+        levels = codes - 2.0 ** (bits - 1)
+    return Codes(format, torch.from_numpy(codes), scales, (height, width), zeros, mins=mins).pack(), levels * spread(
+        factors
+    )
+
+
+def gguf_matrix(rng, name, rows, cols):
+    """Whole blocks, of which the first `cols` inputs are kept."""
+    blocks = TYPES[name]
+    data = random_gguf(rng, name, rows, cols + -cols % blocks.inputs, kept=cols)
+    values = dequantized(name, data)
+    whole = blocks.repacking.empty(values.shape)
+    blocks.repacking.fill(torch.from_numpy(data), whole)
+    layouts = quantized_format(whole.format).part_layouts((rows, cols + -cols % 32), whole.block)
+    parts = {name: part[:, : layouts[name].shape[1]].contiguous() for name, part in whole.parts.items()}
+    return replace(whole, shape=(rows, cols), **parts), values[:, :cols].astype(float)
+
+
+def nvfp4_matrix(rng, rows, cols):
+    codes = rng.integers(0, 16, (rows, cols), dtype=np.uint8)
+    subscales = rng.integers(48, 64, (rows, 2 * -(-cols // 32)), dtype=np.uint8)
+    scales = (rng.uniform(0.2, 0.5, (rows, 1)) * cols**-0.5).astype(np.float32)
+    parts = map(torch.from_numpy, (codes, scales))
+    weight = Codes("nvfp4", *parts, (1, cols), subscales=torch.from_numpy(subscales)).pack()
+    return weight, FP4[codes] * fp8_values(subscales).repeat(16, 1)[:, :cols] * scales
 
 
 def product_bound(x, values, format, exact):
@@ -133,7 +170,8 @@ def lookup_cases(ops, handle, format):
     rng = np.random.default_rng(14)
     for variant, cols in enumerate((1, 32, 77)):
         (weight, values), ids = random_matrix(rng, format, 70, cols, variant), np.array([69, 0, 33, 33, 17])
-        yield "lookup", ops.lookup(ids, handle(weight)), values[ids], 2e-7 * np.abs(values[ids])
+        floor = 0 if weight.mins is None else np.abs(values).max()  # a minimum may all but cancel the product
+        yield "lookup", ops.lookup(ids, handle(weight)), values[ids], 2e-7 * (np.abs(values[ids]) + floor)
 
 
 def swiglu(gate, up, activation):
@@ -168,7 +206,8 @@ def expert_cases(ops, handle, format, exact, shapes):
 def saturation_cases(ops, handle):
     """The largest codes against the largest inputs: a sum that saturated or wrapped in 16 bits would be far off."""
     for (format, code, value), sign in itertools.product(
-        [("int8", 255, 127), ("int8", 0, -128), ("int5", 31, 15), ("int4", 15, 7), ("mxfp4", 7, 6)], (1, -1)
+        [("int8", 255, 127), ("int8", 0, -128), ("int6", 63, 31), ("int5", 31, 15), ("int4", 15, 7), ("mxfp4", 7, 6)],
+        (1, -1),
     ):
         scales = torch.full((32, 2), 127, dtype=torch.uint8) if format == "mxfp4" else torch.ones(32, 2)
         weight = Codes(format, torch.full((32, 64), code, dtype=torch.uint8), scales).pack()
@@ -178,6 +217,17 @@ def saturation_cases(ops, handle):
             np.full((3, 32), sign * 64.0 * value),
             0.6 * abs(value),
         )
+    for name, tokens in itertools.product(TYPES, (3, 48)):  # all ones but for the floats, which are 1 or 2
+        data = np.full((32, 1, TYPES[name].size), 255, np.uint8)
+        bits = np.unpackbits(data, -1, bitorder="little")
+        for part in (TYPES[name].repacking.parts.get(kind) for kind in ("scales", "mins")):
+            if part:
+                bits[..., part.places[0] % INVERTED] = np.arange(part.places.shape[1]) == part.places.shape[1] - 2
+        data = np.packbits(bits, -1, bitorder="little")
+        values = dequantized(name, data).astype(float)
+        TYPES[name].repacking.fill(torch.from_numpy(data), weight := TYPES[name].repacking.empty(values.shape))
+        x = np.ones((tokens, values.shape[1]), np.float32)
+        yield f"{name} extremes", ops.linear(x, handle(weight)), x @ values.T, 0.01 * np.abs(values[0]).sum()
 
 
 def silu_cases(ops, handle):
@@ -511,7 +561,7 @@ def packing_cases(ops, handle):
     """Here the answers are those of the PyTorch forms, to the bit."""
     rng = np.random.default_rng(15)
     shapes = itertools.cycle([(33, 70), (1, 1), (32, 64), (17, 161)])
-    for format, source in itertools.product(("int8", "int5", "int4"), FORMATS[:3]):
+    for format, source in itertools.product(("int8", "int6", "int5", "int4", "int3"), FORMATS[:3]):
         values = hard_values(rng, *next(shapes), getattr(torch, source))
         matrix = quantize(values, format)
         weight = replace(matrix.pack(), data=quantized_format(format).pack_codes(matrix.codes))
@@ -524,6 +574,14 @@ def packing_cases(ops, handle):
         expected = quantized_format(f"int{bits}").pack_codes(split_pairs(codes) if paired else codes).numpy()
         ops.pack(codes.numpy(), bits, paired, data := np.full_like(expected, 0xAA))
         yield f"pack {bits} bits", data, expected, 0
+    for name in ("Q8_0", "MXFP4", "Q6_K"):  # items of every size, and the longest block
+        repacking, data = TYPES[name].repacking, random_gguf(rng, name, 2, 35, 256)
+        with mock.patch.object(native, "packing_ops", lambda: None):
+            repacking.fill(torch.from_numpy(data), weight := repacking.empty((2, 35, 256)))
+        for kind, part in repacking.parts.items():
+            expected = weight.parts[kind].view(torch.uint8).numpy()
+            ops.repack(data, part.first_byte, part.moves, len(part.places), out := np.full_like(expected, 0xAA))
+            yield f"repack {name} {kind}", out, expected, 0
 
 
 def mamba_by_token(state, x, log_decay, B, C):
@@ -580,12 +638,19 @@ def format_cases(ops, handle, format, exact):
         ops, handle, format, exact, [(tokens, *next(sizes)) for tokens in [*TILE_EDGES, 35, 40, 41, 193]]
     )
     yield from linear_cases(ops, handle, format, exact, [(1, 33, 546), (48, 70, 161), (2, 70, 1001), (13, 33, 96)])
+    yield from linear_cases(ops, handle, format, exact, [(1, 1, 2100), (48, 1, 2100)])  # widened in two pieces
     yield from precise_cases(ops, handle, format)
     yield from lookup_cases(ops, handle, format)
     yield from head_cases(ops, handle, format, exact)
     yield from expert_cases(
         ops, handle, format, exact, [(1, 64, 48), (7, 33, 31), (22, 40, 65), (110, 32, 32), (0, 32, 32)]
     )
+
+
+def brief_format_cases(ops, handle, format, exact):
+    """For an emulator: every tile that is the format's own, and its widening."""
+    shapes = [(1, 33, 290), (2, 17, 70), (48, 1, 290)] + [(tokens, 1, 290) for tokens in (3, 4, 5, 6)] * (not exact)
+    yield from linear_cases(ops, handle, format, exact, shapes[:1] if exact else shapes)
 
 
 OTHER_CASES = [

@@ -50,7 +50,7 @@ def gptq(weight, bits=4, size=32, symmetric=False, reorder=False, version=1):
     codes, scales, zeros, groups, values = integers(weight, bits, size, symmetric, reorder)
     stored = dict(
         qweight=words(codes, bits).T,
-        qzeros=words(zeros.T - int(version == 1), bits),
+        qzeros=words(zeros.T, bits) - (version == 1) * words(torch.ones_like(zeros.T), bits),
         scales=scales.T,
         g_idx=groups.int(),
     )

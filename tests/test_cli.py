@@ -11,10 +11,11 @@ import torch
 import transformers
 from helpers import FAMILIES, load, python, stock
 
+import moezoo
 from moezoo import cli
 from moezoo.cli.text import Printer
 from moezoo.kernels import _native
-from moezoo.text.chat import Conversation, ReplyStreamer, load_tokenizer
+from moezoo.text.chat import Conversation, ReplyStreamer
 from moezoo.text.stream import ReplyStream
 from moezoo.text.template import Template
 
@@ -120,7 +121,7 @@ REWRITING_TEMPLATE = tiny.CHAT_TEMPLATE.replace("<|assistant|>{% endif", "<|assi
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_conversation_keeps_its_cache_through_rewrites_and_ctrl_c(checkpoint, family):
     model = load(checkpoint(family))
-    tokenizer = load_tokenizer(checkpoint(family))
+    tokenizer = moezoo.load_tokenizer(checkpoint(family))
     tokenizer.chat_template = REWRITING_TEMPLATE
     chat = Conversation(model, Template(tokenizer), system="Be brief.")
     chat.say("The first question", print, 100)

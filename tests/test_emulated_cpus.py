@@ -25,20 +25,36 @@ def bochs(version=2):
     return ["bochs", "-rc", "continue.rc"] if "Emulator 2." in banner.stdout + banner.stderr else ["bochs"]
 
 
-def add_cases(guest, formats, other_cases):
+def add_cases(guest, formats, make):
     found = []
     for guest.exact in (True, False):
-        found += [case for format in formats for case in cases.format_cases(guest, guest.handle, format, guest.exact)]
-    return found + [case for make in other_cases for case in make(guest, guest.handle)]
+        found += [case for format in formats for case in make(guest, guest.handle, format, guest.exact)]
+    return found
 
 
-@pytest.mark.parametrize(
+EACH_CPU = pytest.mark.parametrize(
     ("model", "isa", "version"),
     [("corei7_skylake_x", "avx512", 2), ("tigerlake", "avx512_vnni", 2), ("sapphire_rapids", "avx512_bf16", 3)],
 )
+LATER_FORMATS = cases.FORMATS[len(cases.FIRST_FORMATS) :]
+
+
+@EACH_CPU
 def test_every_op_and_format_in_bochs(tmp_path, model, isa, version):
     command, guest = bochs(version), Guest()
-    results = add_cases(guest, cases.FORMATS, cases.OTHER_CASES)
+    results = add_cases(guest, cases.FIRST_FORMATS, cases.format_cases)
+    results += add_cases(guest, LATER_FORMATS, cases.brief_format_cases)
+    results += [case for make in cases.OTHER_CASES for case in make(guest, guest.handle)]
+    assert guest.run(tmp_path, command, model) == (isa, True)
+    cases.check(results)
+
+
+@pytest.mark.extended
+@EACH_CPU
+@pytest.mark.parametrize("third", range(3))
+def test_every_edge_of_the_other_formats_in_bochs(tmp_path, model, isa, version, third):
+    command, guest = bochs(version), Guest()
+    results = add_cases(guest, LATER_FORMATS[third::3], cases.format_cases)
     assert guest.run(tmp_path, command, model) == (isa, True)
     cases.check(results)
 

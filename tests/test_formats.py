@@ -6,8 +6,8 @@ import re
 import pytest
 import tiny
 import torch
-from helpers import EXACT_BACKENDS, assert_close, in_pieces, load, load_stock, prompt, rounding_errors, stock
-from quantized import SOURCES, quantized_pair
+from helpers import EXACT_BACKENDS, FAMILIES, assert_close, in_pieces, load, load_stock, prompt, rounding_errors, stock
+from quantized import GPTQ, SOURCES, gptq, quantized_pair
 
 import moezoo
 from moezoo.formats import FLOAT_FORMATS, FORMATS, Codes
@@ -16,7 +16,8 @@ from moezoo.loaders import load as loading
 from moezoo.loaders.config import read_config
 from moezoo.loaders.convert import convert
 from moezoo.loaders.load import Storage
-from moezoo.loaders.plan import Checkpoint, build, model_items
+from moezoo.loaders.plan import build, model_items
+from moezoo.loaders.safetensors import Checkpoint
 
 
 def assert_equals_twin(folder, twin, tmp_path):
@@ -185,14 +186,19 @@ def test_int4_reaches_a_feed_forward_of_any_class_and_the_draft_layer(checkpoint
 @pytest.mark.parametrize("name", [name for name in FORMATS if name not in FLOAT_FORMATS])
 def test_a_format_packs_into_the_layout_that_it_declares(name):
     format = FORMATS[name]
-    scale_dtype = format.part_layouts((40, 72), (1, 32))["scales"].dtypes[0]
-    matrix = Codes(name, torch.randint(16, (40, 72)).byte(), torch.randint(120, 130, (40, 3)).to(scale_dtype))
+    cols = 72 if format.kernel_table() is None else 96
+    declared = format.part_layouts((40, cols), (1, 32))
+    parts = {
+        part: torch.randint(100, 120, (40, declared[part].shape[1])).to(declared[part].dtypes[0])
+        for part in declared.keys() & {"scales", "mins", "subscales"}
+    }
+    matrix = Codes(name, torch.randint(1 << getattr(format, "code_bits", 4), (40, cols)).byte(), **parts)
     weight = matrix.pack()
     layouts = format.part_layouts(weight.shape, weight.block)
     assert all(t.shape == layouts[part].shape and t.dtype in layouts[part].dtypes for part, t in weight.parts.items())
     assert torch.equal(weight.unpack().codes, matrix.codes)
     assert torch.equal(weight.rows(torch.tensor([39, 2])), matrix.values()[[39, 2]])
-    view, span = weight.around_columns(slice(32, 72))
+    view, span = weight.around_columns(slice(32, cols))
     assert torch.equal(view.unpack().take_columns(span).values(), matrix.values()[:, 32:])
 
 
@@ -229,3 +235,98 @@ def test_a_pair_of_formats_gives_attention_and_the_head_the_second(checkpoint, f
     assert [load(tmp_path, quantize=q).lm_head.format for q in ("int8", "int4+int4")] == ["int5", "int4"]
     with pytest.raises(ValueError, match=r"not 'int4\+'.*int4\+int5"):
         load(checkpoint(family), quantize="int4+")
+
+
+def test_a_third_format_is_for_the_embeddings_and_the_head(checkpoint):
+    model = load(checkpoint("glm4_moe"), quantize="int3+int6+int5")
+    block = model.model.layers[1]
+    matrices = block.mlp.experts.up_proj, block.self_attn.o_proj, model.model.embed_tokens, model.lm_head
+    assert [matrix.format for matrix in matrices] == ["int3", "int6", "int5", "int5"]
+    expected = load(checkpoint("glm4_moe"), "torch", quantize="int3+int6+int5")(prompt()).logits
+    assert_close(model(prompt()).logits, expected)
+    with pytest.raises(ValueError, match="Up to three"):
+        load(checkpoint("glm4_moe"), quantize="int3+int6+int5+int8")
+
+
+@pytest.mark.parametrize(
+    ("bits", "word", "zeros"), [(4, 0x777776EF, [0, 0, 8, 8, 8, 8, 8, 8]), (8, 0x7F7EFF7F, [128, 0, 128, 128])]
+)
+def test_a_gptq_zero_point_of_0_borrows_from_its_neighbour(own_checkpoint, bits, word, zeros):
+    folder = own_checkpoint("falcon_h1")
+    base = "model.layers.0.feed_forward.up_proj"
+    tensors = tiny.read(folder)
+    del tensors[f"{base}.weight"]
+    parts = dict(qweight=torch.zeros(2 * bits, 96), qzeros=torch.full((2, 3 * bits), word))
+    parts = {name: part.int() for name, part in parts.items()} | dict(scales=torch.ones(2, 96))
+    tiny.store(folder, tensors | {f"{base}.{part}": t for part, t in parts.items()}, GPTQ | dict(bits=bits))
+    column = load(folder).model.layers[0].mlp.up_proj.stored.dequantize()[:, 0]
+    assert (-column).tolist() == zeros * (3 * bits)
+
+
+@pytest.mark.parametrize(
+    ("source", "settings"),
+    [
+        ("awq", dict(quant_method="awq_marlin")),
+        ("gptq", dict(quant_method="gptq_marlin")),
+        ("gptq-v2", dict(quant_method="auto-round", packing_format="auto_round", checkpoint_format=None)),
+        ("gptq-int8", dict(bits=4, group_size=32, dynamic={"+:.*": dict(bits=8, group_size=-1)})),
+        ("fp8-tensor", dict(quant_method="someone's")),
+    ],
+)
+def test_the_tensors_decide_and_not_the_name_of_the_method(checkpoint, tmp_path, source, settings):
+    folder, twin = quantized_pair(source, checkpoint("glm4_moe"), tmp_path)
+    tiny.edit_config(folder, quantization_config=SOURCES[source][1] | settings)
+    assert_close(load(folder)(prompt()).logits, load(twin)(prompt()).logits)
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "message"),
+    [("awq", dict(version="GEMV"), "AWQ's 'gemv' layout"), ("gptq", dict(checkpoint_format="marlin"), "'marlin'")],
+)
+def test_a_layout_that_the_shapes_would_hide_is_refused(checkpoint, tmp_path, source, settings, message):
+    folder, _ = quantized_pair(source, checkpoint("glm4_moe"), tmp_path)
+    with pytest.raises(moezoo.CheckpointError, match=message):
+        load(tiny.edit_config(folder, quantization_config=SOURCES[source][1] | settings))
+
+
+@pytest.mark.parametrize(
+    ("odd", "format"),
+    [(dict(reorder=False), "int4"), (dict(size=-1), "int4"), (dict(bits=8), "int8")],
+    ids=["order", "groups", "bits"],
+)
+def test_one_odd_expert_leaves_the_stack_packed(own_checkpoint, tmp_path, odd, format):
+    folder = own_checkpoint("glm4_moe")
+    tensors, values = tiny.read(folder), tiny.read(folder)
+    for name in [name for name in values if ".experts." in name]:
+        options = dict(reorder=True) | (odd if ".experts.5." in name else {})
+        parts, values[name] = gptq(tensors.pop(name), **options)
+        tensors |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+    expected = load_stock(tiny.store(folder, values))(prompt()).logits
+    model = load(tiny.store(folder, tensors, GPTQ))
+    assert model.model.layers[1].mlp.experts.up_proj.format == format
+    assert_close(model(prompt()).logits, expected)
+    assert moezoo.verify(folder, tokens=8).ok
+
+
+@pytest.mark.parametrize(
+    "layout", ["{expert}.{matrix}_proj", "experts.{expert}.{matrix}_proj", "{matrix}_projs.{expert}"]
+)
+def test_gpt_oss_with_a_tensor_for_each_expert(own_checkpoint, layout):
+    folder = own_checkpoint("gpt_oss", intermediate_size=64)
+    expected = load_stock(folder)(prompt()).logits
+    tensors = tiny.read(folder)
+    for name in [name for name in tensors if ".experts." in name]:
+        start, _, matrix = name.removesuffix("_bias").removesuffix("_proj").rpartition(".")
+        kind, stack = ("bias", tensors.pop(name)) if name.endswith("bias") else ("weight", tensors.pop(name).mT)
+        apart = matrix == "gate_up" and "projs" not in layout
+        for matrix, own in dict(gate=stack[:, 0::2], up=stack[:, 1::2]).items() if apart else [(matrix, stack)]:  # noqa: B020
+            tensors |= {
+                f"{start}.{layout.format(expert=i, matrix=matrix)}.{kind}": t.clone() for i, t in enumerate(own)
+            }
+    assert_close(load(tiny.store(folder, tensors))(prompt()).logits, expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_save_that_keeps_the_names_of_transformers_modules(checkpoint, tmp_path, family):
+    stock(checkpoint(family)).save_pretrained(tmp_path, save_original_format=False)
+    assert torch.equal(load(tmp_path)(prompt()).logits, load(checkpoint(family))(prompt()).logits)

@@ -127,8 +127,10 @@ def test_a_nan_input_reaches_its_own_token_only(make_ops, format):
 def test_packing_keeps_every_value(format):
     rng = np.random.default_rng(0)
     for variant in range(12):
-        rows, cols = rng.integers(1, 200, 2).tolist()
+        rows, cols = rng.integers(1, [200, 600]).tolist()
+        cols += -cols % 32 if format in cases.TYPES else 0
         weight, values = cases.random_matrix(rng, format, rows, cols, variant)
+        floor = 0 if weight.mins is None else 2e-7 * np.abs(values).max()
         ids, span = torch.from_numpy(rng.integers(0, rows, (2, 3))), slice(cols // 64 * 32, cols)
         for ours, expected in [
             (weight.dequantize(), values),
@@ -136,11 +138,11 @@ def test_packing_keeps_every_value(format):
             (weight.unpack().take_rows(torch.arange(rows)[::2]).pack().dequantize(), values[::2]),
             (weight.unpack().take_columns(span).pack().dequantize(), values[:, span]),
         ]:
-            np.testing.assert_allclose(ours, expected, rtol=2e-7)
+            np.testing.assert_allclose(ours, expected, rtol=2e-7, atol=floor)
         if format != "fp8":
             view, place = weight.around_columns(span := slice(span.start, min(cols, span.start + 32)))
             np.testing.assert_allclose(
-                view.unpack().take_columns(place).pack().dequantize(), values[:, span], rtol=2e-7
+                view.unpack().take_columns(place).pack().dequantize(), values[:, span], rtol=2e-7, atol=floor
             )
 
 

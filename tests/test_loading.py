@@ -8,13 +8,13 @@ import socket
 import warnings
 from inspect import signature
 
-import huggingface_hub
 import pytest
 import tiny
 import torch
 import transformers
-from helpers import FAMILIES, ROOT, load, load_stock, prompt
+from helpers import FAMILIES, ROOT, assert_close, load, load_stock, prompt, python
 from quantized import quantized_pair
+from safetensors.torch import save_file
 
 import moezoo
 from moezoo import CheckpointError
@@ -89,11 +89,13 @@ def keep_only(folder, name):
         (lambda f: (f / INDEX).write_text('{"weight_map": {"a": "../x.safetensors"}}'), "points outside its folder"),
         (lambda f: (f / INDEX).write_text('{"weight_map": {"a": "/x.safetensors"}}'), "points outside its folder"),
         (lambda f: (f / INDEX).write_text("{}"), "has no weight_map"),
-        (lambda f: keep_only(f, "model.gguf"), "GGUF"),
+        (lambda f: keep_only(f, "model.gguf"), "model.gguf is not a GGUF file"),
         (lambda f: keep_only(f, "pytorch_model.bin"), "pickled weights"),
         (lambda f: tiny.edit_config(f, model_type="llama"), "model_type 'llama'; moezoo runs falcon_h1"),
-        (lambda f: tiny.edit_config(f, quantization_config=dict(quant_method="modelopt", quant_algo="NVFP4")), "NVFP4"),
-        (lambda f: tiny.edit_config(f, quantization_config=dict(quant_method="bitsandbytes")), "bitsandbytes"),
+        (lambda f: tiny.edit_config(f, quantization_config=dict(rotation="hadamard")), "has a rotation"),
+        (lambda f: (f / "adapter_config.json").write_text("{}"), "adapter_config.json"),
+        (lambda f: tiny.edit_config(f, rope_theta=7), "rope_theta as both 500.0 and 7|rope_theta as both 7 and 500"),
+        (lambda f: tiny.edit_config(f, rope_scaling=dict(partial_rotary_factor=1)), "disagree on partial_rotary"),
         (lambda f: tiny.edit_config(f, num_hidden_layers=2), "model.layers.2.* belongs to no part"),
         (lambda f: tiny.edit_config(f, num_hidden_layers=10**9), "num_hidden_layers must be .* 1 to 1,024"),
         (lambda f: tiny.edit_config(f, vocab_size=10**15), "vocab_size must be"),
@@ -285,7 +287,7 @@ def test_an_option_is_a_default_or_an_error_that_names_it(checkpoint, option):
         moezoo.from_pretrained(folder, **{option: None})(prompt()).logits,
         moezoo.from_pretrained(folder)(prompt()).logits,
     )
-    for bad in (-1, *(() if option in "revision cache_dir token subfolder" else ["misspelt"])):
+    for bad in (-1, *(() if option in "revision cache_dir token subfolder gguf_file" else ["misspelt"])):
         with pytest.raises(ValueError, match=option):
             moezoo.from_pretrained(folder, **{option: bad})
     with pytest.raises(ValueError, match=f"no option {option}x"):
@@ -317,23 +319,32 @@ def test_a_cached_model_needs_no_network(sharded, tmp_path, monkeypatch):
         moezoo.from_pretrained("owner/other", **offline)
 
 
-def test_only_the_files_that_the_load_needs_are_fetched(sharded, tmp_path, monkeypatch):
-    needed = {path.name for path in sharded.iterdir()}
-    fetched = tmp_path / "fetched"
-    for extra in ("original/model.safetensors", "pytorch_model.bin", "extra.safetensors", "tokenizer.json", "code.py"):
-        (sharded / extra).parent.mkdir(exist_ok=True)
-        (sharded / extra).touch()
-    fetched.mkdir()
+def test_the_theta_survives_an_old_style_rope_scaling(own_checkpoint):
+    folder = own_checkpoint("glm4_moe")
+    plain = dict(rope_type="default", rope_theta=500.0, partial_rotary_factor=0.5)
+    tiny.edit_config(folder, rope_parameters=plain | dict(rope_type="linear", factor=3.0))
+    expected = load_stock(folder)(prompt()).logits
+    for spelling in ("type", "rope_type"):
+        tiny.edit_config(folder, rope_parameters=plain, rope_scaling={spelling: "linear", "factor": 3})
+        assert_close(load(folder)(prompt()).logits, expected)
 
-    def download(name, allow_patterns, **_):
-        files = [str(path.relative_to(sharded)) for path in sharded.rglob("*") if path.is_file()]
-        for file in huggingface_hub.utils.filter_repo_objects(files, allow_patterns=allow_patterns):
-            shutil.copy(sharded / file, fetched / file)
-        return fetched
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    moezoo.from_pretrained("owner/model")
-    assert {path.name for path in fetched.iterdir()} == needed
+def test_more_shards_than_the_process_may_open(own_checkpoint):
+    folder = own_checkpoint("glm4_moe")
+    expected = load(folder)(prompt()).logits
+    tensors = tiny.read(folder)
+    (folder / "model.safetensors").unlink()
+    for index, (name, tensor) in enumerate(tensors.items()):
+        save_file({name: tensor}, folder / f"{index}.safetensors")
+    (folder / INDEX).write_text(json.dumps(dict(weight_map={n: f"{i}.safetensors" for i, n in enumerate(tensors)})))
+    program = """if True:
+        import resource, sys, moezoo, torch
+        resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
+        print(moezoo.from_pretrained(sys.argv[1], exact=True)(torch.tensor([eval(sys.argv[2])])).logits[0, -1].tolist())
+    """
+    result = python("-c", program, folder, prompt()[0].tolist())
+    assert len(tensors) > 96 and result.returncode == 0, result.stderr
+    assert_close(torch.tensor(json.loads(result.stdout)), expected[0, -1])
 
 
 def test_a_load_that_cannot_fit_says_so_first(checkpoint, tmp_path, monkeypatch):
@@ -414,26 +425,6 @@ def test_threads_respect_the_container(tmp_path, monkeypatch, membership, files,
     monkeypatch.setenv("MOEZOO_THREADS", "0")
     with pytest.raises(ValueError, match="MOEZOO_THREADS"):
         threads.thread_counter()
-
-
-@pytest.mark.parametrize(
-    ("fields", "error", "message"),
-    [
-        (dict(model_type="glm_moe_dsa"), MemoryError, "moezoo convert"),
-        (dict(model_type="llama"), CheckpointError, "llama"),
-        (dict(model_type="glm4_moe", quantization_config=dict(quant_method="modelopt")), CheckpointError, "modelopt"),
-    ],
-)
-def test_a_hub_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch, fields, error, message):
-    def download(name, allow_patterns, **_):
-        assert "model.safetensors" not in allow_patterns
-        return tmp_path
-
-    (tmp_path / "config.json").write_text(json.dumps(fields))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(memory, "available_memory", lambda: 1 << 30)
-    with pytest.raises(error, match=message):
-        moezoo.from_pretrained("owner/model")
 
 
 @pytest.mark.parametrize(("vendor", "expected"), [("GenuineIntel", "avx512_vnni"), ("AuthenticAMD", "avx512_bf16")])

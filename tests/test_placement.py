@@ -14,9 +14,9 @@ from quantized import quantized_pair
 
 import moezoo
 from moezoo.loaders.convert import convert
-from moezoo.loaders.files import Shard
+from moezoo.loaders.files import File
 from moezoo.loaders.load import Storage
-from moezoo.loaders.plan import Checkpoint
+from moezoo.loaders.safetensors import Checkpoint
 from moezoo.parallel import numa
 
 LOOPBACK = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
@@ -94,9 +94,9 @@ def test_bad_placements_are_refused(checkpoint, value, message):
 def test_a_rank_reads_only_its_rows(checkpoint, tmp_path, monkeypatch, source):
     folder = quantized_pair(source, checkpoint("glm4_moe", moe_intermediate_size=512), tmp_path)[0]
     item = next(item for item in Checkpoint(folder).plan()[1] if item.name.endswith(".experts.up_proj.weight"))
-    sizes, read_into = [], Shard.read_into
+    sizes, read_into = [], File.read_into
     monkeypatch.setattr(
-        Shard, "read_into", lambda s, buffer, at: sizes.append(buffer.nbytes) or read_into(s, buffer, at)
+        File, "read_into", lambda s, buffer, at: sizes.append(buffer.nbytes) or read_into(s, buffer, at)
     )
     whole, whole_bytes = item.read_matrix(3).values(), sum(sizes)
     assert torch.equal(item.read_matrix(3, torch.arange(160, 320)).values(), whole[160:320])

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -192,3 +193,59 @@ def test_the_users_settings_and_tokenizer_are_kept(checkpoint, tmp_path, family)
     assert (again.config.get_text_config().pad_token_id, again.generation_config.max_new_tokens) == (7, 3)
     assert torch.equal(again(prompt()).logits, model(prompt()).logits)
     assert (tmp_path / "chat_template.jinja").read_text() == "mine"
+
+
+def test_a_draft_layer_that_cannot_be_read_is_carried(own_checkpoint, tmp_path):
+    folder = own_checkpoint("glm4_moe", mtp=True)
+    name = "model.layers.3.mlp.experts.0.up_proj.weight"
+    tensors = tiny.read(folder) | {name: torch.arange(9, dtype=torch.int16)}
+    with pytest.warns(UserWarning, match="draft layer is carried unchanged"):
+        convert(tiny.store(folder, tensors), tmp_path / "out", Storage())
+    carried = load_file(tmp_path / "out/moezoo-carried.safetensors")
+    assert_close(carried, {name: tensor for name, tensor in tensors.items() if ".layers.3." in name}, 0)
+    assert torch.equal(load(tmp_path / "out")(prompt()).logits, load(folder)(prompt()).logits)
+
+
+def test_two_saves_at_once_leave_one_whole_model(checkpoint, tmp_path):
+    models = [load(checkpoint("granitemoe", seed=seed), quantize=q) for seed, q in enumerate(["int8", "int4", None])]
+    for model, count in zip(models, range(3), strict=True):
+        model.generation_config.max_new_tokens = count + 1
+    for attempt in range(10):
+        folder = tmp_path / str(attempt)
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(lambda model, folder=folder: model.save_pretrained(folder), models))
+        saved = load(folder)
+        winner = models[saved.generation_config.max_new_tokens - 1]
+        assert_close(saved.state_dict(), winner.state_dict(), 0)
+
+
+@pytest.mark.parametrize("count", [2, 4, 6, 7])
+def test_the_next_save_removes_what_a_killed_one_left(checkpoint, tmp_path, count):
+    model = load(checkpoint("granitemoe"), quantize="int8")
+    model.save_pretrained(tmp_path)
+    (tmp_path / "mine.safetensors").touch()
+    before = len(list(tmp_path.iterdir()))
+    if (child := os.fork()) == 0:
+        calls = iter(range(1, 99))
+        os.fsync = lambda _: next(calls) == count and os._exit(0)
+        model.save_pretrained(tmp_path)
+        os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_close(load(tmp_path).state_dict(), model.state_dict(), 0)
+    model.save_pretrained(tmp_path)
+    assert len(list(tmp_path.iterdir())) == before and (tmp_path / "mine.safetensors").exists()
+
+
+@pytest.mark.parametrize("place", [-1, 70_000, 9])
+def test_verify_finds_one_changed_byte(checkpoint, tmp_path, place):
+    convert(checkpoint("glm4_moe"), tmp_path / "out", Storage("int8"))
+    model = load(tmp_path / "out")
+    assert moezoo.verify(tmp_path / "out", tokens=4).ok
+    path = tmp_path / "out/moezoo-layer-0001.safetensors"
+    data = bytearray(path.read_bytes())
+    data[data.index(b'"pt"') + 1 if place == 9 else place] ^= 1
+    path.unlink()
+    path.write_bytes(data)
+    for subject in (tmp_path / "out", model):
+        with pytest.raises(moezoo.CheckpointError, match="layer-0001.safetensors has changed"):
+            moezoo.verify(subject, tokens=4)

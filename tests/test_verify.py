@@ -16,7 +16,7 @@ from moezoo.harness.weights import Weights
 from moezoo.layers.step import Step
 from moezoo.loaders.convert import convert
 from moezoo.loaders.load import Storage
-from moezoo.loaders.plan import Checkpoint
+from moezoo.loaders.safetensors import Checkpoint
 
 
 def verify(model, reference=None, **options):

@@ -21,10 +21,17 @@ app = Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Model = Annotated[str, Argument(help="A checkpoint folder, or a name on the Hugging Face Hub.", show_default=False)]
+Model = Annotated[
+    str,
+    Argument(help="A folder, a GGUF file, or a name on the Hugging Face Hub: owner/repo[:Q4_K_M].", show_default=False),
+]
+GgufFile = Annotated[str | None, Option(help="Which of MODEL's GGUF files to use.")]
 Quantize = Annotated[
     str | None,
-    Option(metavar="int8|int5|int4", help="Quantise while loading. int4+int5 also narrows attention and the head."),
+    Option(
+        metavar="int8|int6|int5|int4|int3",
+        help="Quantise while loading. int4+int5 also narrows attention and the head.",
+    ),
 ]
 CacheDtype = Annotated[str, Option(metavar="auto|float32|float16|int8", help="How keys and values are held.")]
 Backend = Annotated[str, Option(metavar="auto|native|torch", help="The CPU kernels, or plain PyTorch.")]
@@ -49,6 +56,7 @@ def generate(
     file: Annotated[Path | None, Option(help="A UTF-8 file that holds the message.")] = None,
     system: System = None,
     max_new_tokens: Annotated[int | None, Option(min=1, help="By default 256; no limit if the model reasons.")] = None,
+    gguf_file: GgufFile = None,
     quantize: Quantize = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     temperature: Temperature = None,
@@ -71,7 +79,7 @@ def generate(
     decoding = text.Decoding(max_new_tokens, temperature, top_p, top_k, seed, think, reasoning_effort)
     loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
     loading |= dict(mtp=mtp, expert_parallel=expert_parallel)
-    text.generate(model, text.read_prompt(prompt, file), system, raw, as_json, loading, decoding)
+    text.generate(_named(model, gguf_file), text.read_prompt(prompt, file), system, raw, as_json, loading, decoding)
 
 
 @app.command()
@@ -79,6 +87,7 @@ def chat(
     model: Model,
     system: System = None,
     max_new_tokens: Annotated[int | None, Option(min=1, help="By default a reply runs to its end.")] = None,
+    gguf_file: GgufFile = None,
     quantize: Quantize = None,
     temperature: Temperature = None,
     top_p: TopP = None,
@@ -97,7 +106,7 @@ def chat(
 
     decoding = text.Decoding(max_new_tokens, temperature, top_p, top_k, seed, think, reasoning_effort)
     loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
-    text.chat(model, system, loading | dict(mtp=mtp), decoding)
+    text.chat(_named(model, gguf_file), system, loading | dict(mtp=mtp), decoding)
 
 
 @app.command()
@@ -116,6 +125,7 @@ def serve(
     reasoning_field: Annotated[
         Literal["reasoning_content", "reasoning", "both"], Option(help="Where chat replies put the reasoning.")
     ] = "reasoning_content",
+    gguf_file: GgufFile = None,
     quantize: Quantize = None,
     backend: Backend = "auto",
     cache_dtype: CacheDtype = "auto",
@@ -142,12 +152,15 @@ def serve(
         reasoning_fields=("reasoning_content", "reasoning") if reasoning_field == "both" else (reasoning_field,),
     )
     loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
-    serve(model, host, port, loading | dict(mtp=mtp, expert_parallel=expert_parallel), settings)
+    serve(_named(model, gguf_file), host, port, loading | dict(mtp=mtp, expert_parallel=expert_parallel), settings)
 
 
 @app.command()
 def convert(
-    model: Model, out: Annotated[Path, Argument(help="A new folder.", show_default=False)], quantize: Quantize = None
+    model: Model,
+    out: Annotated[Path, Argument(help="A new folder.", show_default=False)],
+    gguf_file: GgufFile = None,
+    quantize: Quantize = None,
 ) -> None:
     """Write a model in the packed format, which loads by memory mapping. Run it again to resume."""
     from moezoo.hf.options import storage_options
@@ -155,7 +168,9 @@ def convert(
 
     storage = storage_options(quantize, None)
     convert.unused_folder(out)
-    convert.convert(hub.locate(model, side_files=True, before_download=summary.summarize), out, storage)
+    convert.convert(
+        hub.locate(_named(model, gguf_file), side_files=True, before_download=summary.check_download), out, storage
+    )
     print(out)
 
 
@@ -163,6 +178,7 @@ def convert(
 def verify(
     model: Model,
     reference: Annotated[str | None, Option(help="The checkpoint with the right weights. By default MODEL.")] = None,
+    gguf_file: GgufFile = None,
     quantize: Quantize = None,
     backend: Backend = "auto",
     text: Annotated[str | None, Option(help="The text to run.")] = None,
@@ -173,24 +189,27 @@ def verify(
     from transformers.utils.logging import set_verbosity_error
 
     set_verbosity_error()  # its modules advertise GPU packages
-    report = moezoo.verify(model, reference, quantize=quantize, backend=backend, text=text, tokens=tokens)
+    report = moezoo.verify(
+        _named(model, gguf_file), reference, quantize=quantize, backend=backend, text=text, tokens=tokens
+    )
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
     raise Exit(0 if report.ok else 1)
 
 
 @app.command()
-def inspect(model: Model, as_json: Json = False) -> None:
+def inspect(model: Model, gguf_file: GgufFile = None, as_json: Json = False) -> None:
     """Describe a model and say whether it fits, without reading its weights."""
     from moezoo.cli.tables import inspect_rows
     from moezoo.loaders import hub, summary
 
-    facts = summary.summarize(hub.locate(model, weights=False))
+    facts = summary.summarize(hub.find(_named(model, gguf_file)))
     _show(facts, inspect_rows(facts), as_json)
 
 
 @app.command()
 def bench(
     model: Model,
+    gguf_file: GgufFile = None,
     quantize: Quantize = None,
     backend: Backend = "auto",
     prompt_tokens: Annotated[int, Option(min=1, help="The length of the timed prefill.")] = 512,
@@ -205,7 +224,10 @@ def bench(
 
     limit_torch_threads()
     facts = speed.bench(
-        moezoo.from_pretrained(model, quantize=quantize, backend=backend), prompt_tokens, new_tokens, repeats
+        moezoo.from_pretrained(_named(model, gguf_file), quantize=quantize, backend=backend),
+        prompt_tokens,
+        new_tokens,
+        repeats,
     )
     _show(facts, bench_rows(facts), as_json)
 
@@ -235,6 +257,10 @@ def info(as_json: Json = False) -> None:
         for name, value in facts.items()
     ]
     _show(facts, [(name, value or "none") for name, value in rows], as_json)
+
+
+def _named(model: str, gguf_file: str | None) -> str:
+    return model if gguf_file is None else f"{model}:{gguf_file}"
 
 
 def _show(facts: dict[str, Any], rows: list[tuple[str, Any]], as_json: bool) -> None:

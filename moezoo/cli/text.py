@@ -14,11 +14,10 @@ import torch
 from moezoo.engine.sampling import checkpoint_sampling
 from moezoo.harness.speed import Clock
 from moezoo.hf.options import cache_type, storage_options
-from moezoo.hf.pretrained import from_pretrained
+from moezoo.hf.pretrained import from_pretrained, load_tokenizer
 from moezoo.kernels.threads import limit_torch_threads
-from moezoo.loaders.hub import locate
 from moezoo.parallel.ranks import local_ranks
-from moezoo.text.chat import Conversation, ReplyStreamer, load_tokenizer, room_after
+from moezoo.text.chat import Conversation, ReplyStreamer, room_after
 from moezoo.text.replies import Piece, ToolCall
 from moezoo.text.schemas import Json
 from moezoo.text.stream import ReplyStream
@@ -107,8 +106,7 @@ def open_tokenizer(name: str, loading: dict[str, Any]) -> Any:
     limit_torch_threads(local_ranks() if loading.get("expert_parallel") else 1)
     storage_options(loading["quantize"], None)
     cache_type(loading["cache_dtype"])
-    folder = locate(name, weights=False, side_files=True)
-    return load_tokenizer(folder)
+    return load_tokenizer(name)
 
 
 def generate(

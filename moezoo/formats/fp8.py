@@ -5,7 +5,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from moezoo.formats.weights import Codes, PartLayout, Quantized, Weight, check_block, register
+from moezoo.formats.weights import Blocks, Codes, PartLayout, Quantized, Weight, check_block, register
 
 
 class Fp8(Quantized):
@@ -19,8 +19,8 @@ class Fp8(Quantized):
         grid = (*stack, ceil(rows / block[0]), ceil(cols / block[1]))
         return {"data": PartLayout(shape, (torch.uint8,)), "scales": PartLayout(grid, (torch.float32,))}
 
-    def decode(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        return codes.view(torch.float8_e4m3fn).float() * scales
+    def decode(self, blocks: Blocks) -> Tensor:
+        return blocks.codes.view(torch.float8_e4m3fn).float() * blocks.scales
 
     def pack(self, matrix: Codes) -> Weight:
         scales = matrix.scales.float().contiguous()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moezoo.formats.panels import Panels
-from moezoo.formats.weights import register
+from moezoo.formats.weights import Blocks, register
 
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
@@ -17,8 +17,8 @@ class Mxfp4(Panels):
     requantizable = False
     foreign_error = 0.3
 
-    def decode(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        return scales.new_tensor(FP4_VALUES)[codes.int()] * torch.exp2(scales - 127)
+    def decode(self, blocks: Blocks) -> Tensor:
+        return blocks.scales.new_tensor(FP4_VALUES)[blocks.codes.int()] * torch.exp2(blocks.scales - 127)
 
 
 register(Mxfp4())

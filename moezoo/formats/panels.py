@@ -1,10 +1,11 @@
-"""The layout that the integer formats and mxfp4 share: panels of 16 rows, so that a vector lane is one output row.
+"""The layout that all quantised formats but fp8 share: panels of 16 rows, so that a vector lane is one output row.
 
-Data is uint8 [panel, line, 16 rows x 4 bytes]; scales and zeros are [panel, group, 16 rows]. See docs/format.md.
+Data is uint8 [panel, line, 16 rows x 4 bytes]; the other parts are [panel, item, 16 rows]. See docs/format.md.
 """
 
 from dataclasses import replace
 from math import ceil
+from typing import Any
 
 import torch
 from einops import rearrange
@@ -14,6 +15,7 @@ from moezoo.formats import native
 from moezoo.formats.floats import FLOAT_FORMATS
 from moezoo.formats.weights import (
     GROUP,
+    Blocks,
     Codes,
     PartLayout,
     Quantized,
@@ -33,6 +35,7 @@ OVERHANG = 0.2  # of a step, at each end: the least squared error on Granite's w
 class Panels(Quantized):
     code_bits: int  # a group of a panel takes as many lines
     scale_dtypes: tuple[torch.dtype, ...]
+    has_mins = False
 
     def part_layouts(self, shape: tuple[int, ...], block: tuple[int, int]) -> dict[str, PartLayout]:
         check_block(block)
@@ -41,56 +44,71 @@ class Panels(Quantized):
         *stack, rows, cols = shape
         panels = round_up(rows, STRIP) // PANEL
         lines = ceil(cols / GROUP) * self.code_bits
-        return {
+        parts = {
             "data": PartLayout((*stack, panels, lines, 4 * PANEL), (torch.uint8,)),
             "scales": PartLayout((*stack, panels, ceil(cols / block[1]), PANEL), self.scale_dtypes),
         }
+        if self.has_mins:
+            parts["mins"] = parts["scales"]
+        if self.subscale_bytes:
+            items = ceil(cols / GROUP) * self.subscale_bytes
+            parts["subscales"] = PartLayout((*stack, panels, items, PANEL), (torch.uint8,))
+        return parts
 
     def pack(self, matrix: Codes) -> Weight:
-        scales = _into_panels(matrix.scales)
-        zeros = None if matrix.zeros is None else _into_panels(matrix.zeros)
+        parts = {name: into_panels(part) for name, part in _factors(matrix).items()}
         block = 1, matrix.block[1]
         if matrix.codes.is_cpu and self.code_bits in (4, 8) and (ops := native.packing_ops()):
             data = allocate(self.part_layouts(matrix.shape, block)["data"].shape, torch.uint8)
             ops.pack(native.as_array(matrix.codes), self.code_bits, matrix.paired, data.numpy())
         else:
             data = self.pack_codes(matrix.unpaired())
-        return Weight(self.name, matrix.shape, data, scales, zeros, matrix.order, block)
+        return Weight(self.name, matrix.shape, data, order=matrix.order, block=block, **parts)
 
     def pack_codes(self, codes: Tensor) -> Tensor:
         codes = pad_to(pad_to(codes, 0, STRIP), 1, GROUP)
-        return _into_panels(self.to_words(codes.contiguous())).view(torch.uint8)
+        return into_panels(self.to_words(codes.contiguous())).view(torch.uint8)
 
     def to_words(self, codes: Tensor) -> Tensor:
         """uint8 [row, whole groups of inputs] -> int32 [row, line]"""
-        return codes.view(torch.int32) if self.code_bits == 8 else join_nibbles(codes)
+        quads = codes.view(torch.int32)
+        if self.code_bits == 8:
+            return quads
+        lines = []
+        for start, width in planes(self.code_bits):
+            turns = (quads >> start & _plane_mask(width)).view(len(codes), -1, width, 8 // width)
+            lines.append((turns << _shifts(width, codes)).sum(-1, dtype=torch.int32))
+        return torch.cat(lines, -1).flatten(1)
 
     def from_words(self, words: Tensor) -> Tensor:
-        return words.view(torch.uint8) if self.code_bits == 8 else split_nibbles(words)
+        if self.code_bits == 8:
+            return words.view(torch.uint8)
+        groups = words.view(len(words), -1, self.code_bits, 1)
+        quads = [
+            (groups[:, :, start : start + width] >> _shifts(width, words) & _plane_mask(width)).flatten(1) << start
+            for start, width in planes(self.code_bits)
+        ]
+        return sum(quads[1:], quads[0]).view(torch.uint8)
 
     def unpack(self, weight: Weight, rows: Tensor | None) -> Codes:
-        assert weight.scales is not None
         if rows is None:
             rows = torch.arange(weight.shape[0], device=weight.data.device)
         index = (rows // PANEL, slice(None), rows % PANEL)
         codes = self.from_words(weight.data.view(torch.int32)[index].contiguous())[:, : weight.shape[1]]
-        zeros = None if weight.zeros is None else weight.zeros[index]
-        return Codes(self.name, codes, weight.scales[index], weight.block, zeros, weight.order)
+        parts: dict[str, Any] = {name: part[index] for name, part in _factors(weight).items()}
+        return Codes(self.name, codes, block=weight.block, order=weight.order, **parts)
 
     def around_columns(self, weight: Weight, span: slice) -> tuple[Weight, slice]:
-        assert weight.scales is not None
         width = weight.block[1]
         start = span.start - span.start % width
         stop = min(round_up(span.stop, width), weight.shape[1])
-        groups = slice(start // width, ceil(stop / width))
-        lines = slice(start // GROUP * self.code_bits, ceil(stop / GROUP) * self.code_bits)
-        view = replace(
-            weight,
-            shape=(weight.shape[0], stop - start),
-            data=weight.data[:, lines],
-            scales=weight.scales[:, groups],
-            zeros=None if weight.zeros is None else weight.zeros[:, groups],
-        )
+        first = self.part_layouts((weight.shape[0], start), weight.block)
+        last = self.part_layouts((weight.shape[0], stop), weight.block)
+        parts: dict[str, Any] = {
+            name: part[:, first[name].shape[1] : last[name].shape[1]]
+            for name, part in (_factors(weight) | {"data": weight.data}).items()
+        }
+        view = replace(weight, shape=(weight.shape[0], stop - start), **parts)
         return view, slice(span.start - start, span.stop - start)
 
 
@@ -106,9 +124,9 @@ class Integers(Panels):
             "order": PartLayout((*shape[:-2], shape[-1]), (torch.int32,)),
         }
 
-    def decode(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        zero = 1 << (self.code_bits - 1) if zeros is None else zeros / self.zero_steps
-        return (codes.float() - zero) * scales
+    def decode(self, blocks: Blocks) -> Tensor:
+        zero = blocks.zeros / self.zero_steps if blocks.zeros.numel() else 1 << (self.code_bits - 1)
+        return (blocks.codes.float() - zero) * blocks.scales
 
 
 class Narrow(Integers, Quantizer):
@@ -137,16 +155,27 @@ class Narrow(Integers, Quantizer):
         return super().could_be_ours(weight) and zeros is not None and bool((zeros % self.zero_steps).any())
 
 
-def join_nibbles(codes: Tensor) -> Tensor:
-    """uint8 [row, input] -> int32 [row, input / 8]. A byte holds inputs i and i + 4, so a shift gives the next quad."""
-    eights = codes.view(torch.int64)
-    return (eights | eights >> 28).int()
+def planes(code_bits: int) -> list[tuple[int, int]]:
+    """(first bit, width) of the parts into which a code is cut. A plane takes as many lines as it is wide.
+
+    A quad is four consecutive inputs. A line's four bytes hold several quads in turn, so a shift gives the next.
+    """
+    return [(code_bits & -2 * width, width) for width in (8, 4, 2, 1) if code_bits & width]
 
 
-def split_nibbles(words: Tensor) -> Tensor:
-    return ((words & 0x0F0F0F0F).long() | (words >> 4 & 0x0F0F0F0F).long() << 32).view(torch.uint8)
+def _plane_mask(width: int) -> int:
+    return 0x01010101 * ((1 << width) - 1)
 
 
-def _into_panels(matrix: Tensor) -> Tensor:
+def _shifts(width: int, beside: Tensor) -> Tensor:
+    return torch.arange(0, 8, width, dtype=torch.int32, device=beside.device)
+
+
+def _factors(matrix: Codes | Weight) -> dict[str, Tensor]:
+    parts = {name: getattr(matrix, name) for name in ("scales", "mins", "subscales", "zeros")}
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def into_panels(matrix: Tensor) -> Tensor:
     panels = rearrange(pad_to(matrix, 0, STRIP), "(panel row) item -> panel item row", row=PANEL)
     return panels.clone(memory_format=torch.contiguous_format)

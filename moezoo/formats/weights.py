@@ -10,18 +10,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from math import gcd, prod
+from math import ceil, gcd, prod
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import pad
 
 GROUP = 32  # as in csrc/kernels.h
 OPTIONAL_PARTS = ("zeros", "order")
-PARTS = ("data", "scales", *OPTIONAL_PARTS)
+PARTS = ("data", "scales", "mins", "subscales", *OPTIONAL_PARTS)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -49,6 +48,16 @@ def allocate_lasting(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype).view(shape).zero_()
 
 
+class Blocks(NamedTuple):
+    """A matrix, cut into the blocks that share a scale. A part that it lacks has no elements."""
+
+    codes: Tensor  # uint8 [out, block, input]
+    scales: Tensor  # float32 [out, block, 1]
+    mins: Tensor  # likewise
+    zeros: Tensor  # uint8 [out, block, 1]
+    subscales: Tensor  # uint8 [out, block, byte]
+
+
 @dataclass(frozen=True)
 class Codes:
     """One quantised matrix. Its column i is the model's input `order[i]`."""
@@ -60,6 +69,8 @@ class Codes:
     zeros: Tensor | None = None  # uint8, shaped like the scales, in the format's `zero_steps`
     order: Tensor | None = None
     paired: bool = False  # `codes` is [out, in / 2], with the first of two 4-bit codes in a byte's low half
+    mins: Tensor | None = None  # like the scales
+    subscales: Tensor | None = None  # uint8 [out, the format's `subscale_bytes` for each group]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -72,27 +83,43 @@ class Codes:
     def values(self) -> Tensor:
         """float32 [out, in], in the model's input order."""
         rows, cols = self.shape
-        width = min(self.block[1], cols)
-        codes = rearrange(pad_to(self.unpaired(), 1, width), "out (block input) -> out block input", input=width)
-        scales = self.scales.float()[torch.arange(rows, device=codes.device) // self.block[0], :, None]
-        zeros = None if self.zeros is None else self.zeros[..., None]
-        values = quantized_format(self.format).decode(codes, scales, zeros).flatten(1)[:, :cols]
+        format = quantized_format(self.format)
+        width = min(self.block[1], round_up(cols, GROUP))
+
+        def cut(part: Tensor | None, size: int) -> Tensor:
+            return self.codes[:0] if part is None else pad_to(part, 1, size).unflatten(1, (-1, size))
+
+        scales = self.scales.float()[torch.arange(rows, device=self.codes.device) // self.block[0]]
+        subscales = cut(self.subscales, width // GROUP * format.subscale_bytes)
+        blocks = Blocks(
+            cut(self.unpaired(), width), cut(scales, 1), cut(self.mins, 1).float(), cut(self.zeros, 1), subscales
+        )
+        values = format.decode(blocks).flatten(1)[:, :cols]
         return values if self.order is None else values[:, self.order.argsort()]
 
     def take_rows(self, rows: Tensor) -> "Codes":
         """Blocks stay as tall as the choice of rows allows."""
         blocks = rows // self.block[0]
         height = gcd(self.block[0], *(blocks.diff().nonzero().flatten() + 1).tolist())
-        zeros = None if self.zeros is None else self.zeros[rows]
-        scales = self.scales[blocks[::height]]
-        return replace(self, codes=self.codes[rows], scales=scales, zeros=zeros, block=(height, self.block[1]))
+        by_row = {name: getattr(self, name) for name in ("codes", "zeros", "mins", "subscales")}
+        taken = {name: part[rows] for name, part in by_row.items() if part is not None}
+        return replace(self, scales=self.scales[blocks[::height]], block=(height, self.block[1]), **taken)
 
     def take_columns(self, span: slice) -> "Codes":
         """Stored columns, from the start of a group. The result has no order: the caller arranges the inputs."""
         width = self.block[1] if self.scales.shape[1] == 1 else gcd(self.block[1], span.start)
-        blocks = torch.arange(span.start, span.stop, width) // self.block[1]
-        zeros = None if self.zeros is None else self.zeros[:, blocks]
-        return Codes(self.format, self.unpaired()[:, span], self.scales[:, blocks], (self.block[0], width), zeros)
+        narrow = self.in_blocks_of(width, span.start, span.stop)
+        size = quantized_format(self.format).subscale_bytes
+        groups = slice(span.start // GROUP * size, ceil(span.stop / GROUP) * size)
+        subscales = None if self.subscales is None else self.subscales[:, groups]
+        return replace(narrow, codes=self.unpaired()[:, span], order=None, paired=False, subscales=subscales)
+
+    def in_blocks_of(self, width: int, start: int, stop: int) -> "Codes":
+        """With the scales, zeros and minimums of these columns alone, repeated for each `width` of them."""
+        blocks = torch.arange(start, stop, width) // self.block[1]
+        by_block = {name: getattr(self, name) for name in ("scales", "zeros", "mins")}
+        taken = {name: part[:, blocks] for name, part in by_block.items() if part is not None}
+        return replace(self, block=(self.block[0], width), **taken)
 
     def pack(self) -> "Weight":
         cols = self.shape[1]
@@ -111,6 +138,8 @@ class Weight:
     zeros: Tensor | None = None
     order: Tensor | None = None
     block: tuple[int, int] = (1, GROUP)
+    mins: Tensor | None = None
+    subscales: Tensor | None = None
 
     @staticmethod
     def of(values: Tensor) -> "Weight":
@@ -191,6 +220,10 @@ class Format(ABC):
     def take_rows(self, weight: Weight, rows: Tensor | None) -> Tensor | Codes:
         """All or some rows of one matrix, unchanged, to make another `Weight` of."""
 
+    def kernel_table(self) -> np.ndarray | None:
+        """Constants that the kernels take from us."""
+        return None
+
 
 class Quantized(Format):
     """A format of codes and scales."""
@@ -198,10 +231,11 @@ class Quantized(Format):
     # The most relative error that `verify` lets another tool's quantiser leave in a matrix. A transposed one has 1.4.
     foreign_error: float
     zero_steps = 1  # of a stored zero point, from one code to the next
+    subscale_bytes = 0  # for each group of a row
 
     @abstractmethod
-    def decode(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        """codes [out, block, input], with float32 scales and zeros [out, block, 1] -> float32, like the codes"""
+    def decode(self, blocks: Blocks) -> Tensor:
+        """-> float32, like the codes"""
 
     @abstractmethod
     def pack(self, matrix: Codes) -> Weight:

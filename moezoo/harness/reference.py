@@ -53,7 +53,7 @@ class Reference:
     def __init__(self, weights: Weights, config: Any) -> None:
         self.weights = weights
         self.config = config
-        self.model: Any = build(weights.checkpoint.family, config, weights.checkpoint.folder)
+        self.model: Any = build(weights.checkpoint.family, config, weights.checkpoint.config_path)
         self.decoder = self.model.model
 
     def our_name(self, name: str) -> str:

@@ -12,7 +12,7 @@ from moezoo.layers import Experts
 from moezoo.layers.base import use_kernels
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.load import Storage, encode, load_item
-from moezoo.loaders.plan import Checkpoint, Item
+from moezoo.loaders.plan import BaseCheckpoint, Item
 from moezoo.ops.dispatch import Kernels
 from moezoo.parallel.split_experts import SplitExperts
 
@@ -57,7 +57,7 @@ class Subject:
 
 
 class FolderSubject(Subject):
-    def __init__(self, checkpoint: Checkpoint, storage: Storage, kernels: Kernels | None) -> None:
+    def __init__(self, checkpoint: BaseCheckpoint, storage: Storage, kernels: Kernels | None) -> None:
         network, self.items, _ = checkpoint.plan()
         super().__init__(network)
         self.storage = storage

@@ -22,10 +22,12 @@ from moezoo.harness.weights import SubjectWeights, Weights
 from moezoo.hf import options
 from moezoo.hf.model import CausalLM
 from moezoo.layers.base import scaled
+from moezoo.loaders import checksums
 from moezoo.loaders.hub import locate
-from moezoo.loaders.plan import Checkpoint
+from moezoo.loaders.opening import open_checkpoint
+from moezoo.loaders.plan import BaseCheckpoint
+from moezoo.loaders.summary import check_download
 from moezoo.ops.dispatch import run_with
-from moezoo.text.chat import load_tokenizer
 
 DEFAULT_TOKENS = 160  # more than GPT-OSS's window
 DEFAULT_TEXT = (
@@ -59,17 +61,21 @@ def verify(
         tokens: how many tokens to use. A short text is repeated.
         quantize, backend: as in `from_pretrained`, for a folder.
     """
-    subject, config, folder = _subject(model_or_folder, quantize, backend)
-    checkpoint = Checkpoint(folder if reference is None else locate(reference, side_files=True))
+    subject, config, path = _subject(model_or_folder, quantize, backend)
+    checkpoint = open_checkpoint(path) if reference is None else _open(reference)
     if checkpoint.family.model_type != config.model_type and config.model_type:
         raise ValueError(f"the model is {config.model_type}, but the reference is {checkpoint.family.model_type}")
+    if config.model_type == "falcon_h1" and path.is_file() != checkpoint.path.is_file():
+        raise ValueError(
+            "Falcon-H1's multipliers are folded into a GGUF file's weights, so compare it with another such"
+        )
     if hasattr(config.get_text_config(), "latent_norm_eps"):
         checkpoint.config.get_text_config().latent_norm_eps = config.get_text_config().latent_norm_eps
     weights = SubjectWeights(checkpoint, subject)
     shapes = [(len(net.model.layers), net.lm_head.shape) for net in (subject.network, weights.network)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"the model has (layers, head shape) {shapes[0]}, but the reference has {shapes[1]}")
-    ids, notes = _input(checkpoint.folder, weights.network.lm_head.shape[0], text, input_ids, tokens)
+    ids, notes = _input(checkpoint, weights.network.lm_head.shape[0], text, input_ids, tokens)
     top_k = getattr(config.get_text_config(), "index_topk", None)
     if top_k and ids.shape[1] <= top_k:
         notes.append(f"the indexer selects every key up to {top_k} tokens; to test its choices, pass more tokens")
@@ -95,7 +101,7 @@ def verify(
             loss = Quality.of(fair_logits[0], true_logits[0], ids[0])
     name = getattr(model_or_folder, "name_or_path", None) or os.fspath(model_or_folder)
     quality = Quality.of(logits[0].cpu(), true_logits[0], ids[0])
-    return Report(name, f"{oracle.description}, on {checkpoint.folder}", ids.shape[1], run.checks, quality, loss, notes)
+    return Report(name, f"{oracle.description}, on {checkpoint.path}", ids.shape[1], run.checks, quality, loss, notes)
 
 
 class _Run:
@@ -173,17 +179,27 @@ def _subject(model: Any, quantize: str | None, backend: str | None) -> tuple[Sub
     if isinstance(model, CausalLM):
         if quantize or backend or model.ranks:
             raise ValueError("verify takes a loaded model as it is: without quantize, backend or expert_parallel")
-        return Subject(model), model.config, model.origin.folder
+        if model.origin.path.exists():
+            _open(model.origin.path)
+        return Subject(model), model.config, model.origin.path
     if not isinstance(model, str | os.PathLike):
         raise ValueError(f"verify needs a moezoo model, a folder or a Hub name, not a {type(model).__name__}")
     storage = options.storage_options(quantize, None)
     kernels = options.choose_kernels(backend, False, True)
-    checkpoint = Checkpoint(locate(model, side_files=True))
-    return FolderSubject(checkpoint, storage, kernels), checkpoint.config, checkpoint.folder
+    checkpoint = _open(model)
+    return FolderSubject(checkpoint, storage, kernels), checkpoint.config, checkpoint.path
+
+
+def _open(name: str | os.PathLike) -> BaseCheckpoint:
+    """A damaged shard would agree with itself, so its checksum is checked first."""
+    checkpoint = open_checkpoint(locate(name, side_files=True, before_download=check_download))
+    for file in checkpoint.files:
+        checksums.check(file)
+    return checkpoint
 
 
 def _input(
-    folder: Path, vocabulary: int, text: str | None, ids: Tensor | None, tokens: int | None
+    checkpoint: BaseCheckpoint, vocabulary: int, text: str | None, ids: Tensor | None, tokens: int | None
 ) -> tuple[Tensor, list[str]]:
     if tokens is not None and (type(tokens) is not int or tokens < 2):
         raise ValueError(f"tokens must be a whole number from 2 up, not {tokens!r}")
@@ -194,7 +210,7 @@ def _input(
     if ids is None:
         try:
             ids = torch.tensor(
-                [load_tokenizer(folder)(DEFAULT_TEXT if text is None else text)["input_ids"]], dtype=torch.long
+                [checkpoint.tokenizer()(DEFAULT_TEXT if text is None else text)["input_ids"]], dtype=torch.long
             )
         except CheckpointError:
             if text is not None:

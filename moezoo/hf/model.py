@@ -23,7 +23,6 @@ from moezoo.hf.generate import Decoding
 from moezoo.layers import Cache
 from moezoo.layers.cache import UNKNOWN
 from moezoo.loaders.save import SHARD_BYTES, Origin, save
-from moezoo.loaders.write import write_json
 from moezoo.models import Network
 from moezoo.models.decoder import Replay
 from moezoo.models.family import Family
@@ -251,7 +250,6 @@ class CausalLM(Decoding, PreTrainedModel):
             return
         folder = Path(save_directory).expanduser()
         save(self, self.config, self.origin, folder, convert_file_size_to_int(max_shard_size))
-        write_json(folder / "generation_config.json", self.generation_config.to_diff_dict())
 
     def __repr__(self) -> str:
         return f"{summary_text(self)}\n{super().__repr__()}"

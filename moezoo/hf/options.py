@@ -34,12 +34,12 @@ def flag(name: str, value: Any) -> bool:
 
 def storage_options(quantize: Any, dtype: Any) -> Storage:
     dtype = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
-    pairs = [f"{inside}+{outside}" for inside in QUANTIZERS for outside in QUANTIZERS]
-    if not (isinstance(quantize, str) and quantize in pairs):
+    formats = quantize.split("+") if isinstance(quantize, str) else []
+    if not (0 < len(formats) <= 3 and set(formats) <= QUANTIZERS.keys()):
         try:
             one_of("quantize", quantize, (None, *QUANTIZERS))
         except ValueError as error:
-            raise ValueError(f"{error}. Two formats may be joined, as in 'int4+int5'") from None
+            raise ValueError(f"{error}. Up to three formats may be joined, as in 'int4+int5'") from None
     return Storage(quantize, one_of("dtype", dtype, ("auto", *FLOAT_FORMATS)))
 
 
@@ -49,17 +49,20 @@ def cache_type(value: Any) -> torch.dtype | None:
     return None if name == "auto" else getattr(torch, name)
 
 
-def hub_options(revision: Any, cache_dir: Any, token: Any, local_files_only: Any, subfolder: Any) -> HubOptions:
+def hub_options(
+    revision: Any, cache_dir: Any, token: Any, local_files_only: Any, subfolder: Any, gguf_file: Any
+) -> HubOptions:
     for name, value, kinds in (
         ("revision", revision, str),
         ("cache_dir", cache_dir, str | os.PathLike),
         ("token", token, str | bool),
         ("subfolder", subfolder, str | os.PathLike),
+        ("gguf_file", gguf_file, str),
     ):
         if value is not None and not isinstance(value, kinds):
             raise ValueError(f"{name} must be a string, not {type(value).__name__}")
     return HubOptions(
-        revision, cache_dir, token, flag("local_files_only", local_files_only), os.fspath(subfolder or "")
+        revision, cache_dir, token, flag("local_files_only", local_files_only), os.fspath(subfolder or ""), gguf_file
     )
 
 

@@ -2,24 +2,24 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from moezoo.errors import CheckpointError
+from moezoo.formats import FLOAT_FORMATS
 from moezoo.formats.quantize import QUANTIZERS
 from moezoo.hf import options
 from moezoo.hf.model import CausalLM, model_class
 from moezoo.layers.base import use_kernels
-from moezoo.loaders.config import read_generation_config
-from moezoo.loaders.files import PACKED_INDEX
 from moezoo.loaders.hub import locate
 from moezoo.loaders.load import load_item, progress
 from moezoo.loaders.memory import check_fits
-from moezoo.loaders.plan import Checkpoint
+from moezoo.loaders.opening import open_checkpoint, open_tokenizer
 from moezoo.loaders.save import Origin
-from moezoo.loaders.summary import summarize
+from moezoo.loaders.summary import check_download
 from moezoo.parallel.placement import GpuExperts, place, shared_feed_forwards
 from moezoo.parallel.ranks import CompleteOutput, Ranks
 
@@ -42,13 +42,14 @@ def from_pretrained(
     token: str | bool | None = None,
     local_files_only: bool | None = False,
     subfolder: str | None = "",
+    gguf_file: str | None = None,
     **unknown: Any,
 ) -> CausalLM:
-    """Loads a checkpoint from a folder or the Hugging Face Hub.
+    """Loads a checkpoint from a folder, a GGUF file or the Hugging Face Hub. "owner/repo:Q4_K_M" picks a GGUF file.
 
     Args:
-        quantize: "int8", "int5" or "int4" quantises while loading. None keeps the weights as they were published.
-            In a pair such as "int4+int5", the second is for attention and the head, which otherwise get "int8".
+        quantize: "int8", "int6", "int5", "int4" or "int3" quantises while loading. None keeps the weights as published.
+            Attention and the head get "int8", unless a second format follows, as in "int4+int5". A third is the head's.
         backend: "native" (the CPU kernels), "torch" (plain PyTorch), or "auto": native on a CPU.
         exact: float32 activations and cache throughout, for comparisons.
         dtype: how unquantised weights are held. Arithmetic is always float32.
@@ -58,7 +59,7 @@ def from_pretrained(
         expert_parallel: under torchrun, share the experts and MLPs among the ranks.
         mtp: also load GLM's draft layer, for `generate(use_mtp=True)`.
         latent_norm_eps: the epsilon of latent attention's two norms. By default the config's rms_norm_eps.
-        revision, cache_dir, token, local_files_only, subfolder: as in transformers.
+        revision, cache_dir, token, local_files_only, subfolder, gguf_file: as in transformers.
 
     Raises:
         CheckpointError: the files are at fault.
@@ -78,25 +79,21 @@ def from_pretrained(
     on_cpu = target.type == "cpu"
     kernels = options.choose_kernels(backend, options.flag("exact", exact), on_cpu or gpu_experts is not None)
     cache_type = options.cache_type(cache_dtype)
-    hub = options.hub_options(revision, cache_dir, token, local_files_only, subfolder)
+    hub = options.hub_options(revision, cache_dir, token, local_files_only, subfolder, gguf_file)
     ranks = Ranks() if options.flag("expert_parallel", expert_parallel) else None
 
-    def check_estimate(folder: Path) -> None:
-        sizes = summarize(folder)["memory_bytes"]
-        if on_cpu and not ranks and not (folder / PACKED_INDEX).exists():
-            needed = sizes.get((storage.quantize or storage.dtype).partition("+")[0], sizes["as stored"])
-            check_fits(needed, {name: sizes[name] for name in QUANTIZERS})
-
-    checkpoint = Checkpoint(locate(name_or_folder, hub, before_download=check_estimate))
+    check = partial(check_download, storage=storage if on_cpu and not ranks else None)
+    checkpoint = open_checkpoint(locate(name_or_folder, hub, before_download=check))
     config = checkpoint.config
     settings = config.to_dict()
     if mtp and not checkpoint.has_draft:
-        raise CheckpointError(f"mtp=True, but {checkpoint.folder} has no draft (MTP) layer; load it without mtp")
+        raise CheckpointError(f"mtp=True, but {checkpoint.path} has no draft (MTP) layer; load it without mtp")
     if latent_norm_eps is not None:
         config.get_text_config().latent_norm_eps = latent_norm_eps
-    generation_config = read_generation_config(checkpoint.folder, config)
+    generation_config = checkpoint.generation_config()
     network, items, carried = checkpoint.plan(draft=mtp)
-    dtypes = {item.name: item.entries[0].dtype for item in items if storage.dtype == "auto" and not item.is_quantizable}
+    widened = [item for item in items if storage.dtype == "auto" and not item.is_quantizable]
+    dtypes = {item.name: item.entries[0].dtype for item in widened if item.format in FLOAT_FORMATS}
     shared = list(shared_feed_forwards(network))
     items = place(network, items, storage, gpu_experts, *((ranks.rank, ranks.size) if ranks else (0, 1)))
 
@@ -112,7 +109,9 @@ def from_pretrained(
     network.requires_grad_(kernels is None and ranks is None)
 
     config.name_or_path = os.fspath(name_or_folder)
-    origin = Origin(checkpoint.folder, checkpoint.fields, settings, carried, dtypes)
+    origin = Origin(
+        checkpoint.path, checkpoint.fields, settings, carried, dtypes, None if checkpoint.carries else checkpoint
+    )
     model = model_class(checkpoint.family.model_type)(network, checkpoint.family, config, generation_config, origin)
     if ranks:
         for name in shared:
@@ -120,6 +119,21 @@ def from_pretrained(
         ranks.meet()
         model.ranks = ranks
     return model.eval()
+
+
+def load_tokenizer(
+    name_or_path: str | os.PathLike,
+    *,
+    revision: str | None = None,
+    cache_dir: str | os.PathLike | None = None,
+    token: str | bool | None = None,
+    local_files_only: bool | None = False,
+    subfolder: str | None = "",
+    gguf_file: str | None = None,
+) -> PreTrainedTokenizerBase:
+    """The tokenizer, with its chat template, of anything that `from_pretrained` takes. It downloads no weights."""
+    hub = options.hub_options(revision, cache_dir, token, local_files_only, subfolder, gguf_file)
+    return open_tokenizer(name_or_path, hub)
 
 
 class AutoModelForCausalLM:

@@ -111,11 +111,8 @@ cdef Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) except -1:
     return (a + b - 1) // b
 
 
-cdef dict FORMATS = {
-    "float32": MZ_FLOAT32, "bfloat16": MZ_BFLOAT16, "float16": MZ_FLOAT16,
-    "fp8": MZ_FP8, "int8": MZ_INT8, "int5": MZ_INT5, "int4": MZ_INT4, "mxfp4": MZ_MXFP4,
-}
-cdef dict CODE_BITS = {"int8": 8, "int5": 5, "int4": 4, "mxfp4": 4}  # which is the lines in a group of a panel
+cdef dict FORMATS = {"float32": MZ_FLOAT32, "bfloat16": MZ_BFLOAT16, "float16": MZ_FLOAT16, "fp8": MZ_FP8}
+FORMATS.update({MZ_LAYOUTS[packed].name.decode(): packed for packed in range(<int>MZ_INT8, <int>MZ_FIRST_WIDENED)})
 cdef dict FLOAT_TYPES = {"float32": "f", "bfloat16": "H", "float16": "H"}  # 16-bit floats arrive as their bits
 
 
@@ -126,10 +123,11 @@ cdef class Matrix:
 
     cdef mz_matrix c
     cdef Py_ssize_t count
-    cdef Array data, scales, zeros, bias
+    cdef Array data, scales, zeros, mins, subscales, codebook, bias
 
     def __cinit__(self, str format, Py_ssize_t count, Py_ssize_t rows, Py_ssize_t cols, data, bias=None, scales=None,
-                  str scale_format="float32", zeros=None, Py_ssize_t scale_rows=1, Py_ssize_t scale_cols=MZ_GROUP):
+                  str scale_format="float32", zeros=None, Py_ssize_t scale_rows=1, Py_ssize_t scale_cols=MZ_GROUP,
+                  mins=None, subscales=None, codebook=None):
         if format not in FORMATS:
             raise ValueError(f"unknown weight format {format!r}")
         if not all([1 <= size <= LONGEST_AXIS for size in (count, rows, cols, scale_rows, scale_cols)]):
@@ -138,7 +136,7 @@ cdef class Matrix:
             raise ValueError(f"a scale must cover a multiple of {MZ_GROUP} inputs, not {scale_cols}")
         self.count, self.c.rows, self.c.cols, self.c.format = count, rows, cols, FORMATS[format]
         self.c.scale_rows, self.c.scale_cols, self.c.row_scales = scale_rows, scale_cols, ceil_div(cols, scale_cols)
-        self.scales = self.zeros = Array.__new__(Array)
+        self.scales = self.zeros = self.mins = self.subscales = self.codebook = Array.__new__(Array)
         if format in FLOAT_TYPES:
             self.data = array(data, "weight", FLOAT_TYPES[format], strided=True)
             self.data.expect((count, rows, cols)).with_plain_rows()
@@ -147,24 +145,36 @@ cdef class Matrix:
             self.scales = array(scales, "scales", FLOAT32)
             self.scales.expect((count, ceil_div(rows, scale_rows), self.c.row_scales))
         else:
-            self.hold_packed(format, data, scales, scale_format, zeros)
+            self.hold_packed(format, data, scales, scale_format, zeros, mins, subscales, codebook)
         self.bias = optional(bias, "bias", FLOAT32, (count, rows))
         self.c.data, self.c.data_step = <uint8_t *>self.data.view.buf, self.data.view.len // count
         self.c.scales, self.c.scale_step = <uint8_t *>self.scales.view.buf, self.scales.view.len // count
         self.c.zeros, self.c.zero_step = <uint8_t *>self.zeros.view.buf, self.zeros.view.len // count
+        self.c.subscales, self.c.subscale_step = <uint8_t *>self.subscales.view.buf, self.subscales.view.len // count
+        self.c.mins, self.c.codebook = <uint8_t *>self.mins.view.buf, <uint32_t *>self.codebook.view.buf
         self.c.bias = self.bias.floats()
         self.c.row_bytes = self.c.data_step // (self.data.size(1) * (MZ_PANEL if self.c.format >= MZ_INT8 else 1))
         if format in FLOAT_TYPES:  # perhaps a view, such as the gate half of a stack of gate and up
             self.c.data_step, self.c.row_bytes = self.data.view.strides[0], self.data.view.strides[1]
 
-    cdef hold_packed(self, str format, data, scales, str scale_format, zeros):
-        panels = ceil_div(self.c.rows, MZ_STRIP) * MZ_STRIP // MZ_PANEL
-        lines = ceil_div(self.c.cols, MZ_GROUP) * CODE_BITS[format]
-        self.data = array(data, "weight", "B").expect((self.count, panels, lines, MZ_PANEL * 4))
+    cdef hold_packed(self, str format, data, scales, str scale_format, zeros, mins, subscales, codebook):
+        cdef mz_layout layout = MZ_LAYOUTS[<int>self.c.format]
+        panels, groups = ceil_div(self.c.rows, MZ_STRIP) * MZ_STRIP // MZ_PANEL, ceil_div(self.c.cols, MZ_GROUP)
+        self.data = array(data, "weight", "B").expect((self.count, panels, groups * layout.lines, MZ_PANEL * 4))
         if format != "mxfp4":
-            if scale_format not in FLOAT_TYPES:
-                raise ValueError(f"unknown scale format {scale_format!r}")
+            fixed = "float32" if format == "nvfp4" else "float16" if self.c.format > MZ_NVFP4 else scale_format
+            if scale_format not in FLOAT_TYPES or scale_format != fixed:
+                raise ValueError(f"{format} cannot have scales in {scale_format!r}")
             self.c.scale_format = FORMATS[scale_format]
         grid = (self.count, panels, self.c.row_scales, MZ_PANEL)
-        self.scales = array(scales, "scales", "B" if format == "mxfp4" else FLOAT_TYPES[scale_format]).expect(grid)
+        types = "B" if format == "mxfp4" else FLOAT_TYPES[scale_format]
+        self.scales = array(scales, "scales", types).expect(grid)
         self.zeros = optional(zeros, "zeros", "B", grid)
+        if layout.has_mins:
+            self.mins = array(mins, "mins", types).expect(grid)
+        self.c.row_subscales = groups * layout.subscale_bytes
+        if layout.subscale_bytes:
+            self.subscales = array(subscales, "subscales", "B")
+            self.subscales.expect((self.count, panels, self.c.row_subscales, MZ_PANEL))
+        if layout.index_bits:
+            self.codebook = array(codebook, "codebook", "i").expect((4 + (1 << layout.index_bits),))

@@ -1,10 +1,14 @@
 # The declarations of csrc/kernels.h.
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 cdef extern from "kernels.h" nogil:
     enum: MZ_PANEL, MZ_GROUP, MZ_STRIP, MZ_MAX_THREADS, MZ_MAX_KERNEL_SIZE, MZ_AXES
-    ctypedef enum mz_format: MZ_FLOAT32, MZ_BFLOAT16, MZ_FLOAT16, MZ_FP8, MZ_BLOCKS, MZ_INT8, MZ_INT5, MZ_INT4, MZ_MXFP4
-    enum: MZ_BLOCK_BYTES
+    ctypedef enum mz_format: MZ_FLOAT32, MZ_BFLOAT16, MZ_FLOAT16, MZ_FP8, MZ_BLOCKS, MZ_INT8, MZ_NVFP4, MZ_FIRST_WIDENED
+    ctypedef struct mz_layout:
+        const char *name
+        int lines, has_mins, subscale_bytes, index_bits
+    const mz_layout MZ_LAYOUTS[]
+    enum: MZ_BLOCK_BYTES, MZ_BLOCK_WORDS
     ctypedef enum mz_status: MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT, MZ_BAD_TOKEN, MZ_BAD_STATE, MZ_OVERFLOW
     ctypedef void mz_task(const void *job, size_t task, int thread) noexcept
     ctypedef struct mz_host:
@@ -12,9 +16,13 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct mz_matrix:
         mz_format format, scale_format
         size_t rows, cols, row_bytes, scale_rows, scale_cols, row_scales, data_step, scale_step, zero_step
+        size_t row_subscales, subscale_step
         const uint8_t *data
         const uint8_t *scales
         const uint8_t *zeros
+        const uint8_t *mins
+        const uint8_t *subscales
+        const uint32_t *codebook
         const float *bias
     ctypedef struct mz_linear:
         mz_matrix weight
@@ -160,6 +168,11 @@ cdef extern from "kernels.h" nogil:
         int bits, paired
         const uint8_t *codes
         uint8_t *data
+    ctypedef struct mz_repack:
+        size_t count, rows, blocks, block_bytes, first_byte, words, items, item_bytes, move_count
+        const uint32_t *moves
+        const uint8_t *source
+        uint8_t *out
     ctypedef enum mz_limit_kind: MZ_LIMIT_READ, MZ_LIMIT_FLOAT, MZ_LIMIT_INT8
     ctypedef struct mz_limit:
         mz_limit_kind kind
@@ -188,6 +201,7 @@ cdef extern from "kernels.h" nogil:
         mz_status (*probabilities)(mz_host *, const mz_probabilities *) noexcept nogil
         mz_status (*quantize)(mz_host *, const mz_quantize *) noexcept nogil
         mz_status (*pack)(mz_host *, const mz_pack *) noexcept nogil
+        mz_status (*repack)(mz_host *, const mz_repack *) noexcept nogil
         mz_status (*limit)(mz_host *, const mz_limit *) noexcept nogil
     const mz_isa *mz_usable_isa(int index)
     ctypedef struct mz_process_host:

@@ -332,6 +332,10 @@ cdef class Ops:
         """Fills the data of a packed matrix from codes [rows, cols], or from pairs of them [rows, cols / 2]."""
         run_pack(self, codes, bits, paired, data)
 
+    def repack(self, blocks, Py_ssize_t first_byte, moves, Py_ssize_t items, out):
+        """Fills one part of a packed stack from blocks [matrix, row, block, byte]. See formats/repack.py."""
+        run_repack(self, blocks, first_byte, moves, items, out)
+
     def read_memory(self, memory):
         """For timing: each thread reads its share of the bytes as one stream."""
         cdef Array source = array(memory, "memory", "B"), out = output((MZ_MAX_THREADS,))

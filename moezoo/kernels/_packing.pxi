@@ -4,7 +4,8 @@ from cython.parallel cimport prange
 from posix.unistd cimport pread
 
 cdef Py_ssize_t SMALLEST_READ = 1 << 16  # bytes for one thread
-QUANTIZERS = {"int8": False, "int5": True, "int4": True}  # what `Ops.quantize` makes, and whether each has zeros
+# What `Ops.quantize` makes, and whether each has zeros.
+QUANTIZERS = {"int8": False, "int6": True, "int5": True, "int4": True, "int3": True}
 
 
 cdef Array plain_matrix(object source, str name, str types):
@@ -30,7 +31,7 @@ cdef run_quantize(Ops ops, values, str source, str format, data, scales, zeros):
         raise ValueError(f"{format} {'needs' if zeros is None else 'has no'} zeros")
     cdef Array given = plain_matrix(values, "values", FLOAT_TYPES[source])
     cdef Py_ssize_t rows = given.size(0), cols = given.size(1), groups = ceil_div(cols, MZ_GROUP)
-    cdef Array out = panel_lines(data, rows, cols, CODE_BITS[format])
+    cdef Array out = panel_lines(data, rows, cols, MZ_LAYOUTS[<int>FORMATS[format]].lines)
     cdef Array steps = panels(scales, "scales", "H", rows, groups, MZ_PANEL)
     cdef Array points = Array.__new__(Array) if zeros is None else panels(zeros, "zeros", "B", rows, groups, MZ_PANEL)
     cdef mz_quantize call = mz_quantize(
@@ -50,6 +51,29 @@ cdef run_pack(Ops ops, codes, int bits, bint paired, data):
         codes=<uint8_t *>given.view.buf, data=<uint8_t *>out.view.buf,
     )
     ops.run(<any_op>ops.isa.pack, &call, sizeof(call), out, (given,))
+
+
+cdef run_repack(Ops ops, blocks, Py_ssize_t first_byte, moves, Py_ssize_t items, target):
+    cdef Array given = array(blocks, "blocks", "B"), table = plain_matrix(moves, "moves", "i")
+    cdef Array out = array(target, "out", "B")
+    count, rows, row_blocks, block_bytes = given.expect(tuple([given.size(axis) or 1 for axis in range(4)])).shape()
+    table.expect((table.size(0), 4))
+    if out.view.readonly or out.size(-1) not in (MZ_PANEL, 2 * MZ_PANEL, 4 * MZ_PANEL):
+        raise ValueError("out must be writable, and its items of 1, 2 or 4 bytes")
+    if not (0 <= first_byte < block_bytes < 4 * MZ_BLOCK_WORDS - 4 and 0 < items <= MZ_BLOCK_WORDS):
+        raise ValueError(f"cannot make {items} items of a block of {block_bytes} bytes, from byte {first_byte}")
+    out.expect((count, ceil_div(rows, MZ_STRIP) * MZ_STRIP // MZ_PANEL, row_blocks * items, out.size(-1)))
+    cdef mz_repack call = mz_repack(
+        count=count, rows=rows, blocks=row_blocks, block_bytes=block_bytes, first_byte=first_byte, words=0, items=items,
+        item_bytes=out.size(-1) // MZ_PANEL, move_count=table.size(0), moves=<uint32_t *>table.view.buf,
+        source=<uint8_t *>given.view.buf, out=<uint8_t *>out.view.buf,
+    )
+    cdef size_t move, word
+    for move in range(call.move_count):
+        word = call.moves[4 * move + 1]
+        if word < MZ_BLOCK_WORDS - 1:
+            call.words = max(call.words, word + 1)
+    ops.run(<any_op>ops.isa.repack, &call, sizeof(call), out, (given, table))
 
 
 def read_file(int descriptor, Py_ssize_t offset, buffer, int threads):

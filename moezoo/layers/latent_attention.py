@@ -8,9 +8,38 @@ from torch import Tensor
 from moezoo import ops
 from moezoo.layers.base import Layer, also_named
 from moezoo.layers.cache import LayerCache, TokenBuffer
-from moezoo.layers.linear import Linear
+from moezoo.layers.linear import Linear, Matrix
 from moezoo.layers.norm import RMSNorm
 from moezoo.layers.step import Step
+from moezoo.ops.latent_attention import expand_heads
+
+
+class KeysAndValues(Layer):
+    """`kv_b_proj` in two halves, as GGUF and MLX quantise it. Joining them again would change their values.
+
+    For each head, `k_b` has its key matrix transposed, [rank, key], and `v_b` its value matrix [value, rank].
+    """
+
+    only_multiplies = True
+    bias = None
+
+    def __init__(self, rank: int, heads: int, key_width: int, value_width: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.shape = heads * (key_width + value_width), rank
+        self.k_b = Matrix(heads * rank, key_width)
+        self.v_b = Matrix(heads * value_width, rank)
+
+    def forward(self, latent: Tensor) -> Tensor:
+        """latent [..., rank] -> [..., head x (key, value)]"""
+        return expand_heads(latent, self, self.heads, 0, self.heads).flatten(-2)
+
+
+def joined_halves(k_b: Tensor, v_b: Tensor) -> Tensor:
+    """The values of `KeysAndValues`' two matrices -> the one that they stand for"""
+    rank = v_b.shape[1]
+    keys = k_b.unflatten(0, (-1, rank)).mT
+    return torch.cat([keys, v_b.unflatten(0, (len(keys), -1))], 1).flatten(0, 1)
 
 
 class LatentAttention(Layer):
@@ -43,6 +72,7 @@ class LatentAttention(Layer):
         score_gain: float = 1.0,
         sparse: bool = False,
         indexer: Any = None,  # a module like `Indexer`
+        split_kv_b: bool = False,
     ) -> None:
         super().__init__()
         self.q_sizes = qk_nope_head_dim, qk_rope_head_dim
@@ -54,7 +84,11 @@ class LatentAttention(Layer):
         self.q_b_proj = Linear(q_lora_rank, heads * (qk_nope_head_dim + qk_rope_head_dim))
         self.kv_a_proj_with_mqa = Linear(width, kv_lora_rank + qk_rope_head_dim, bias=bias)
         self.kv_a_layernorm = RMSNorm(kv_lora_rank, norm_eps)
-        self.kv_b_proj = Linear(kv_lora_rank, heads * (qk_nope_head_dim + v_head_dim))
+        self.kv_b_proj = (
+            KeysAndValues(kv_lora_rank, heads, qk_nope_head_dim, v_head_dim)
+            if split_kv_b
+            else Linear(kv_lora_rank, heads * (qk_nope_head_dim + v_head_dim))
+        )
         self.o_proj = Linear(heads * v_head_dim, width, bias=bias)
         self.indexer = indexer
 

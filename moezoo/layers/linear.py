@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from moezoo import ops
-from moezoo.formats import FLOAT_FORMATS, GROUP, Weight, dtype_name
+from moezoo.formats import FLOAT_FORMATS, FORMATS, GROUP, Weight, dtype_name
+from moezoo.formats.weights import PARTS
 from moezoo.layers.base import Layer, parameter, random_parameter, scaled
 
 
@@ -14,6 +15,8 @@ class Matrix(Layer):
     weight: Tensor
     bias: Tensor | None
     scales: Tensor | None
+    mins: Tensor | None
+    subscales: Tensor | None
     zeros: Tensor | None
     order: Tensor | None
 
@@ -23,7 +26,7 @@ class Matrix(Layer):
         self.quantizable = quantizable
         self.weight = random_parameter(*shape)
         self.register_parameter("bias", parameter(*shape[:-1]) if bias else None)
-        for name in ("scales", "zeros", "order"):
+        for name in PARTS[1:]:
             self.register_buffer(name, None)
         self._format = "float32"
         self._block = 1, GROUP
@@ -36,7 +39,8 @@ class Matrix(Layer):
     def stored(self) -> Weight:
         if self.weight.is_floating_point():
             return Weight.of(self.weight)
-        return Weight(self._format, self.shape, self.weight, self.scales, self.zeros, self.order, self._block)
+        parts = {name: self._buffers[name] for name in PARTS[1:]}
+        return Weight(self._format, self.shape, self.weight, block=self._block, **parts)
 
     def store(self, weight: Weight) -> None:
         """Adopts the weight's tensors, without a copy."""
@@ -45,9 +49,8 @@ class Matrix(Layer):
             self.weight = weight.data if isinstance(weight.data, nn.Parameter) else nn.Parameter(weight.data)
         else:
             self.register_buffer("weight", weight.data)
-        self.scales = weight.scales
-        self.zeros = weight.zeros
-        self.order = weight.order
+        for name in PARTS[1:]:
+            setattr(self, name, getattr(weight, name))
         self.shape = weight.shape
         self._format = weight.format
         self._block = weight.block
@@ -95,8 +98,8 @@ class Head(Linear):
 
     @property
     def precise(self) -> bool:
-        """Rounding its input's outliers would add a tenth to int8's KL divergence. Five-bit weights err far more."""
-        return self.format != "int5"
+        """Rounding its input's outliers would add a tenth to int8's KL divergence. Narrower weights err far more."""
+        return FORMATS[self.format].bits >= 8
 
     def forward(self, x: Tensor, index: int | None = None) -> Tensor:
         return super().forward(scaled(x, self.scale), index)  # the input is much smaller than the logits

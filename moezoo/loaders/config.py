@@ -11,14 +11,15 @@ from typing import Any
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from moezoo.errors import CheckpointError
+from moezoo.loaders.companions import companion_folder
 from moezoo.loaders.files import read_json
 from moezoo.loaders.generation_fields import typed_fields
-from moezoo.loaders.hub import companion_folder
 from moezoo.models.family import FAMILIES, Family, find_family
 
+MOST_LAYERS = 1024
 # (fields, least, most). docs/loading.md states these.
 LIMITS = [
-    ("num_hidden_layers", 1, 1024),
+    ("num_hidden_layers", 1, MOST_LAYERS),
     ("vocab_size", 1, 1 << 22),
     ("hidden_size intermediate_size moe_intermediate_size mamba_d_ssm", 1, 1 << 18),
     ("n_routed_experts num_local_experts num_experts num_experts_per_tok n_group topk_group", 1, 1 << 14),
@@ -52,9 +53,11 @@ def read_config(folder: Path) -> tuple[Family, PreTrainedConfig, dict[str, Any]]
     """Also returns the fields as they are to be saved."""
     path = folder / "config.json"
     if not path.exists():
-        hint = "GGUF is not supported; use the safetensors release" if any(folder.glob("*.gguf")) else "is it a model?"
-        raise CheckpointError(f"{folder} has no config.json: {hint}")
-    fields = read_json(path)
+        raise CheckpointError(f"{folder} has no config.json: is it a model?")
+    return parse_config(read_json(path), path)
+
+
+def parse_config(fields: dict[str, Any], path: Path) -> tuple[Family, PreTrainedConfig, dict[str, Any]]:
     with config_errors(path):
         if "model_type" not in fields:
             fields = next(filter(None, (family.translate_config(fields) for family in FAMILIES.values())), fields)
@@ -73,6 +76,7 @@ def _usable(fields: dict[str, Any], config_class: type) -> dict[str, Any]:
         settable = member.fset is not None if isinstance(member, property) else not callable(member)
         return settable and not IGNORED_FIELDS.fullmatch(name)
 
+    fields = _with_one_rope(fields)
     is_real = {name for name in fields if isinstance(getattr(config_class, name, None), float)}
     fields = {name: _real(value) if name in is_real else _whole(value) for name, value in fields.items()}
     _check(fields)
@@ -83,6 +87,22 @@ def _usable(fields: dict[str, Any], config_class: type) -> dict[str, Any]:
         elif REAL_FIELDS.fullmatch(name) or name.endswith(("_multipliers", "_coef", "_limit", "_range")):
             usable[name] = [_real(item) for item in value] if isinstance(value, list) else _real(value)
     return usable
+
+
+def _with_one_rope(fields: dict[str, Any]) -> dict[str, Any]:
+    """RoPE may be told in three places. transformers would let `rope_scaling` replace all of `rope_parameters`."""
+    new, old = (fields.get(name) or {} for name in ("rope_parameters", "rope_scaling"))
+    thetas = {place["rope_theta"] for place in (fields, new, old) if "rope_theta" in place} - {None}
+    if len(thetas) > 1:
+        raise ValueError(f"it gives rope_theta as both {' and '.join(map(str, sorted(thetas)))}")
+    if not (new and old):
+        return fields
+    new, old = ({"rope_type" if name == "type" else name: place[name] for name in place} for place in (new, old))
+    stated = [{name: value for name, value in place.items() if value not in (None, "default")} for place in (new, old)]
+    if disputed := [name for name, value in stated[0].items() if stated[1].get(name, value) != value]:
+        raise ValueError(f"rope_parameters and rope_scaling disagree on {disputed[0]}")
+    rest = {name: value for name, value in fields.items() if name != "rope_scaling"}
+    return rest | dict(rope_parameters=new | stated[1])
 
 
 def _plain(fields: dict[str, Any]) -> dict[str, Any]:

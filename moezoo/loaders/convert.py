@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +10,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from moezoo import __version__
+from moezoo.errors import CheckpointError
 from moezoo.formats.weights import Weight
-from moezoo.loaders.config import read_generation_config
-from moezoo.loaders.files import FORMAT_VERSION, PACKED_INDEX, Shard
-from moezoo.loaders.hub import companion_folder, side_files
+from moezoo.loaders.files import FORMAT_VERSION, PACKED_INDEX, Entry, File, read_shard
 from moezoo.loaders.load import Storage, progress, read_weight
-from moezoo.loaders.plan import Checkpoint, Item
-from moezoo.loaders.write import Contents, copy_files, unit_of, write_json
+from moezoo.loaders.opening import open_checkpoint
+from moezoo.loaders.plan import BaseCheckpoint, Item
+from moezoo.loaders.write import Contents, unit_of, write_files, write_json
 
 JOB_FILE = "unfinished-conversion.json"
 
@@ -32,13 +33,14 @@ def unused_folder(out: Path) -> Path:
 def convert(source: Path, out: Path, storage: Storage) -> None:
     """Works in `out`.partial and renames it at the end. A second call keeps the files that the first finished."""
     out = unused_folder(out)
-    checkpoint = Checkpoint(source)
-    read_generation_config(source, checkpoint.config)
-    _, items, carried = checkpoint.plan(draft=checkpoint.has_draft)
+    checkpoint = open_checkpoint(source)
+    generation = checkpoint.generation_config()
+    side_files = checkpoint.side_files()
+    items, carried = _plan(checkpoint)
     units = defaultdict[str, list[Item]](list)
     for item in items:
         units[unit_of(item.name)].append(item)
-    stamps = {entry.shard.path.name: entry.shard.stamp for entry in checkpoint.entries.values()}
+    stamps = {file.path.name: file.stamp for file in checkpoint.files}
     job = dict(
         moezoo=__version__, source=str(source.resolve()), files=stamps, config=checkpoint.fields, **asdict(storage)
     )
@@ -57,12 +59,25 @@ def convert(source: Path, out: Path, storage: Storage) -> None:
         if carried:
             contents.carry(carried)
             contents.write(paths["carried"])
-        copy_files([*side_files(source), *companion_folder(source).glob("generation_config.json")], folder)
-        files = {name: path.name for path in paths.values() for name in Shard(path).header}
+        write_files(side_files, folder)
+        write_json(folder / "generation_config.json", generation.to_diff_dict())
+        files = {name: path.name for path in paths.values() for name in read_shard(File(path))}
         write_json(folder / PACKED_INDEX, dict(format_version=FORMAT_VERSION, weight_map=files))
         write_json(folder / "config.json", checkpoint.fields)  # last: without it the folder is no checkpoint
         folder.replace(out)
         (out / JOB_FILE).unlink()
+
+
+def _plan(checkpoint: BaseCheckpoint) -> tuple[list[Item], dict[str, Entry]]:
+    """With the draft layer, unless it is stored in a way that we cannot read."""
+    _, items, carried = checkpoint.plan()
+    if checkpoint.has_draft:
+        try:
+            _, items, carried = checkpoint.plan(draft=True)
+        except CheckpointError as error:
+            fate = "carried unchanged" if checkpoint.carries else "left out"
+            warnings.warn(f"the draft layer is {fate}, and mtp=True will not work: {error}", stacklevel=3)
+    return items, carried
 
 
 @contextmanager

@@ -1,13 +1,18 @@
-"""The files of a checkpoint folder: JSON, safetensors headers, and the bytes of single tensors."""
+"""The files of a checkpoint: JSON, safetensors headers, and the bytes of single tensors."""
 
 import json
 import mmap
 import os
+import resource
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakSet
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -27,12 +32,11 @@ THREADED_READ = 1 << 18  # bytes
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
-    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U32": torch.uint32,
+    "U8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
-OTHER_FORMATS = {
-    "GGUF, which moezoo does not read": ("*.gguf",),
-    "pickled weights, which can run code and are never opened": ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl"),
-}
+PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl")
+T = TypeVar("T")
 
 
 def read_start(path: Path, size: int) -> bytes:
@@ -63,63 +67,107 @@ def _special_float(fields: dict[str, Any]) -> Any:
     return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 
-class Shard:
-    """One safetensors file. It stays open, so its tensors can still be read after it is replaced or deleted."""
+class File:
+    """A file of tensors. It stays open, so that it can still be read after it is replaced or deleted.
+
+    Past a share of the process's limit on open files, each further one is opened for each read instead.
+    """
+
+    descriptor = -1
+    held: ClassVar[WeakSet["File"]] = WeakSet()
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.descriptor = -1
-        header_size = int.from_bytes(read_start(path, 64)[:8], "little")
-        try:
-            with safe_open(path, "np", backend="pread"):  # checks the header, and that the tensors fill the file
-                self.descriptor = os.open(path, os.O_RDONLY)
-            header = json.loads(os.pread(self.descriptor, header_size, 8))
-        except (SafetensorError, OSError, ValueError) as error:
-            raise CheckpointError(f"{path} is truncated or is not safetensors ({error}); download it again") from error
-        self.stamp = self._stamp()
-        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
-        self.header = header
-        self.data_start = 8 + header_size
+        self.metadata: dict[str, str] = {}
+        read_start(path, 64)
+        with self.opened() as descriptor:
+            self.stamp = _stamp(descriptor)
+            if len(File.held) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 31) // 4:
+                self.descriptor = os.dup(descriptor)
+                File.held.add(self)
+        self.size = self.stamp[0]
 
-    def entries(self) -> dict[str, "Entry"]:
-        entries = {}
-        for name, fields in self.header.items():
-            if not isinstance(fields, dict) or str(fields["dtype"]) not in DTYPES:
-                raise CheckpointError(f"{name} in {self.path} has a type that moezoo cannot read: {fields}")
-            offset = self.data_start + fields["data_offsets"][0]
-            entries[name] = Entry(name, DTYPES[fields["dtype"]], tuple(fields["shape"]), self, offset)
-        return entries
+    @contextmanager
+    def opened(self) -> Iterator[int]:
+        try:
+            if self.descriptor >= 0:
+                yield self.descriptor
+            else:
+                with self.path.open("rb", buffering=0) as file:
+                    yield file.fileno()
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self.path}: {error.strerror}") from error
+
+    def read(self, offset: int, count: int) -> bytes:
+        buffer = bytearray(count)
+        self.read_into(memoryview(buffer), offset)
+        return bytes(buffer)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        while buffer.nbytes:
-            part = buffer[: 1 << 30]
-            try:
-                is_read = part.nbytes >= THREADED_READ and read_on_threads(self.descriptor, offset, part)
-                count = part.nbytes if is_read else os.preadv(self.descriptor, [part], offset)
-            except OSError as error:
-                raise CheckpointError(f"cannot read {self.path}: {error.strerror}") from error
-            if count == 0 or self._stamp() != self.stamp:
-                raise CheckpointError(f"{self.path} was changed after it was opened; load the checkpoint again")
-            buffer = buffer[count:]
-            offset = offset + count
+        with self.opened() as descriptor:
+            while buffer.nbytes:
+                part = buffer[: 1 << 30]
+                is_read = part.nbytes >= THREADED_READ and read_on_threads(descriptor, offset, part)
+                count = part.nbytes if is_read else os.preadv(descriptor, [part], offset)
+                if count == 0 or _stamp(descriptor) != self.stamp:
+                    raise CheckpointError(f"{self.path} was changed after it was opened; load the checkpoint again")
+                buffer = buffer[count:]
+                offset = offset + count
 
     @cached_property
     def mapping(self) -> mmap.mmap:
-        return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_COPY)  # a write to a weight never reaches the file
-
-    def _stamp(self) -> tuple[int, int]:
-        status = os.fstat(self.descriptor)
-        return status.st_size, status.st_mtime_ns
+        with self.opened() as descriptor:
+            return mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)  # a write to a weight never reaches the file
 
     def __del__(self, close: Any = os.close) -> None:
         if self.descriptor >= 0:
             close(self.descriptor)
 
-    def __deepcopy__(self, memo: dict) -> "Shard":
+    def __deepcopy__(self, memo: dict) -> "File":
         return self
 
     def __reduce__(self) -> tuple:
-        return Shard, (self.path,)
+        return File, (self.path,), dict(metadata=self.metadata)
+
+
+Opener = Callable[[Path], File]
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
+def open_all(paths: list[Path], read: Callable[[Path], T]) -> list[T]:
+    """Files that are not here yet are on the Hub, where each takes a round trip."""
+    if all(path.exists() for path in paths):
+        return list(map(read, paths))
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(read, paths))
+
+
+def read_shard(file: File) -> dict[str, "Entry"]:
+    """The tensors of a safetensors file."""
+    try:
+        if file.path.exists():
+            with safe_open(file.path, "np", backend="pread"):  # checks the header, and that the tensors fill the file
+                pass
+        size = int.from_bytes(file.read(0, min(8, file.size)), "little")
+        if 8 + size > min(file.size, LARGEST_JSON):
+            raise ValueError("its header runs past its end")
+        header = json.loads(file.read(8, size))
+        file.metadata = header.pop("__metadata__", None) or {}
+        for name, fields in header.items():
+            if fields["dtype"] not in DTYPES:
+                raise CheckpointError(f"{name} in {file.path} has a type that moezoo cannot read: {fields}")
+        return {
+            name: Entry(
+                name, DTYPES[fields["dtype"]], tuple(fields["shape"]), file, 8 + size + fields["data_offsets"][0]
+            )
+            for name, fields in header.items()
+        }
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{file.path} is truncated or is not safetensors ({error}); download it again") from error
 
 
 @dataclass(frozen=True)
@@ -129,7 +177,7 @@ class Entry:
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    shard: Shard
+    file: File
     offset: int
 
     @property
@@ -143,35 +191,37 @@ class Entry:
         rows = range(self.shape[0])[index]
         row_bytes = prod(self.shape[1:]) * self.dtype.itemsize
         start, shape = (rows, self.shape[1:]) if isinstance(rows, int) else (rows.start, (len(rows), *self.shape[1:]))
-        return Entry(self.name, self.dtype, shape, self.shard, self.offset + start * row_bytes)
+        return Entry(self.name, self.dtype, shape, self.file, self.offset + start * row_bytes)
 
     def read(self) -> Tensor:
         if not self.nbytes:
             return torch.empty(self.shape, dtype=self.dtype)
         tensor = allocate(self.shape, self.dtype)
-        self.shard.read_into(bytes_of(tensor), self.offset)
+        self.file.read_into(bytes_of(tensor), self.offset)
         return tensor
 
     def map(self) -> Tensor:
         """The tensor in place: the OS reads its pages when they are used, and may drop them again."""
         if self.offset % self.dtype.itemsize or not self.nbytes:
             return self.read()
-        flat = torch.frombuffer(self.shard.mapping, dtype=self.dtype, count=prod(self.shape), offset=self.offset)
+        flat = torch.frombuffer(self.file.mapping, dtype=self.dtype, count=prod(self.shape), offset=self.offset)
         return flat.view(self.shape)
 
     def expect(self, *shapes: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> "Entry":
         if self.shape not in shapes:
-            wanted = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
-            raise CheckpointError(
-                f"{self.name} in {self.shard.path.name} has shape {list(self.shape)}, "
-                f"but config.json implies {wanted}; "
-                "check that the config belongs to these weights"
-            )
+            raise self.wrong_shape(*shapes)
         if self.dtype not in dtypes:
             raise CheckpointError(
                 f"{self.name} has type {self.dtype}; moezoo reads it as {', '.join(map(str, dtypes))}"
             )
         return self
+
+    def wrong_shape(self, *shapes: tuple[int, ...]) -> CheckpointError:
+        wanted = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
+        return CheckpointError(
+            f"{self.name} in {self.file.path.name} has shape {list(self.shape)}, but config.json implies {wanted}; "
+            "check that the config belongs to these weights"
+        )
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -205,21 +255,27 @@ def shard_names(entry: Path) -> list[str]:
     return [SINGLE_FILE] if entry.name == SINGLE_FILE else sorted(set(read_index(entry)["weight_map"].values()))
 
 
-def read_entries(folder: Path) -> dict[str, Entry]:
+def read_entries(folder: Path, opener: Opener = File, paths: Sequence[Path] = ()) -> dict[str, Entry]:
     """Every tensor of the checkpoint. Subfolders are not searched: GPT-OSS keeps a second copy in one."""
-    entry = entry_point(folder)
+    entry = folder / SINGLE_FILE if list(paths) == [folder / SINGLE_FILE] else entry_point(folder)
     listed = read_index(entry)["weight_map"] if entry and entry.name != SINGLE_FILE else {}
-    paths = [folder / name for name in shard_names(entry)] if entry else sorted(folder.glob("[!.]*.safetensors"))
-    if not paths:
-        for kind, patterns in OTHER_FORMATS.items():
-            if found := [path.name for pattern in patterns for path in folder.glob(pattern)]:
-                raise CheckpointError(f"{folder} holds {kind} ({found[0]}); use the safetensors release")
+    found = (
+        [folder / name for name in shard_names(entry)] if entry else sorted(paths or folder.glob("[!.]*.safetensors"))
+    )
+    if not found:
+        if pickles := [path.name for pattern in PICKLES for path in folder.glob(pattern)]:
+            raise CheckpointError(
+                f"{folder} holds pickled weights ({pickles[0]}), which can run code and are never opened; "
+                "use the safetensors release"
+            )
         raise CheckpointError(f"{folder} has no {SINGLE_FILE} and no {INDEX}; download the safetensors weights")
     entries: dict[str, Entry] = {}
-    for path in paths:
-        for name, tensor in Shard(path).entries().items():
+    for shard in open_all(found, lambda path: read_shard(opener(path))):
+        for name, tensor in shard.items():
             if entries.setdefault(name, tensor) is not tensor:
-                raise CheckpointError(f"{name} is in both {entries[name].shard.path} and {path}; remove the stale file")
+                raise CheckpointError(
+                    f"{name} is in both {entries[name].file.path} and {tensor.file.path}; remove the stale file"
+                )
     for name, file in listed.items():
         if name not in entries:
             raise CheckpointError(f"{name} is missing from {folder / file}, where the index puts it; fetch it again")

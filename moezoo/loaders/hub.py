@@ -1,20 +1,21 @@
-"""From a folder's path or a Hub name to a local folder."""
+"""From a path or a Hub name to a checkpoint's place on disk: a folder, or a GGUF file."""
 
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from glob import escape
 from pathlib import Path
 
 from moezoo.errors import CheckpointError
-from moezoo.loaders.files import INDEX, PACKED_INDEX, SINGLE_FILE, entry_point, shard_names
+from moezoo.loaders.companions import ADAPTER_CONFIG, SIDE_FILES
+from moezoo.loaders.files import ENTRY_POINTS, INDEX, PACKED_INDEX, SINGLE_FILE, File, read_start, shard_names
+from moezoo.loaders.gguf.choice import choose_file
+from moezoo.loaders.gguf.header import MAGIC, split_names
+from moezoo.loaders.remote import RemoteFile, Unreachable
 
-CONFIG_FILES = ("config.json", "generation_config.json")
-SIDE_FILES = (
-    "tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json",
-    "chat_template.*", "*processor_config.json", "LICENSE*", "NOTICE*",
-)  # fmt: skip
+CONFIG_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG)
 
 
 @dataclass(frozen=True)
@@ -24,76 +25,149 @@ class HubOptions:
     token: str | bool | None = None
     local_files_only: bool = False
     subfolder: str = ""
+    gguf_file: str | None = None
 
 
 DEFAULT_HUB = HubOptions()
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a checkpoint is, or will be once its weights are fetched."""
+
+    path: Path
+    is_gguf: bool = False
+    repository: "Repository | None" = None
+    weights: list[Path] = field(default_factory=list)  # of a repository
+
+    @property
+    def is_here(self) -> bool:
+        return all(path.exists() for path in self.weights)
+
+    def open(self, path: Path) -> File:
+        return File(path) if self.repository is None or path.exists() else self.repository.open(path)
+
+    def fetch(self) -> Path:
+        if self.repository and not self.is_here:
+            self.repository.download(escape(self.repository.name_of(path)) for path in self.weights)
+        return self.path
+
+
+class Repository:
+    """A model on the Hub, at one commit."""
+
+    def __init__(self, name: str, hub: HubOptions, first_files: Iterable[str]) -> None:
+        self.name = name
+        self.hub = hub
+        self.revision = hub.revision
+        self.snapshot = self.download(first_files)
+        self.revision = self.snapshot.name
+
+    def download(self, patterns: Iterable[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        hub = self.hub
+        try:
+            snapshot = snapshot_download(
+                self.name,
+                revision=self.revision,
+                cache_dir=Path(hub.cache_dir).expanduser() if hub.cache_dir else None,
+                token=hub.token,
+                local_files_only=hub.local_files_only,
+                allow_patterns=list(patterns),
+            )
+        except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
+            if snapshot_path := getattr(error, "snapshot_path", None):  # offline and partly cached: see what is needed
+                return Path(snapshot_path)
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            raise CheckpointError(
+                f"{self.name} is not a folder, and it could not be fetched from the Hub ({reason}). "
+                "Check the name, the network and, for a gated model, your token"
+            ) from error
+        return Path(snapshot)
+
+    def files(self, folder: Path) -> list[str]:
+        """The names under a folder of the snapshot. Without a network, those that are cached."""
+        from huggingface_hub import HfApi
+
+        if not self.hub.local_files_only:
+            with suppress(Exception):
+                names = HfApi().list_repo_files(self.name, revision=self.revision, token=self.hub.token)
+                paths = [self.snapshot / name for name in names if ".." not in Path(name).parts]
+                return [path.relative_to(folder).as_posix() for path in paths if path.is_relative_to(folder)]
+        return _local_files(folder)
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.snapshot).as_posix()
+
+    def open(self, path: Path) -> File:
+        from huggingface_hub import hf_hub_url
+
+        if self.hub.local_files_only:
+            raise Unreachable(f"{path.name} is not in the cache, and local_files_only is set")
+        return RemoteFile(path, hf_hub_url(self.name, self.name_of(path), revision=self.revision), self.hub.token)
+
+
+def find(name: str | os.PathLike, hub: HubOptions = DEFAULT_HUB, *, side_files: bool = False) -> Location:
+    """From the Hub it downloads only the configs, the index and, if asked, the tokenizer."""
+    if not isinstance(name, str | os.PathLike) or not str(name).strip():
+        raise ValueError(f"the model must be a folder, a GGUF file or a Hub name, not {name!r}")
+    wanted = hub.gguf_file
+    if isinstance(name, str) and ":" in name and not os.path.exists(os.path.expanduser(name)):
+        name, _, tag = name.rpartition(":")
+        if wanted or not tag:
+            raise ValueError("name one GGUF file: either after the colon, as in 'owner/model:Q4_K_M', or by gguf_file")
+        wanted = tag
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        folder = path.absolute() / hub.subfolder
+        if not folder.is_dir():
+            raise CheckpointError(f"{path} has no subfolder {hub.subfolder!r}")
+        if wanted or (any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors*"))):
+            return Location(folder / choose_file(_local_files(folder), wanted, str(folder)), is_gguf=True)
+        return Location(folder)
+    if os.path.exists(path):
+        if wanted or not (path.suffix.lower() == ".gguf" or read_start(path, len(MAGIC)) == MAGIC):
+            raise CheckpointError(f"{path} is a file, and not a GGUF file on its own: pass its folder")
+        return Location(path.absolute().with_name(split_names(path.name)[0]), is_gguf=True)
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or path.suffix == ".gguf":
+        kind = "file" if path.suffix == ".gguf" else "folder"
+        raise CheckpointError(f"there is no {kind} {path}, and it is not a Hub name like 'owner/model'")
+    return _find_on_hub(name, hub, wanted, side_files)
+
+
+def _find_on_hub(name: str, hub: HubOptions, wanted: str | None, side_files: bool) -> Location:
+    companions = ["generation_config.json", *(SIDE_FILES if side_files else ())]
+    patterns = [str(Path(hub.subfolder, pattern)) for pattern in (*CONFIG_FILES, PACKED_INDEX, INDEX, *companions)]
+    if Path(hub.subfolder).name == "original":  # see `companion_folder`
+        patterns += [str(Path(hub.subfolder).parent / pattern) for pattern in companions]
+    repository = Repository(name, hub, [] if wanted else patterns)
+    folder = repository.snapshot / hub.subfolder
+    files = repository.files(folder)
+    entry = next((entry for entry in ENTRY_POINTS if entry in files), None)
+    loose = [file for file in files if file.endswith(".safetensors") and "/" not in file]
+    if wanted or (not entry and not loose and any(file.endswith(".gguf") for file in files)):
+        first = folder / choose_file(files, wanted, name)
+        return Location(first, True, repository, [first.with_name(split) for split in split_names(first.name)])
+    if not (folder / "config.json").exists():
+        raise CheckpointError(f"{name} has no config.json and no GGUF file; is it a model?")
+    shards = shard_names(folder / entry) if entry else loose or [SINGLE_FILE]
+    return Location(folder, False, repository, [folder / shard for shard in shards])
+
+
+def _local_files(folder: Path) -> list[str]:
+    """Large uploads keep each type in a folder of its own."""
+    return [path.relative_to(folder).as_posix() for pattern in ("*", "*/*.gguf") for path in folder.glob(pattern)]
 
 
 def locate(
     name: str | os.PathLike,
     hub: HubOptions = DEFAULT_HUB,
     *,
-    weights: bool = True,
     side_files: bool = False,
-    before_download: Callable[[Path], object] = lambda folder: None,  # may refuse the weights, having seen the config
+    before_download: Callable[[Location], object] = lambda location: None,  # may refuse the weights
 ) -> Path:
-    """From the Hub, only the configs, the index and the files that are asked for are downloaded."""
-    if not isinstance(name, str | os.PathLike) or not str(name).strip():
-        raise ValueError(f"the model must be a folder or a Hub name, not {name!r}")
-    path = Path(os.path.expanduser(name))
-    if os.path.isdir(path):
-        if not (path / hub.subfolder).is_dir():
-            raise CheckpointError(f"{path} has no subfolder {hub.subfolder!r}")
-        return path.absolute() / hub.subfolder
-    if os.path.exists(path):
-        cure = "GGUF is not supported; use the safetensors release" if path.suffix == ".gguf" else "pass its folder"
-        raise CheckpointError(f"{path} is a file, not a checkpoint folder: {cure}")
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        raise CheckpointError(f"there is no folder {path}, and it is not a Hub name like 'owner/model'")
-    folder = _download(name, hub, [*CONFIG_FILES, PACKED_INDEX, INDEX, *(SIDE_FILES if side_files else ())])
-    if not (folder / "config.json").exists():
-        raise CheckpointError(f"{name} has no config.json; use the model's safetensors release (GGUF is not supported)")
-    if weights:
-        entry = entry_point(folder)
-        shards = shard_names(entry) if entry else [SINGLE_FILE]
-        if not all((folder / shard).exists() for shard in shards):
-            before_download(folder)
-            folder = _download(name, hub, map(escape, shards))
-    return folder
-
-
-def _download(name: str, hub: HubOptions, patterns: Iterable[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        snapshot = snapshot_download(
-            name,
-            revision=hub.revision,
-            cache_dir=Path(hub.cache_dir).expanduser() if hub.cache_dir else None,
-            token=hub.token,
-            local_files_only=hub.local_files_only,
-            allow_patterns=[str(Path(hub.subfolder, pattern)) for pattern in patterns],
-        )
-    except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
-        if snapshot_path := getattr(error, "snapshot_path", None):  # offline and partly cached: see what is needed
-            return Path(snapshot_path, hub.subfolder)
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise CheckpointError(
-            f"{name} is not a folder, and it could not be fetched from the Hub ({reason}). "
-            "Check the name, the network and, for a gated model, your token"
-        ) from error
-    return Path(snapshot, hub.subfolder)
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-
-
-def companion_folder(folder: Path) -> Path:
-    """Where the tokenizer and the generation settings are. GPT-OSS's original/ relies on its parent's."""
-    return folder.parent if folder.name == "original" and not has_tokenizer(folder) else folder
-
-
-def side_files(folder: Path) -> list[Path]:
-    """The tokenizer, chat template and licence."""
-    return sorted({path for pattern in SIDE_FILES for path in companion_folder(folder).glob(pattern) if path.is_file()})
+    location = find(name, hub, side_files=side_files)
+    if not location.is_here:
+        before_download(location)
+    return location.fetch()

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 
@@ -15,9 +16,10 @@ from moezoo.formats.floats import FLOAT_FORMATS, FLOATS
 from moezoo.formats.panels import STRIP
 from moezoo.formats.quantize import QUANTIZERS, NotFinite, quantize_packed
 from moezoo.formats.weights import Codes, MixedLayouts, Weight, allocate_lasting
-from moezoo.layers.linear import Matrix
+from moezoo.layers.linear import Embedding, Head, Matrix
 from moezoo.loaders.memory import release_free_heap
 from moezoo.loaders.plan import Item
+from moezoo.loaders.stacks import CommonForm
 
 BAND_VALUES = 1 << 21  # of a large matrix, read at a time
 
@@ -26,7 +28,7 @@ BAND_VALUES = 1 << 21  # of a large matrix, read at a time
 class Storage:
     """The formats that the user asked for."""
 
-    quantize: str | None = None  # a format, or two joined by "+": for the feed-forwards, and for the rest
+    quantize: str | None = None  # up to three formats joined by "+": for feed-forwards, for mixers, and for the head
     dtype: str = "auto"
 
     def format_for(self, item: Item, stored: str) -> str:
@@ -34,8 +36,11 @@ class Storage:
             return "float32"
         if self.quantize is None:
             return self.dtype if stored in FLOAT_FORMATS and self.dtype != "auto" else stored
-        inside, _, outside = self.quantize.partition("+")
-        wanted = inside if item.in_feed_forward else outside or QUANTIZERS[inside].outside_feed_forward or inside
+        feed_forward, *others = self.quantize.split("+")
+        others = others or [QUANTIZERS[feed_forward].outside_feed_forward or feed_forward]
+        wanted = (
+            feed_forward if item.in_feed_forward else others[-1 if isinstance(item.module, Embedding | Head) else 0]
+        )
         is_kept = not FORMATS[stored].requantizable and FORMATS[stored].bits <= FORMATS[wanted].bits
         return stored if is_kept else wanted
 
@@ -47,7 +52,9 @@ class Storage:
 
     def size(self, item: Item, stored: str) -> float:
         """In bytes."""
-        return prod(item.shape) * FORMATS[self.format_for(item, stored)].bits / 8
+        format = self.format_for(item, stored)
+        is_as_stored = format == stored and stored not in FLOAT_FORMATS
+        return prod(item.shape) * ((is_as_stored and item.stored_bits) or FORMATS[format].bits) / 8
 
     def private_bytes(self, item: Item) -> int:
         return 0 if self.maps(item) else int(self.size(item, item.format))
@@ -86,10 +93,12 @@ def read_weight(item: Item, storage: Storage) -> Weight:
     format = storage.format_of(item)
     if storage.maps(item):
         return item.mapping
+    piece = item.pieces[0] if len(item.pieces) == 1 and item.is_whole and len(item.source.shares) == 1 else None
+    if piece and piece.read_packed and format == piece.format:
+        return piece.read_packed()
     if len(item.shape) == 3:
         return _read_stack(item, format)
-    plain_rows = not item.packed and item.format in FLOAT_FORMATS and not item.source.transposed
-    if plain_rows and item.is_whole and len(item.source.shares) == 1:
+    if piece and piece.by_rows and format != piece.format:
         return _read_in_bands(item, format)
     return encode(item, item.read_matrix(None), format)
 
@@ -101,8 +110,13 @@ def _read_stack(item: Item, format: str) -> Weight:
         for index in indices[1:]:  # all come from our quantiser, so they have the first one's layout
             encode(item, item.read_matrix(index), format, index, into=stack[index])
         return stack
-    try:
+    with suppress(MixedLayouts):
         return Weight.stack((encode(item, item.read_matrix(index), format, index) for index in indices), len(indices))
+    try:
+        form = CommonForm.of(map(item.read_matrix, indices))
+        return Weight.stack(
+            (encode(item, form.fit(item.read_matrix(index)), format) for index in indices), len(indices)
+        )
     except MixedLayouts:
         warnings.warn(f"the experts of {item.name} differ in format, so they are held in float32", stacklevel=2)
         return Weight.stack((encode(item, item.read_matrix(index), "float32") for index in indices), len(indices))
@@ -126,14 +140,11 @@ def encode(item: Item, matrix: Tensor | Codes, format: str, index: int = 0, into
 
 def _read_in_bands(item: Item, format: str) -> Weight:
     """An embedding table can be larger than a whole layer, so it is converted a band of rows at a time."""
-    entry = item.entries[0]
     rows, cols = item.shape
-    if entry.dtype == FLOAT_FORMATS.get(format):
-        return Weight.of(entry.read())
     height = STRIP * max(1, BAND_VALUES // cols // STRIP)
     filled = 0  # of the first axis, which counts rows or panels of them
     for start in range(0, rows, height):
-        band = encode(item, entry[start : start + height].read(), format)
+        band = encode(item, item.read_matrix(None, torch.arange(start, min(start + height, rows))), format)
         if start == 0:
             layouts = FORMATS[format].part_layouts(item.shape, band.block)
             parts = {name: allocate_lasting(layouts[name].shape, part.dtype) for name, part in band.parts.items()}

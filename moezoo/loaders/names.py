@@ -14,7 +14,7 @@ from moezoo.models.family import Family, Source
 
 UNUSED = {
     "RoPE frequencies, which are recomputed": re.compile(r".*\.rotary_emb\.inv_freq"),
-    "scales for quantised activations": re.compile(r".*\.(input_scale|input_zero_point|k_scale|v_scale)"),
+    "scales for quantised activations": re.compile(r".*\.(input_(global_)?scale|input_zero_point|[qkv]_scale)"),
 }
 DRAFT_PARTS = ("eh_proj", "enorm", "hnorm", "shared_head")
 DRAFT_RULE = "the draft (MTP) layer"

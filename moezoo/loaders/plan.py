@@ -1,30 +1,26 @@
 """Matches every tensor of a model with a checkpoint's, from the headers alone, so that faults show before reading."""
 
-import json
-import re
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
 from moezoo.errors import CheckpointError
-from moezoo.formats.weights import FORMATS, OPTIONAL_PARTS, Codes, PartLayout, Weight, dtype_name
+from moezoo.formats.weights import FORMATS, Codes, Weight
 from moezoo.layers.linear import Matrix
-from moezoo.loaders.config import config_errors, read_config
-from moezoo.loaders.encodings import FLOATS, Encoded, Encodings
-from moezoo.loaders.files import Entry, Shard, read_entries
-from moezoo.loaders.names import DRAFT_RULE, Names, children_called, model_tensors, our_rows, part_name, stored_rows
+from moezoo.loaders.config import config_errors
+from moezoo.loaders.encodings import Encoded
+from moezoo.loaders.files import Entry, File
+from moezoo.loaders.names import DRAFT_RULE, children_called, model_tensors, our_rows
+from moezoo.loaders.stacks import in_bytes
 from moezoo.models import Network
 from moezoo.models.family import Family, Source
-
-LAYOUTS_KEY = "moezoo.layouts"  # in the metadata of a packed shard
-EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
-SUFFIXES = re.compile(r"[._](blocks|scales?|scale_inv|packed|shape|zero_point|g_idx|qweight|qzeros|zeros|order)$")
 
 
 class Packed(NamedTuple):
@@ -48,6 +44,7 @@ class Item:
     source: Source = field(default_factory=lambda: Source("", ""))
     pieces: list[Encoded] = field(default_factory=list)  # one, or one for each expert
     packed: Packed | None = None
+    stored_bits: float | None = None  # for each weight, with its share of the scales
     on_cpu: bool = False  # whatever the model's device
 
     @property
@@ -68,9 +65,9 @@ class Item:
 
     @property
     def format(self) -> str:
-        """As stored. Experts that differ among themselves are widened to float32."""
+        """As stored. Experts that differ among themselves are widened: integers to int8, and others to float32."""
         formats = {self.packed.format} if self.packed else {piece.format for piece in self.pieces}
-        return formats.pop() if len(formats) == 1 else "float32"
+        return formats.pop() if len(formats) == 1 else "int8" if formats == {"int4", "int8"} else "float32"
 
     @property
     def has_order(self) -> bool:
@@ -95,6 +92,12 @@ class Item:
             weight = self.mapping if index is None else self.mapping[index]
             return FORMATS[weight.format].take_rows(weight, rows)
         piece, index = (self.pieces[index or 0], None) if "{expert}" in self.source.theirs else (self.pieces[0], index)
+        matrix = self.read_piece(piece, index, rows)
+        if isinstance(matrix, Codes) and matrix.format == "int4" and self.format == "int8":
+            return in_bytes(matrix)
+        return matrix
+
+    def read_piece(self, piece: Encoded, index: int | None, rows: Tensor | None) -> Tensor | Codes:
         if len(self.source.shares) > 1:
             rows = our_rows(self.source, self.shape[-2])[slice(None) if rows is None else rows]
         if rows is None:
@@ -106,18 +109,22 @@ class Item:
 
     def read_floats(self) -> Tensor:
         """A tensor that is no matrix."""
-        values = [entry.read().float() for entry in self.entries]
+        if self.packed:
+            return self.packed.parts["data"].read().float()
+        values = [cast(Tensor, piece.read(None, slice(None))).float() for piece in self.pieces]
         stacked = torch.stack(values) if "{expert}" in self.source.theirs else values[0]
-        return stacked if len(self.source.shares) == 1 else stacked[..., our_rows(self.source, self.shape[-1])]
+        if len(self.source.shares) == 1:
+            return stacked
+        return stacked.index_select(self.source.axis, our_rows(self.source, self.shape[self.source.axis]))
 
 
 def _take(matrix: Tensor | Codes, rows: Tensor) -> Tensor | Codes:
     return matrix.take_rows(rows) if isinstance(matrix, Codes) else matrix[rows]
 
 
-def build(family: Family, config: PreTrainedConfig, folder: Path, draft: bool = False) -> Network:
+def build(family: Family, config: PreTrainedConfig, config_path: Path, draft: bool = False) -> Network:
     """The model on the meta device: shapes, but no memory."""
-    with config_errors(folder / "config.json"), torch.device("meta"):
+    with config_errors(config_path), torch.device("meta"):
         network = family.build(config)
         network.mtp = family.draft(config) if draft and family.draft else None
     return network
@@ -136,124 +143,62 @@ def model_items(network: nn.Module) -> list[Item]:
     return items
 
 
-class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.family, self.config, self.fields = read_config(folder)
-        settings = self.fields.get("quantization_config") or getattr(
-            self.config.get_text_config(), "quantization_config", None
-        )
-        self.encodings = Encodings({}, settings)  # an unknown format is reported ahead of its unknown tensors
-        self.entries = self.encodings.entries = read_entries(folder)
-        with config_errors(folder / "config.json"):
-            self.names = Names(self.family, self.config)
-        self.skippable = self.names.skipped(self.entries)
+class BaseCheckpoint(ABC):
+    """A model's config and the table of its stored tensors."""
+
+    path: Path  # a folder, or a GGUF file
+    config_path: Path
+    family: Family
+    config: PreTrainedConfig
+    fields: dict[str, Any]  # of config.json, as they are to be saved
+    entries: dict[str, Entry]
+    skippable: dict[str, str]  # the tensors that a load may leave alone, each with the rule that says so
+    carries = True  # whether those can go into a safetensors file as they are
+
+    @abstractmethod
+    def find(self, item: Item) -> bool:
+        """Gives the item its source, if the checkpoint has one."""
+
+    @abstractmethod
+    def missing(self, item: Item, network: Network) -> CheckpointError: ...
+
+    @abstractmethod
+    def generation_config(self) -> GenerationConfig: ...
+
+    @abstractmethod
+    def tokenizer(self) -> Any: ...
+
+    @abstractmethod
+    def side_files(self) -> dict[str, bytes]:
+        """The tokenizer, chat template and licence, as a folder holds them."""
+
+    def is_needless(self, name: str) -> bool:
+        return False
+
+    @property
+    def files(self) -> list[File]:
+        return list(dict.fromkeys(entry.file for entry in self.entries.values()))
 
     @property
     def has_draft(self) -> bool:
         return DRAFT_RULE in self.skippable.values()
 
-    @cached_property
-    def layouts(self) -> dict[str, Any]:
-        shards = {entry.shard.path: entry.shard for entry in self.entries.values()}
-        return {name: layout for shard in shards.values() for name, layout in shard_layouts(shard).items()}
-
     def plan(self, draft: bool = False) -> tuple[Network, list[Item], dict[str, Entry]]:
-        """An empty model, the source of each of its tensors, and the stored tensors that it leaves alone."""
-        network = build(self.family, self.config, self.folder, draft)
+        """An empty model, the source of each of its tensors, and the stored tensors to carry into a saved copy."""
+        network = build(self.family, self.config, self.config_path, draft)
         items = []
         for item in model_items(network):
             if self.find(item):
                 items.append(item)
                 network.tied &= item.module is not network.lm_head  # a stored head is used, whatever the config says
             elif not (network.tied and item.module is network.lm_head):
-                stored = self.names.sources(item.name)[0].theirs.replace("{expert}", "0")
-                strays = sorted(self.entries.keys() - self.skippable.keys() - self.all_names(network))
-                also = f", and {strays[0]} belongs to no part of the model" if strays else ""
-                raise CheckpointError(
-                    f"{stored} is missing from {self.folder}{also}; check that the config fits the weights"
-                )
+                raise self.missing(item, network)
         used = {entry.name for item in items for entry in item.entries}
-        if strays := sorted(filterfalse(self.is_empty_bias, self.entries.keys() - used - self.skippable.keys())):
+        if strays := sorted(filterfalse(self.is_needless, self.entries.keys() - used - self.skippable.keys())):
             more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
             raise CheckpointError(
-                f"{strays[0]}{more} in {self.folder} belongs to no part of the model; "
+                f"{strays[0]}{more} in {self.path} belongs to no part of the model; "
                 "check that the config fits the weights"
             )
-        return network, items, {name: entry for name, entry in self.entries.items() if name not in used}
-
-    def is_empty_bias(self, name: str) -> bool:
-        """Older GPTQ writers give every matrix a bias, of zeros if the model has none."""
-        beside_gptq = name.endswith(".bias") and f"{name.removesuffix('bias')}qweight" in self.entries
-        return beside_gptq and self.entries[name].dtype in FLOATS and not self.entries[name].read().any()
-
-    def all_names(self, network: Network) -> set[str]:
-        """The stored names that resemble one of the model's, for pointing at a renamed tensor."""
-        stems = {source.theirs for name, *_ in model_tensors(network) for source in self.names.sources(name)}
-        stems |= {name for name, *_ in model_tensors(network)}
-
-        def resembles(name: str) -> bool:
-            name = EXPERT_NUMBER.sub("{expert}", name)
-            return any(
-                candidate in stems for candidate in (name, *(SUFFIXES.sub(end, name) for end in ("", ".weight")))
-            )
-
-        return set(filter(resembles, self.entries))
-
-    def find(self, item: Item) -> bool:
-        if item.name in self.layouts:
-            item.packed = packed_parts(item, self.layouts[item.name], self.entries)
-            return True
-        for source in self.names.sources(item.name):
-            by_expert = "{expert}" in source.theirs
-            shape = list(item.shape[by_expert:])
-            axis = -2 if item.is_matrix else -1
-            shape[axis] = stored_rows(source, shape[axis])
-            names = [source.theirs.replace("{expert}", str(i)) for i in range(item.shape[0] if by_expert else 1)]
-            found = [self.find_piece(item, name, tuple(shape), source.transposed) for name in names]
-            if any(found):
-                if None in found:
-                    raise CheckpointError(
-                        f"{names[found.index(None)]} is missing from {self.folder}; download it again"
-                    )
-                item.source = source
-                item.pieces = [piece for piece in found if piece]
-                return True
-        return False
-
-    def find_piece(self, item: Item, name: str, shape: tuple[int, ...], transposed: bool) -> Encoded | None:
-        if item.is_matrix:
-            return self.encodings.find(name, shape, transposed)
-        if entry := self.entries.get(name):
-            return Encoded(dtype_name(entry.dtype), [entry.expect(shape, dtypes=FLOATS)], lambda *_: entry.read())
-        return None
-
-
-def shard_layouts(shard: Shard) -> dict[str, Any]:
-    with config_errors(shard.path):
-        return {**json.loads(shard.metadata.get(LAYOUTS_KEY, "{}"))}
-
-
-def packed_parts(item: Item, layout: Any, entries: dict[str, Entry]) -> Packed:
-    """Checks a tensor of our own format against its declared layout."""
-    try:
-        format = layout["format"]
-        height, width = layout["block"]
-        if tuple(layout["shape"]) != item.shape:
-            raise CheckpointError(
-                f"{item.name} has shape {layout['shape']}, but config.json implies {list(item.shape)}"
-            )
-        if item.is_matrix:
-            expected = FORMATS[format].part_layouts(item.shape, (height, width))
-        else:
-            expected = {"data": PartLayout(item.shape, FLOATS)}
-    except (KeyError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{item.name} has a layout that this moezoo cannot read: {layout}") from error
-    parts = {}
-    for part, (shape, dtypes) in expected.items():
-        name = part_name(item.name, part)
-        if part not in OPTIONAL_PARTS or layout.get(part):
-            if name not in entries:
-                raise CheckpointError(f"{name} is missing; convert the model again")
-            parts[part] = entries[name].expect(shape, dtypes=dtypes)
-    return Packed(format, (height, width), parts)
+        unused = {name: entry for name, entry in self.entries.items() if name not in used}
+        return network, items, unused if self.carries else {}

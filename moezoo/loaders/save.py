@@ -1,9 +1,7 @@
 """`save_pretrained`: the publisher's layout for a model of floats, and the packed format for a quantised one."""
 
 import copy
-import secrets
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,14 +11,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from moezoo.errors import CheckpointError
-from moezoo.formats import FLOAT_FORMATS
+from moezoo.formats import FLOAT_FORMATS, Weight
 from moezoo.layers.linear import Matrix
-from moezoo.loaders.files import ENTRY_POINTS, FORMAT_VERSION, INDEX, PACKED_INDEX, SINGLE_FILE, Entry, shard_names
-from moezoo.loaders.hub import has_tokenizer, side_files
+from moezoo.loaders.companions import has_tokenizer, side_files
+from moezoo.loaders.files import Entry
+from moezoo.loaders.load import Storage, read_weight
 from moezoo.loaders.names import Names, our_rows, stored_rows
-from moezoo.loaders.plan import Item, build, model_items
-from moezoo.loaders.write import Contents, Pending, copy_files, unit_of, write_json
+from moezoo.loaders.plan import BaseCheckpoint, Item, build, model_items
+from moezoo.loaders.replacing import replace_weights, sole_writer
+from moezoo.loaders.write import Contents, Pending, unit_of, write_files, write_json
 from moezoo.models.family import Source, find_family
 
 SHARD_BYTES = 5 << 30
@@ -31,11 +30,18 @@ Part = tuple[Source, Tensor, int]  # one of our tensors, and the axis along whic
 class Origin:
     """What a loaded model remembers of its checkpoint, in order to write all of it again."""
 
-    folder: Path
+    path: Path  # a folder, or a GGUF file
     fields: dict[str, Any]  # of config.json
     settings: dict[str, Any]  # of the config object as it was loaded, to tell what the user has changed since
     carried: dict[str, Entry]  # the tensors that the load skipped
     dtypes: dict[str, torch.dtype]  # as stored, of the tensors that were widened to float32
+    gguf: BaseCheckpoint | None = None  # its tokenizer and its draft layer cannot be copied as they are
+
+    def unloaded_draft(self, model: Any) -> dict[str, Weight]:
+        if not (self.gguf and self.gguf.has_draft and model.mtp is None):
+            return {}
+        items = [item for item in self.gguf.plan(draft=True)[1] if item.name.startswith("mtp.")]
+        return {i.name: read_weight(i, Storage()) if i.is_matrix else Weight.of(i.read_floats()) for i in items}
 
 
 def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, shard_bytes: int) -> None:
@@ -44,10 +50,15 @@ def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, sha
     formats = {item.module.format for item in items if isinstance(item.module, Matrix)}
     fields = _with_changes(origin.fields, origin.settings, config.to_dict())
     shards = defaultdict[str, Contents](Contents)
-    packed = not formats <= FLOAT_FORMATS.keys() or bool(fields.get("quantization_config"))
+    unloaded = origin.unloaded_draft(model)
+    formats |= {weight.format for weight in unloaded.values()}
+    is_split = getattr(config.get_text_config(), "split_kv_b", False)
+    packed = not formats <= FLOAT_FORMATS.keys() or bool(fields.get("quantization_config")) or is_split
     if packed:
         for item in items:
             shards[f"moezoo-{unit_of(item.name)}"].add_module_tensor(item.name, item.module, item.attribute)
+        for name, weight in unloaded.items():
+            shards["moezoo-mtp"].add_packed(name, weight)
         if origin.carried:
             shards["moezoo-carried"].carry(origin.carried)
     else:
@@ -55,9 +66,10 @@ def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, sha
             item.name: _narrowed(getattr(item.module, item.attribute), origin.dtypes.get(item.name)) for item in items
         }
         # A draft layer that was left in a converted folder has our names, and needs the publisher's too.
-        if draft := {name: entry.map() for name, entry in origin.carried.items() if name.startswith("mtp.")}:
+        draft = {name: entry.map() for name, entry in origin.carried.items() if name.startswith("mtp.")}
+        if draft := draft | {name: weight.data for name, weight in unloaded.items()}:
             values |= draft
-            items = model_items(build(family, config, origin.folder, draft=True))
+            items = model_items(build(family, config, origin.path, draft=True))
         matrices = {item.name for item in items if item.is_matrix}
         carried = {name: entry for name, entry in origin.carried.items() if name not in values}
         size = 0
@@ -67,11 +79,12 @@ def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, sha
         for level in (fields, fields.get("text_config") or {}):
             level.pop("torch_dtype", None)
             level["dtype"] = model.lm_head.format
-    folder.mkdir(parents=True, exist_ok=True)
-    _replace_weights(folder, shards, packed)
-    if not has_tokenizer(folder):  # the user may have saved a changed one there
-        copy_files(side_files(origin.folder), folder)
-    write_json(folder / "config.json", fields)
+    with sole_writer(folder):
+        replace_weights(folder, shards, packed)
+        if not has_tokenizer(folder):  # the user may have saved a changed one there
+            write_files(origin.gguf.side_files() if origin.gguf else side_files(origin.path), folder)
+        write_json(folder / "generation_config.json", model.generation_config.to_diff_dict())
+        write_json(folder / "config.json", fields)
 
 
 def _with_changes(fields: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +99,7 @@ def _with_changes(fields: dict[str, Any], before: dict[str, Any], after: dict[st
 
 def _checked_items(model: Any, config: PreTrainedConfig, origin: Origin) -> list[Item]:
     """Refuses to write what could not be loaded again."""
-    network = build(find_family(origin.fields["model_type"]), config, origin.folder, draft=model.mtp is not None)
+    network = build(find_family(origin.fields["model_type"]), config, origin.path, draft=model.mtp is not None)
     items = model_items(model)
     expected = {(item.name, item.shape) for item in model_items(network)}
     if differences := sorted({(item.name, item.shape) for item in items} ^ expected):
@@ -104,7 +117,7 @@ def _published(values: dict[str, Tensor], matrices: set[str], names: Names) -> d
     parts = defaultdict[str, list[Part]](list)
     for name, tensor in values.items():
         source = next(source for source in names.sources(name) if source.saved)
-        axis = -2 if name in matrices else -1
+        axis = -2 if name in matrices else source.axis
         for expert, piece in enumerate(tensor if "{expert}" in source.theirs else [tensor]):
             parts[source.theirs.replace("{expert}", str(expert))].append((source, piece, axis))
     published: dict[str, Pending | Entry] = {}
@@ -125,31 +138,3 @@ def _joined(sharers: list[Part], shape: list[int], dtype: torch.dtype) -> Tensor
         for source, tensor, axis in sharers:
             joined.index_copy_(axis, our_rows(source, tensor.shape[axis]), tensor.to("cpu", dtype))
     return joined.mT if source.transposed else joined
-
-
-def _replace_weights(folder: Path, shards: dict[str, Contents], packed: bool) -> None:
-    """The old weights stay whole until the new ones are: shards get unused names, and one rename switches over."""
-    old = {name for name in ENTRY_POINTS if (folder / name).exists()}
-    for name in list(old):
-        with suppress(CheckpointError):
-            old |= {shard for shard in shard_names(folder / name) if shard.endswith(".safetensors")}
-    if not packed and len(shards) == 1:
-        next(iter(shards.values())).write(folder / SINGLE_FILE)
-        new = {SINGLE_FILE}
-    else:
-        suffix = f"-{secrets.token_hex(4)}" if any((folder / f"{stem}.safetensors").exists() for stem in shards) else ""
-        files = {f"{stem}{suffix}.safetensors": contents for stem, contents in shards.items()}
-        index: dict[str, Any] = dict(weight_map={name: file for file in files for name in files[file].tensors})
-        size = sum(tensor.nbytes for contents in shards.values() for tensor in contents.tensors.values())
-        index |= dict(format_version=FORMAT_VERSION) if packed else dict(metadata=dict(total_size=size))
-        try:
-            for file, contents in files.items():
-                contents.write(folder / file)
-            write_json(folder / (PACKED_INDEX if packed else INDEX), index)
-        except BaseException:
-            for file in files:
-                (folder / file).unlink(missing_ok=True)
-            raise
-        new = {*files, PACKED_INDEX if packed else INDEX}
-    for name in sorted(old - new, key=lambda name: name not in ENTRY_POINTS):
-        (folder / name).unlink(missing_ok=True)

@@ -1,9 +1,10 @@
-"""What `moezoo inspect` reports, from the config and the headers alone."""
+"""What `moezoo inspect` reports, and whether a download is worth starting, from the config and the headers alone."""
 
 from collections import Counter
+from contextlib import suppress
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,46 +14,67 @@ from moezoo.formats import FLOAT_FORMATS
 from moezoo.formats.quantize import QUANTIZERS
 from moezoo.layers import Attention, Embedding, Experts, Head, Indexer, LatentAttention, Router
 from moezoo.loaders.config import read_config
-from moezoo.loaders.encodings import Encodings
-from moezoo.loaders.files import entry_point, shard_names
+from moezoo.loaders.encodings import Stored
+from moezoo.loaders.files import PACKED_INDEX
+from moezoo.loaders.hub import Location, find
 from moezoo.loaders.load import Storage
-from moezoo.loaders.memory import available_memory
-from moezoo.loaders.plan import Checkpoint, Item, build, model_items
+from moezoo.loaders.memory import available_memory, check_fits
+from moezoo.loaders.opening import open_checkpoint
+from moezoo.loaders.plan import Item, build, model_items
+from moezoo.loaders.remote import Unreachable
 from moezoo.models import Network
+from moezoo.models.family import Family
 
 CACHE_BYTES = 2  # a cached value, on the native backend without `exact`
 
 
-def summarize(folder: Path) -> dict[str, Any]:
-    """If no weights are in the folder, as for a Hub model that is not downloaded, the config alone speaks."""
-    entry = entry_point(folder)
-    shards = [folder / name for name in shard_names(entry)] if entry else list(folder.glob("*.safetensors"))
-    in_hub_cache = "snapshots" in folder.parts  # where a download may be under way
-    has_weights = bool(shards) and (all if in_hub_cache else any)(path.exists() for path in shards)
-    if has_weights:
-        checkpoint = Checkpoint(folder)
-        family = checkpoint.family
-        config = checkpoint.config
-        network, items, _ = checkpoint.plan()
-        tensors = [(item, item.format) for item in items]
-    else:
-        family, config, fields = read_config(folder)
-        encodings = Encodings({}, fields.get("quantization_config"))  # refuses a format that could not be loaded
-        network = build(family, config, folder)
-        tensors = [
-            (item, _likely_format(item, config, encodings))
-            for item in model_items(network)
-            if not (network.tied and item.module is network.lm_head)
-        ]
+class Survey(NamedTuple):
+    family: Family
+    config: PreTrainedConfig
+    network: Network
+    tensors: list[tuple[Item, str]]  # with the format of each
+    from_headers: bool
+
+    def size(self, storage: Storage) -> int:
+        return int(sum(storage.size(item, format) for item, format in self.tensors))
+
+
+def survey(location: Location) -> Survey:
+    """Where no header can be read, as in a folder without weights, the config alone speaks."""
+    folder = location.path
+    if location.is_gguf or location.weights or any(folder.glob("*.safetensors")):
+        try:
+            checkpoint = open_checkpoint(location)
+            network, items, _ = checkpoint.plan()
+            return Survey(checkpoint.family, checkpoint.config, network, [(item, item.format) for item in items], True)
+        except Unreachable:
+            if location.is_gguf:
+                raise
+    family, config, fields = read_config(folder)
+    stored = Stored({}, fields.get("quantization_config"))
+    network = build(family, config, folder / "config.json")
+    items = [item for item in model_items(network) if not (network.tied and item.module is network.lm_head)]
+    return Survey(family, config, network, [(item, _likely_format(item, config, stored)) for item in items], False)
+
+
+def check_download(location: Location, storage: Storage | None = None) -> None:
+    """Refuses weights that could not be loaded, or that in this storage would not fit."""
+    with suppress(Unreachable):
+        found = survey(location)
+        if storage and not (location.path / PACKED_INDEX).exists():
+            check_fits(found.size(storage), {name: found.size(Storage(name)) for name in QUANTIZERS})
+
+
+def summarize(place: Path | Location) -> dict[str, Any]:
+    found = survey(find(place) if isinstance(place, Path) else place)
+    family, config, network, tensors, has_weights = found
     stored = Counter[str]()
     for item, format in tensors:
         stored[format] += prod(item.shape)
     storages = {"as stored": Storage()} | {name: Storage(name) for name in QUANTIZERS}
     if stored.keys() <= FLOAT_FORMATS.keys():
         storages |= {dtype: Storage(dtype=dtype) for dtype in ("bfloat16", "float32")}
-    memory = {
-        label: int(sum(storage.size(item, format) for item, format in tensors)) for label, storage in storages.items()
-    }
+    memory = {label: found.size(storage) for label, storage in storages.items()}
     total = sum(prod(item.shape) for item, _ in tensors if item.attribute in item.module._parameters)
     available = available_memory()
     text = config.get_text_config()
@@ -73,10 +95,10 @@ def summarize(folder: Path) -> dict[str, Any]:
     )
 
 
-def _likely_format(item: Item, config: PreTrainedConfig, encodings: Encodings) -> str:
+def _likely_format(item: Item, config: PreTrainedConfig, stored: Stored) -> str:
     """Publishers leave the embeddings and the head in floats."""
     is_projection = item.is_quantizable and not isinstance(item.module, Embedding | Head)
-    if is_projection and (format := encodings.likely_format(is_stack=len(item.shape) == 3)):
+    if is_projection and (format := stored.likely_format(is_stack=len(item.shape) == 3)):
         return format
     return "float32" if config.get_text_config().dtype == torch.float32 else "bfloat16"
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ from torch import Tensor, nn
 
 from moezoo.formats.weights import OPTIONAL_PARTS, Weight
 from moezoo.layers.linear import Matrix
+from moezoo.loaders import checksums
 from moezoo.loaders.files import DTYPES, FORMAT_VERSION, Entry, bytes_of
 from moezoo.loaders.names import part_name
-from moezoo.loaders.plan import LAYOUTS_KEY, shard_layouts
+from moezoo.loaders.safetensors import LAYOUTS_KEY, shard_layouts
 
 DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 ALIGNMENT = 64  # a cache line: mapped weights are used where they lie
@@ -59,14 +61,16 @@ class Contents:
     def carry(self, entries: dict[str, Entry]) -> None:
         """Tensors that go from file to file unchanged."""
         self.tensors |= entries
-        for shard in {entry.shard for entry in entries.values()}:
+        for shard in {entry.file for entry in entries.values()}:
             self.layouts |= {name: layout for name, layout in shard_layouts(shard).items() if name in entries}
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, with_checksum: bool = True) -> None:
         """safetensors' own writer needs every tensor in memory at once, and aligns none to a cache line."""
         # The format allows no gaps, so the tensors whose sizes keep the alignment go first.
         order = sorted(self.tensors.items(), key=lambda pair: (-_alignment(pair[1].nbytes), pair[0]))
         metadata = {"format": "pt"}
+        if with_checksum:
+            metadata[checksums.KEY] = checksums.BLANK
         if self.layouts:
             metadata |= {
                 "moezoo.format_version": str(FORMAT_VERSION),
@@ -81,21 +85,32 @@ class Contents:
             end += tensor.nbytes
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-(8 + len(text)) % ALIGNMENT)
+        start = len(text).to_bytes(8, "little") + text
         with whole_file(path) as file:
-            file.write(len(text).to_bytes(8, "little") + text)
+            file.write(start)
+            checksum = zlib.crc32(start)
             for _, tensor in order:
                 if tensor.nbytes:
-                    file.write(bytes_of(tensor.read().cpu().contiguous()))
+                    data = bytes_of(tensor.read().cpu().contiguous())
+                    file.write(data)
+                    checksum = zlib.crc32(data, checksum) if with_checksum else 0
+            if with_checksum:
+                file.seek(checksums.digits_at(start))
+                file.write(f"{checksum:08x}".encode())
 
 
 def _alignment(size: int) -> int:
     return min(size & -size, ALIGNMENT)
 
 
+def unfinished_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.unfinished")
+
+
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
     """Replaces `path` in one step, so a model that is mapped from the old file keeps its bytes."""
-    unfinished = path.with_name(f".{path.name}.unfinished")
+    unfinished = unfinished_name(path)
     try:
         with unfinished.open("wb") as file:
             yield file
@@ -113,10 +128,9 @@ def write_json(path: Path, fields: dict[str, Any]) -> None:
         file.write((json.dumps(fields, indent=2, sort_keys=True) + "\n").encode())
 
 
-def copy_files(paths: list[Path], folder: Path) -> None:
-    for path in paths:
-        data = path.read_bytes()
-        with whole_file(folder / path.name) as file:
+def write_files(files: dict[str, bytes], folder: Path) -> None:
+    for name, data in files.items():
+        with whole_file(folder / name) as file:
             file.write(data)
 
 

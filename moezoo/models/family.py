@@ -62,6 +62,7 @@ class Source:
     share: int = 0  # which of those is ours
     transposed: bool = False  # floats are stored [in, out]
     saved: bool = True  # `save_pretrained` writes the first source that has this, or else our own name
+    axis: int = -1  # along which a tensor that is no matrix has its shares
 
 
 @dataclass(frozen=True)

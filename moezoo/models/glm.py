@@ -37,6 +37,7 @@ class LatentConfig(MixtureConfig):
     latent_norm_eps: float | None = None  # from_pretrained's option; by default rms_norm_eps
     rope_parameters: dict[str, Any] = field(default_factory=dict)
     rope_interleave: bool = True
+    split_kv_b: bool = False  # the loader sets it for files that hold kv_b_proj in two halves
 
 
 def feed_forward(c: MixtureConfig, sparse: bool, activation: SwiGLU = PLAIN_SWIGLU) -> nn.Module:
@@ -79,6 +80,7 @@ def latent_attention(c: LatentConfig, *, sparse: bool = False, indexer: nn.Modul
         score_gain=yarn_gain(rope, rope.get("mscale_all_dim") or 0) ** 2 if stretched else 1.0,
         sparse=sparse,
         indexer=indexer,
+        split_kv_b=c.split_kv_b,
     )
 
 
@@ -89,4 +91,8 @@ def sources(config: PreTrainedConfig) -> list[Source]:
         Source("mlp.experts", "mlp.experts.{expert}"),
         *gate_then_up("mlp.experts.gate_up_proj", MixtureConfig.read(config).moe_intermediate_size),
         Source("mlp.experts.down_proj.weight", "mlp.experts.down_proj"),
+        # MLX's names.
+        Source("mlp.experts", "mlp.switch_mlp"),
+        Source("kv_b_proj.k_b", "embed_q"),
+        Source("kv_b_proj.v_b", "unembed_out"),
     ]

@@ -13,7 +13,7 @@ sublayers, a mixer and then an mlp, and each token's hyper-connection says how a
         Throughout, gate is capped at swiglu_limit, and up is clamped to plus or minus that.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -259,12 +259,21 @@ def draft(config: PreTrainedConfig) -> DraftLayer:
 
 
 def sources(config: PreTrainedConfig) -> list[Source]:
+    c = Config.read(config.get_text_config())
+    qkv = (c.linear_num_heads * c.linear_head_dim,) * 3
+    unconverted = [  # the names of transformers' modules, which some saves keep
+        *(Source(f"hc_{part}.fn.weight", f"{part}_hc.fn") for part in ("attn", "ffn")),
+        *(Source(f"hc_{part}", f"{part}_hc") for part in ("attn", "ffn")),
+        *(Source(name, f"forget_gate.{name}") for name in ("f_a_proj", "f_b_proj", "A_log", "dt_bias")),
+        *(Source(f"{name}_conv1d", "conv1d", qkv, share, axis=0) for share, name in enumerate("qkv")),
+    ]
     return [
         *glm.sources(config.get_text_config()),
         *(Source(f"{hc}.fn.weight", f"{hc}_fn") for hc in ("hc_attn", "hc_ffn")),
         *(Source(f"{hc}.{name}", f"{hc}_{name}") for hc in ("hc_attn", "hc_ffn") for name in ("base", "scale")),
         Source("pool_gate.weight", "index_kpool_compress_gate"),
         Source("pool_bias", "index_kpool_compress_ape"),
+        *(replace(source, saved=False) for source in unconverted),
     ]
 
 

@@ -70,6 +70,11 @@ def sources(config: PreTrainedConfig) -> list[Source]:
     return [
         *expert_sources("{}_proj.weight", "gate_up_proj", "down_proj", transposed=True),
         *expert_sources("{}_proj.bias", "gate_up_proj_bias", "down_proj_bias"),
+        # Quantising tools split the stacks, with gate and up apart or still alternating.
+        Source("mlp.experts", "mlp.experts.{expert}"),
+        Source("mlp.experts", "mlp.experts.experts.{expert}"),
+        *expert_sources("mlp.experts.{}_proj", "mlp.experts.gate_up_projs.{expert}", "mlp.experts.down_projs.{expert}"),
+        Source("mlp.router", "mlp.router.linear", saved=False),
         *(replace(source, saved=False) for source in original_sources(Config.read(config))),
     ]
 

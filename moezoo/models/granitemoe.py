@@ -66,6 +66,7 @@ def sources(config: PreTrainedConfig) -> list[Source]:
         Source("mlp.experts.down_proj.weight", "block_sparse_moe.experts.down_proj"),
         # Quantising tools split the stacks.
         Source("mlp.experts", "block_sparse_moe.experts.{expert}"),
+        Source("mlp.experts", "block_sparse_moe.switch_mlp"),  # MLX
     ]
 
 

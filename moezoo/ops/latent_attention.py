@@ -110,7 +110,7 @@ def expanded_by_heads(
         keys, values = TokenBuffer(), TokenBuffer()
         for start in range(0, len(held), KEY_CHUNK):
             chunk = held[None, start : start + KEY_CHUNK, None].float()
-            kv = head_linear(chunk[..., :rank], kv_b_proj, first * width, last * width).view(1, -1, last - first, width)
+            kv = expand_heads(chunk[:, :, 0, :rank], kv_b_proj, heads, first, last)
             k_rope = chunk[..., rank:].expand(-1, -1, last - first, -1)
             piece = Layout.of(chunk.shape, start)
             store(torch.cat([kv[..., :nope_width], k_rope], -1), keys, piece, dtype)
@@ -118,6 +118,25 @@ def expanded_by_heads(
         queries = torch.cat([q_nope[None, :, first:last], q_rope[None, :, first:last]], -1)
         out[:, first:last] = attention(queries, keys, values, layout, scale)[0]
     return out
+
+
+def expand_heads(latent: Tensor, kv_b_proj: Projection, heads: int, first: int, last: int) -> Tensor:
+    """latent [..., rank] -> the keys and values of heads first to last, [..., head, key + value]"""
+    rank = latent.shape[-1]
+
+    def rows_of(matrix: Projection) -> Tensor:
+        width = matrix.shape[0] // heads
+        return head_linear(latent[..., None, :], matrix, first * width, last * width)[..., 0, :].unflatten(
+            -1, (-1, width)
+        )
+
+    if not hasattr(kv_b_proj, "k_b"):
+        return rows_of(kv_b_proj)
+    keys = [
+        head_linear(latent[..., None, :], kv_b_proj.k_b, head * rank, (head + 1) * rank, transposed=True)
+        for head in range(first, last)
+    ]
+    return torch.cat([torch.cat(keys, -2), rows_of(kv_b_proj.v_b)], -1)
 
 
 def absorbed(
@@ -132,7 +151,13 @@ def absorbed(
     """Folds the key matrix into the query, and applies the value matrix after the weighted sum."""
     heads, nope_width = q_nope.shape[2:]
     rows, rank = kv_b_proj.shape
-    q_latent = head_linear(q_nope, kv_b_proj, 0, nope_width, transposed=True)
+    is_split = hasattr(kv_b_proj, "k_b")
+    if is_split:
+        q_latent = head_linear(q_nope, kv_b_proj.k_b, 0, rank)
+    else:
+        q_latent = head_linear(q_nope, kv_b_proj, 0, nope_width, transposed=True)
     queries = torch.cat([q_latent, q_rope], -1)
     mixed = attention(queries, latents, latents, step, scale, value_width=rank, selection=selection)
+    if is_split:
+        return head_linear(mixed, kv_b_proj.v_b, 0, rows // heads - nope_width)
     return head_linear(mixed, kv_b_proj, nope_width, rows // heads)

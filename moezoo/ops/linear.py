@@ -1,7 +1,7 @@
 """Products with a weight matrix in any format."""
 
 import torch
-from einops import einsum, rearrange
+from einops import einsum
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -42,7 +42,8 @@ def head_linear(x: Tensor, matrix: Matrix, start: int, stop: int, transposed: bo
 
     x [..., head, in] -> [..., head, stop - start], or the reverse if `transposed`.
     """
-    weight = rearrange(matrix.stored.dequantize(), "(head row) col -> head row col", head=x.shape[-2])[:, start:stop]
+    rows = torch.arange(matrix.stored.shape[0], device=x.device).view(x.shape[-2], -1)[:, start:stop]
+    weight = matrix.stored.rows(rows)
     if transposed:
         return einsum(x, weight, "... head row, head row col -> ... head col")
     return einsum(x, weight, "... head col, head row col -> ... head row")

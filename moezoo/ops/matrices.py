@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from moezoo.formats import Weight, dtype_name
+from moezoo.formats import FORMATS, Weight, dtype_name
 from moezoo.kernels.isas import extension
 from moezoo.ops.dispatch import Kernels
 from moezoo.ops.plain import is_plain
@@ -66,4 +66,5 @@ def handle(weight: Weight, bias: Tensor | None = None) -> object:
     scale_format = "float32" if weight.scales is None else dtype_name(weight.scales.dtype)
     sizes = prod(weight.shape[:-2]), *weight.shape[-2:]
     parts = stack(weight.data), stack(bias), stack(weight.scales), scale_format, stack(weight.zeros)
-    return extension().Matrix(weight.format, *sizes, *parts, *weight.block)
+    more = stack(weight.mins), stack(weight.subscales), FORMATS[weight.format].kernel_table()
+    return extension().Matrix(weight.format, *sizes, *parts, *weight.block, *more)

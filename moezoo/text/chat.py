@@ -1,36 +1,20 @@
-"""The tokenizer, and a conversation at the command line."""
+"""A conversation at the command line."""
 
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import AutoTokenizer, RepetitionPenaltyLogitsProcessor
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from moezoo.engine.loop import Engine, make_warpers, stop_at
 from moezoo.engine.prefix import Prefixes
 from moezoo.engine.reusing import ReusingRequest
 from moezoo.engine.sampling import Sampler
-from moezoo.errors import CheckpointError
-from moezoo.loaders.config import read_config
-from moezoo.loaders.hub import companion_folder, has_tokenizer
 from moezoo.text.reader import Piece, Reply
 from moezoo.text.schemas import Json
 from moezoo.text.stream import ReplyStream
 from moezoo.text.template import Chat, Message, Template
-
-
-def load_tokenizer(folder: Path) -> Any:
-    _, config, _ = read_config(folder)  # transformers picks a tokenizer by it, and would not read every variant
-    home = companion_folder(folder)
-    if not has_tokenizer(home):
-        raise CheckpointError(f"{folder} has no tokenizer (tokenizer.json), which text needs; copy the model's there")
-    try:
-        return AutoTokenizer.from_pretrained(home, config=config, trust_remote_code=False, local_files_only=True)
-    except Exception as error:  # the Rust library raises a bare Exception
-        reason = " ".join(str(error).split())[:200]
-        raise CheckpointError(f"the tokenizer in {home} cannot be read: {reason}") from error
 
 
 class ReplyStreamer:

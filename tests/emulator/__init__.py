@@ -15,12 +15,12 @@ import torch
 from elftools.elf.elffile import ELFFile
 from kernel_cases import held_width
 
-from moezoo.formats.weights import dtype_name
+from moezoo.formats import FLOAT_FORMATS, FORMATS, dtype_name
 from moezoo.kernels import _native
 
 HERE = Path(__file__).parent
 HEADERS = HERE.parents[1] / "moezoo/kernels/csrc"
-PROGRAM, LIBRARY, DATA = 0x100000, 0x400000, 0x800000  # addresses; rom.S jumps to the first
+PROGRAM, LIBRARY, DATA, SCRATCH = 0x100000, 0x400000, 0xC00000, 0x7000000  # rom.S jumps to the first; see guest.c
 RELATIVE, SYMBOLIC = 8, (1, 6, 7)  # relocation types
 
 
@@ -76,14 +76,17 @@ class Guest:
     def handle(self, weight, bias=None):
         count, (rows, cols) = prod(weight.shape[:-2]), weight.shape[-2:]
         steps = [0 if part is None else part.nbytes // count for part in (weight.data, weight.scales, weight.zeros)]
-        stored_rows = rows if weight.format not in ("int8", "int5", "int4", "mxfp4") else rows + -rows % 32
+        stored_rows = rows if weight.format in (*FLOAT_FORMATS, "fp8") else rows + -rows % 32
+        table = FORMATS[weight.format].kernel_table()
+        subscale_step = 0 if weight.subscales is None else weight.subscales.nbytes // count
         scale_format = (
             "float32" if weight.scales is None or weight.format == "mxfp4" else dtype_name(weight.scales.dtype)
         )
         return dict(
             format=f"MZ_{weight.format.upper()}", scale_format=f"MZ_{scale_format.upper()}", rows=rows, cols=cols,
             data=self.put(weight.data), scales=self.put(weight.scales), zeros=self.put(weight.zeros),
-            bias=self.put(bias),
+            bias=self.put(bias), mins=self.put(weight.mins), subscales=self.put(weight.subscales),
+            codebook=self.put(table), subscale_step=subscale_step, row_subscales=subscale_step // stored_rows,
             row_bytes=steps[0] // stored_rows, scale_rows=weight.block[0], scale_cols=weight.block[1],
             row_scales=-(-cols // weight.block[1]), data_step=steps[0], scale_step=steps[1], zero_step=steps[2],
         )  # fmt: skip
@@ -259,9 +262,18 @@ class Guest:
         sizes = dict(rows=len(codes), row_bytes=codes.shape[1], lines=data.shape[1])
         self.call("pack", **sizes, bits=bits, paired=paired, codes=self.put(codes), data=self.filled(data))
 
+    def repack(self, blocks, first_byte, moves, items, out):
+        sizes = dict(zip(("count", "rows", "blocks", "block_bytes"), blocks.shape, strict=True))
+        self.call(
+            "repack", **sizes, first_byte=first_byte, words=max(moves[:, 1][moves[:, 1] < 63]) + 1, items=items,
+            item_bytes=out.shape[-1] // 16, move_count=len(moves), moves=self.put(moves), source=self.put(blocks),
+            out=self.filled(out),
+        )  # fmt: skip
+
     def run(self, folder, bochs, model, force=None):
         """Returns the name of the kernels that the dispatcher chose, and whether every call finished."""
         library, symbols = library_image()
+        assert len(library) == DATA - LIBRARY and len(self.data) < SCRATCH - DATA
         chosen = f"(const mz_isa *){symbols[f'mz_{force}']:#x}" if force else "best_isa()"
         prints = [f"print_bytes({pointer}, {array.nbytes});" for array, pointer in self.outputs]
         (folder / "calls.h").write_text(

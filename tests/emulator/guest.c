@@ -21,7 +21,7 @@ static void run(mz_host *host, mz_task *function, const void *job, size_t tasks)
 
 /* Full of NaNs, which expose a read of anything that was not written. */
 static void *reserve(mz_host *host, size_t bytes) {
-    volatile uint64_t *scratch = (uint64_t *)0x3000000;
+    volatile uint64_t *scratch = (uint64_t *)0x7000000;
     for (size_t i = 0; i < bytes / 8; i++) scratch[i] = -1;
     return (void)host, (void *)scratch;
 }

@@ -1,6 +1,6 @@
 /* Expanding part of a matrix of any format into a slice: float32 [depth][MZ_STRIP], which stays in cache. */
 #pragma once
-#include "formats.h"
+#include "codebooks.h"
 
 enum { SLICE = 256 }; /* the greatest depth. It fills L1, yet on Skylake is up to 10% faster than 128 */
 
@@ -43,26 +43,27 @@ INLINE void expand_plain(mz_format format, const mz_matrix *w, size_t row, size_
 INLINE void expand_packed(mz_format format, const mz_matrix *w, size_t row, size_t col, size_t depth, float *slice) {
     for (size_t r = 0; r < MZ_STRIP; r += LANES)
         for (size_t k = 0; k < depth; k += MZ_GROUP) {
-            const uint8_t *group = first_codes(w, row + r) + (col + k) / MZ_GROUP * group_bytes(format);
-            const size_t index = first_scale(w, row + r) + scale_index(w, col + k) * MZ_PANEL;
-            const vf scale = load_scales(format, w, index), zero = load_zeros(format, w, index);
+            decoded_group group;
+            decode_group(format, w, find_group(format, w, row + r, col + k), &group);
             UNROLLED (int quad = 0; quad < QUADS; quad++) {
-                const vi bytes = load_codes(format, group, quad);
-                UNROLLED (int i = 0; i < 4; i++)
+                const factors f = group.spans[quad * span_count(format) / QUADS];
+                UNROLLED (int i = 0; i < 4; i++) {
+                    const vf code = vi_to_float(group.quads[quad] >> 8 * i & 0xff);
                     vf_store(slice + (k + 4 * quad + i) * MZ_STRIP + r,
-                             (vi_to_float(bytes >> 8 * i & 0xff) - zero) * scale);
+                             MZ_LAYOUTS[format].has_mins ? code * f.scale - f.offset : (code - f.offset) * f.scale);
+                }
             }
         }
 }
 
 /* slice[k][r] = w[row + r][col + k], for products with the matrix. */
 NOINLINE void expand_columns(const mz_matrix *w, size_t row, size_t col, size_t depth, float *slice) {
-#define PACKED(format) expand_packed(format, w, row, col, depth, slice)
+#define PACKED(known, ...)                                                                                             \
+    case known: expand_packed(known, w, row, col, depth, slice); break;
 #define PLAIN(format) expand_plain(format, w, row, col, depth, slice)
-    if (is_packed(w->format)) {
-        WITH_PACKED_FORMAT(w->format, PACKED);
-    } else {
-        WITH_PLAIN_FORMAT(w->format, PLAIN);
+    switch (w->format) {
+        MZ_PACKED_FORMATS(PACKED)
+    default: WITH_PLAIN_FORMAT(w->format, PLAIN);
     }
 #undef PACKED
 #undef PLAIN

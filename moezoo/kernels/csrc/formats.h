@@ -8,12 +8,6 @@
     else if ((format) == MZ_FLOAT16) CALL(MZ_FLOAT16);                                                                 \
     else CALL(MZ_FP8)
 
-#define WITH_PACKED_FORMAT(format, CALL)                                                                               \
-    if ((format) == MZ_INT8) CALL(MZ_INT8);                                                                            \
-    else if ((format) == MZ_INT5) CALL(MZ_INT5);                                                                       \
-    else if ((format) == MZ_INT4) CALL(MZ_INT4);                                                                       \
-    else CALL(MZ_MXFP4)
-
 INLINE int is_packed(mz_format format) { return format >= MZ_INT8; }
 
 INLINE mz_matrix stack_item(const mz_matrix *stack, size_t index) {
@@ -21,13 +15,15 @@ INLINE mz_matrix stack_item(const mz_matrix *stack, size_t index) {
     item.data += index * stack->data_step;
     if (item.scales) item.scales += index * stack->scale_step;
     if (item.zeros) item.zeros += index * stack->zero_step;
+    if (item.mins) item.mins += index * stack->scale_step;
+    if (item.subscales) item.subscales += index * stack->subscale_step;
     if (item.bias) item.bias += index * stack->rows;
     return item;
 }
 
 /* Where a strip lies. It is only prefetched, so a wrong guess costs nothing but time. */
 typedef struct {
-    const uint8_t *data, *scales, *zeros;
+    const uint8_t *data, *scales, *zeros, *mins, *subscales;
 } strip_place;
 
 /* ---- Plain formats: rows of floats ---- */
@@ -73,11 +69,11 @@ INLINE const float *block_scales(const mz_matrix *w, size_t row) {
 INLINE float block_scale(const float *scales, size_t block) { return 256 * scales[block]; }
 INLINE size_t scale_index(const mz_matrix *w, size_t col) { return (uint32_t)col / (uint32_t)w->scale_cols; }
 
-/* ---- Packed formats: weight = (unsigned code - zero) * scale ---- */
+/* ---- Packed formats: weight = (unsigned code - zero) * scale, or code * scale - minimum ---- */
 
 enum { QUADS = MZ_GROUP / 4 }; /* a lane holds a quad: 4 consecutive inputs of one row */
 
-enum { PANEL_VECTORS = MZ_PANEL / LANES, MIDDLE_CODE = 128 };
+enum { PANEL_VECTORS = MZ_PANEL / LANES, LINE_BYTES = 4 * MZ_PANEL, MIDDLE_CODE = 128 };
 
 /* Twice each FP4 value is an integer, and this much more is unsigned. Sums of 16 bits need it small. */
 #ifdef HAS_BYTE_DOT
@@ -86,64 +82,110 @@ enum { FP4_ZERO = MIDDLE_CODE };
 enum { FP4_ZERO = 12 };
 #endif
 
-/* int5 with a byte for each code, laid out like int8. It exists only in a thread's scratch. */
-#define INT5_BYTES ((mz_format)(MZ_MXFP4 + 1))
-
-INLINE int has_byte_codes(mz_format format) { return format == MZ_INT8 || format == INT5_BYTES; }
-INLINE int is_int5(mz_format format) { return format == MZ_INT5 || format == INT5_BYTES; }
-INLINE int code_bits(mz_format format) { return format == MZ_INT8 ? 8 : is_int5(format) ? 5 : 4; }
-
-INLINE size_t group_bytes(mz_format format) {
-    return MZ_PANEL * MZ_GROUP * (has_byte_codes(format) ? 8 : code_bits(format)) / 8;
-}
+INLINE int is_widened(mz_format format) { return format >= MZ_FIRST_WIDENED; }
+INLINE int code_bits(mz_format format) { return is_widened(format) ? 8 : MZ_LAYOUTS[format].lines; }
+INLINE size_t group_bytes(mz_format format) { return MZ_LAYOUTS[format].lines * LINE_BYTES; }
+INLINE int span_count(mz_format format) { return MZ_LAYOUTS[format].span == MZ_GROUP ? 1 : 2; }
 
 /* Our quantiser gives these a zero for each group. In its own steps it is below MIDDLE_CODE, like the codes. */
-INLINE int is_narrow(mz_format format) { return is_int5(format) || format == MZ_INT4; }
+INLINE int is_narrow(mz_format format) { return format >= MZ_INT6 && format <= MZ_INT3; }
 INLINE int zero_steps(mz_format format) { return is_narrow(format) ? MIDDLE_CODE >> code_bits(format) : 1; }
 
-/* The first group of the LANES rows that start at `row`, and the index of their first scale and zero. */
-INLINE const uint8_t *first_codes(const mz_matrix *w, size_t row) {
-    return w->data + row / MZ_PANEL * MZ_PANEL * w->row_bytes + row % MZ_PANEL * 4;
+INLINE size_t scale_bytes(const mz_matrix *w) { return w->format == MZ_MXFP4 ? 1 : float_bytes(w->scale_format); }
+
+/* One group of LANES rows: its codes, the index of its scale, zero and minimum, and that of its first subscale. */
+typedef struct {
+    const uint8_t *codes;
+    size_t scale, subscale;
+} group_place;
+
+INLINE group_place first_group(const mz_matrix *w, size_t row) {
+    const size_t lane = row % MZ_PANEL, top = row - lane;
+    return (group_place){w->data + top * w->row_bytes + lane * 4, top * w->row_scales + lane,
+                         top * w->row_subscales + lane};
 }
 
-INLINE size_t first_scale(const mz_matrix *w, size_t row) {
-    return row / MZ_PANEL * MZ_PANEL * w->row_scales + row % MZ_PANEL;
+INLINE group_place find_group(mz_format format, const mz_matrix *w, size_t row, size_t col) {
+    const group_place first = first_group(w, row);
+    const size_t group = col / MZ_GROUP, block = w->scale_cols == MZ_GROUP ? group : scale_index(w, col);
+    return (group_place){first.codes + group * group_bytes(format), first.scale + block * MZ_PANEL,
+                         first.subscale + group * MZ_LAYOUTS[format].subscale_bytes * MZ_PANEL};
 }
+
+/* A code's bits lie in planes that are 4, 2 or 1 bits wide, the lowest and widest first. A plane takes as many lines,
+   and each of its bytes serves one place in several quads. */
+INLINE int plane_start(mz_format format, int width) { return code_bits(format) & -2 * width; }
+INLINE uint32_t plane_mask(int width) { return 0x01010101u * ((1u << width) - 1); }
 
 INLINE vi load_codes(mz_format format, const uint8_t *group, int quad) {
-    enum { Z = FP4_ZERO };
+    enum { Z = FP4_ZERO, M = MIDDLE_CODE };
     static const uint8_t FP4_CODES[16] = {Z, Z + 1, Z + 2, Z + 3, Z + 4, Z + 6, Z + 8, Z + 12,
                                           Z, Z - 1, Z - 2, Z - 3, Z - 4, Z - 6, Z - 8, Z - 12};
-    if (has_byte_codes(format)) return vi_load(group + quad * MZ_PANEL * 4);
-    const vi nibbles = (vi)((vu)vi_load(group + quad / 2 * MZ_PANEL * 4) >> quad % 2 * 4) & 0x0f0f0f0f;
-    if (format == MZ_INT5) { /* the last line has the fifth bits, of quad i in bit i of each byte */
-        const vu fifths = (vu)vi_load(group + QUADS / 2 * MZ_PANEL * 4);
-        return nibbles | (vi)((quad < 4 ? fifths << (4 - quad) : fifths >> (quad - 4)) & 0x10101010);
+    static const uint8_t NONLINEAR_CODES[16] = {M - 127, M - 104, M - 83, M - 65, M - 49, M - 35, M - 22, M - 10,
+                                                M + 1,   M + 13,  M + 25, M + 38, M + 53, M + 69, M + 89, M + 113};
+    if (code_bits(format) == 8) return vi_load(group + quad * LINE_BYTES);
+    vu codes = {0};
+    UNROLLED (int step = 0; step < 3; step++) {
+        const int width = 4 >> step, start = plane_start(format, width), place = quad * width % 8;
+        if (!(code_bits(format) & width)) continue;
+        const vu line = (vu)vi_load(group + (start + quad * width / 8) * LINE_BYTES);
+        codes |= (place > start ? line >> (place - start) : line << (start - place)) & plane_mask(width) << start;
     }
-    return format == MZ_INT4 ? nibbles : vi_lookup(FP4_CODES, nibbles);
+    const mz_levels levels = MZ_LAYOUTS[format].levels;
+    return levels == MZ_CODES ? (vi)codes : vi_lookup(levels == MZ_FP4 ? FP4_CODES : NONLINEAR_CODES, (vi)codes);
 }
 
-INLINE vf load_scales(mz_format format, const mz_matrix *w, size_t index) {
-    if (format == MZ_MXFP4) return (vf)(vi_load_u8(w->scales + index) << 23) * 0.5f; /* the byte is an exponent */
-    if (__builtin_expect(w->scale_format == MZ_BFLOAT16, 1)) return load_floats(MZ_BFLOAT16, w->scales, index);
-    return w->scale_format == MZ_FLOAT16 ? load_floats(MZ_FLOAT16, w->scales, index)
-                                         : load_floats(MZ_FLOAT32, w->scales, index);
+/* Only the integer and affine formats have a choice of type. */
+INLINE vf load_scales(mz_format format, const mz_matrix *w, const uint8_t *scales, size_t index) {
+    if (format == MZ_MXFP4) return (vf)(vi_load_u8(scales + index) << 23) * 0.5f; /* the byte is an exponent */
+    if (format == MZ_NVFP4) return load_floats(MZ_FLOAT32, scales, index) * 0.5f;
+    if (format > MZ_NVFP4) return load_floats(MZ_FLOAT16, scales, index);
+    if (__builtin_expect(w->scale_format == MZ_BFLOAT16, 1)) return load_floats(MZ_BFLOAT16, scales, index);
+    return w->scale_format == MZ_FLOAT16 ? load_floats(MZ_FLOAT16, scales, index)
+                                         : load_floats(MZ_FLOAT32, scales, index);
 }
 
 INLINE vf load_zeros(mz_format format, const mz_matrix *w, size_t index) {
-    if (format == MZ_MXFP4) return vf_set(FP4_ZERO);
-    if (!w->zeros) return vf_set(1 << (code_bits(format) - 1));
+    if (MZ_LAYOUTS[format].levels != MZ_CODES) return vf_set(MZ_LAYOUTS[format].levels == MZ_FP4 ? FP4_ZERO : MIDDLE_CODE);
+    if (format > MZ_INT3 || !w->zeros) return vf_set(1 << (code_bits(format) - 1));
     const vf zeros = vi_to_float(vi_load_u8(w->zeros + index));
     return format == MZ_INT8 ? zeros : zeros * (1.f / zero_steps(format));
 }
 
-INLINE size_t scale_bytes(const mz_matrix *w) { return w->format == MZ_MXFP4 ? 1 : float_bytes(w->scale_format); }
+typedef struct {
+    vf scale, offset; /* the offset is the zero or the minimum */
+} factors;
+
+typedef struct {
+    vi quads[QUADS];
+    factors spans[2];
+} decoded_group;
+
+INLINE factors load_factors(mz_format format, const mz_matrix *w, group_place at, int span) {
+    const mz_layout layout = MZ_LAYOUTS[format];
+    if (is_widened(format)) {
+        const uint8_t *lines = at.codes + (QUADS + 2 * span) * LINE_BYTES;
+        return (factors){vf_load(lines), vf_load(lines + LINE_BYTES)};
+    }
+    factors f = {load_scales(format, w, w->scales, at.scale),
+                 layout.has_mins ? load_scales(format, w, w->mins, at.scale) : load_zeros(format, w, at.scale)};
+    if (layout.subscales == MZ_NOTHING) return f;
+    const uint8_t *bytes = w->subscales + at.subscale + span * MZ_PANEL;
+    if (layout.subscales == MZ_SIGNED) f.scale *= vi_to_float(vi_load_i8(bytes));
+    if (layout.subscales == MZ_E4M3) f.scale *= 256 * vf_load_fp8(bytes);
+    if (layout.subscales == MZ_BYTE_PAIR)
+        f.scale *= vi_to_float(vi_load_u8(bytes)), f.offset *= vi_to_float(vi_load_u8(bytes + MZ_PANEL));
+    if (layout.subscales == MZ_NIBBLE_PAIR)
+        f.scale *= vi_to_float(vi_load_u8(bytes) & 15), f.offset *= vi_to_float(vi_load_u8(bytes) >> 4);
+    return f;
+}
 
 INLINE strip_place find_strip(const mz_matrix *stack, size_t index, size_t row) {
     const mz_matrix w = stack_item(stack, index);
-    const size_t first = row * w.row_scales;
-    return (strip_place){w.data + row * w.row_bytes, is_packed(w.format) ? w.scales + first * scale_bytes(&w) : NULL,
-                         w.zeros ? w.zeros + first : NULL};
+    const size_t first = row * w.row_scales, first_byte = first * scale_bytes(&w);
+    return (strip_place){w.data + row * w.row_bytes, is_packed(w.format) ? w.scales + first_byte : NULL,
+                         w.zeros ? w.zeros + first : NULL, w.mins ? w.mins + first_byte : NULL,
+                         w.subscales ? w.subscales + row * w.row_subscales : NULL};
 }
 
 INLINE void prefetch(const uint8_t *start, size_t bytes) {

@@ -4,24 +4,26 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "layouts.h"
+
 /* Packed matrices (docs/kernels.md): PANEL rows are interleaved, and GROUP inputs of a row share a scale.
    A STRIP of rows is the unit of work. Rows are padded to whole strips and inputs to whole groups. */
 enum { MZ_PANEL = 16, MZ_GROUP = 32, MZ_STRIP = 32, MZ_MAX_THREADS = 1024, MZ_MAX_KERNEL_SIZE = 16, MZ_AXES = 5 };
 
-/* MZ_BLOCKS is for the cache alone: rows in which each GROUP signed bytes, or the last few, follow a bfloat16 scale. */
-typedef enum { MZ_FLOAT32, MZ_BFLOAT16, MZ_FLOAT16, MZ_FP8, MZ_BLOCKS, MZ_INT8, MZ_INT5, MZ_INT4, MZ_MXFP4 } mz_format;
 enum { MZ_BLOCK_BYTES = 2 + MZ_GROUP };
 
-/* A [rows, cols] matrix, or the first of a stack. Formats before INT8 are plain rows; the others are packed. */
+/* A [rows, cols] matrix, or the first of a stack. */
 typedef struct {
     mz_format format, scale_format;
     size_t rows, cols;
-    const uint8_t *data, *scales, *zeros;    /* zeros may be NULL */
-    const float *bias;                       /* [rows] for each matrix, or NULL */
-    size_t row_bytes;                        /* from row to row; a packed panel takes MZ_PANEL times this */
-    size_t scale_rows, scale_cols;           /* the weights that share a scale; scale_cols is whole groups */
-    size_t row_scales;                       /* scales along a row */
-    size_t data_step, scale_step, zero_step; /* bytes from one matrix of a stack to the next */
+    const uint8_t *data, *scales, *zeros; /* zeros may be NULL */
+    const uint8_t *mins, *subscales;      /* where the format has them; mins are stored like the scales */
+    const uint32_t *codebook;             /* likewise */
+    const float *bias;                    /* [rows] for each matrix, or NULL */
+    size_t row_bytes;                     /* from row to row; a packed panel takes MZ_PANEL times this */
+    size_t scale_rows, scale_cols;        /* the weights that share a scale; scale_cols is whole groups */
+    size_t row_scales, row_subscales;     /* along a row */
+    size_t data_step, scale_step, zero_step, subscale_step; /* bytes from one matrix of a stack to the next */
 } mz_matrix;
 
 /* Threads and memory come from the host, so the ops need no libc and also run on an emulator's bare metal. */
@@ -246,6 +248,19 @@ typedef struct {
     uint8_t *data; /* [panels, lines, 4 * MZ_PANEL] */
 } mz_pack;
 
+/* From rows of another tool's blocks to one part of a stack of packed matrices, by moving bits.
+   A move is four words: item ^= (a word of the block, rotated left) & mask. The last word is always all ones. */
+enum { MZ_BLOCK_WORDS = 64 };
+typedef struct {
+    size_t count, rows, blocks, block_bytes; /* matrices, and blocks in a row */
+    size_t first_byte, words;                /* the part of a block that is read */
+    size_t items, item_bytes;                /* what a block gives: up to MZ_BLOCK_WORDS items, of 1, 2 or 4 bytes */
+    size_t move_count;
+    const uint32_t *moves; /* [move_count, 4]: item, word, rotation, mask */
+    const uint8_t *source;
+    uint8_t *out; /* [count, panels, blocks * items, MZ_PANEL] */
+} mz_repack;
+
 typedef enum { MZ_LIMIT_READ, MZ_LIMIT_FLOAT, MZ_LIMIT_INT8 } mz_limit_kind;
 typedef struct {
     mz_limit_kind kind;
@@ -279,6 +294,7 @@ typedef struct {
     mz_status (*probabilities)(mz_host *, const mz_probabilities *);
     mz_status (*quantize)(mz_host *, const mz_quantize *);
     mz_status (*pack)(mz_host *, const mz_pack *);
+    mz_status (*repack)(mz_host *, const mz_repack *);
     mz_status (*limit)(mz_host *, const mz_limit *);
 } mz_isa;
 

@@ -75,23 +75,25 @@ static void fill_tokens(mz_host *host, const token_rows *rows, const float *x, s
 typedef struct {
     _Alignas(64) float slice[SLICE * MZ_STRIP];
     float products[2][BLOCK * MZ_STRIP];
-    uint8_t widened[MZ_STRIP * WIDEN_COLS];
+    uint8_t widened[WIDENED_BYTES];
     const void *tokens[BLOCK];
 } workspace;
 
 INLINE void multiply_rounded(const mz_matrix *w, size_t row, workspace *space, size_t count, float *out,
                              const uint8_t *next) {
-    if (count >= WIDEN_TOKENS && multiply_widened(w, row, space->tokens, count, out, space->widened, next)) return;
-    multiply_int(w, row, space->tokens, count, out, next);
+    const strip_product job = {space->tokens, count, out, next, group_bytes(w->format), 0};
+    if (!multiply_widened(w, row, job, space->widened)) multiply_int(w, row, job);
 }
 
 /* out[t][r] = space->tokens[t] . w[row + r] + bias, for r < MZ_STRIP. Rows past the matrix hold junk.
    `next` is the strip that this thread will probably read next. */
 static void multiply(const mz_matrix *w, size_t row, token_form form, workspace *space, size_t count, float *out,
                      strip_place next) {
-    if (form != AS_INT8 || count > STREAM_TOKENS) { /* a streaming tile paces these itself */
+    if (form != AS_INT8 || count > STREAM_TOKENS || w->codebook) { /* a streaming tile paces these itself */
         if (next.scales) prefetch(next.scales, MZ_STRIP * w->row_scales * scale_bytes(w));
         if (next.zeros) prefetch(next.zeros, MZ_STRIP * w->row_scales);
+        if (next.mins) prefetch(next.mins, MZ_STRIP * w->row_scales * scale_bytes(w));
+        if (next.subscales) prefetch(next.subscales, MZ_STRIP * w->row_subscales);
     }
     if (form == AS_INT8) multiply_rounded(w, row, space, count, out, next.data);
 #ifdef HAS_PAIR_DOT

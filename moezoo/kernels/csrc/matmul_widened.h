@@ -1,63 +1,89 @@
-/* With many tokens, a strip's narrow codes are widened to bytes once, not in every tile. The bits are the same. */
+/* With many tokens, a strip's codes are unpacked to bytes once, not in every tile. The bits are the same.
+   Codebook formats have no tiles of their own, and always come this way. */
 #pragma once
+#include "codebooks.h"
 #include "matmul_int.h"
 
-enum { WIDEN_COLS = 8192 }; /* bounds the scratch */
-
+enum {
+    WIDEN_COLS = 2048, /* at a time */
+    WIDENED_BYTES = MZ_STRIP * WIDEN_COLS / MZ_GROUP * 12 * 4,
 #ifdef HAS_BYTE_DOT
-enum { WIDEN_TOKENS = 48 }; /* on Zen 4, int8 is level at 33, and 10% faster at 64 */
+    WIDEN_TOKENS = 48, /* on Zen 4, int4 is level at 33, and 10% faster at 64 */
+#else
+    WIDEN_TOKENS = 16, /* on Zen 3, int5 gains 13% here and 20% from 32 */
+#endif
+};
 
-/* In the zero's steps, a narrow code less its zero fits in a byte. Returns 0 if a zero is too large for that. */
-INLINE int widen_strip(mz_format format, const mz_matrix *w, size_t row, uint8_t *bytes) {
-    vi largest = vi_set(0);
-    for (size_t r = row; r < row + MZ_STRIP; r += MZ_PANEL) {
-        const uint8_t *codes = first_codes(w, r), *zeros = w->zeros + first_scale(w, r);
-        for (size_t col = 0; col < w->cols; col += MZ_GROUP, codes += group_bytes(format), zeros += MZ_PANEL) {
-            const vi zero = vi_load_u8(zeros);
-            const vu offsets = (vu)(MIDDLE_CODE - zero) * 0x01010101;
-            largest = vi_max(largest, zero);
-            UNROLLED (int quad = 0; quad < QUADS; quad++, bytes += sizeof(vi))
-                vf_store(bytes, (vf)((vu)load_codes(format, codes, quad) * zero_steps(format) + offsets));
+/* Or the format itself, where widening would gain nothing. */
+INLINE mz_format widened_format(mz_format format) {
+    const mz_layout layout = MZ_LAYOUTS[format];
+    if (layout.levels == MZ_CODEBOOK) return layout.span == 16 ? MZ_CENTRED_16 : MZ_CENTRED_32;
+#ifdef HAS_BYTE_DOT
+    if (is_narrow(format)) return MZ_CENTRED_32; /* in the zero's steps, a code less its zero fits in a byte */
+#endif
+    if (format == MZ_Q4_K) return MZ_SMALL_MINS;
+    if (!(layout.lines & (layout.lines - 1))) return format; /* one plane is unpacked as fast as bytes are loaded */
+    return layout.has_mins ? MZ_SMALL_MINS : sum_quads(format) < QUADS ? MZ_SMALL_16 : MZ_SMALL_32;
+}
+
+/* Returns 0 if a zero is too large to be taken from its codes. */
+INLINE int widen_strip(mz_format format, const mz_matrix *matrix, size_t row, size_t col, size_t cols, uint8_t *bytes) {
+    const mz_matrix w = *matrix;
+    const mz_format wide = widened_format(format);
+    const size_t groups = ceil_div(cols, MZ_GROUP);
+    vf largest = vf_set(0);
+    for (size_t r = 0; r < MZ_STRIP; r += LANES) {
+        uint8_t *out = bytes + r / MZ_PANEL * groups * group_bytes(wide) + r % MZ_PANEL * 4;
+        for (size_t k = col; k < col + cols; k += MZ_GROUP, out += group_bytes(wide)) {
+            decoded_group group;
+            decode_group(format, &w, find_group(format, &w, row + r, k), &group);
+            if (is_narrow(format) && wide == MZ_CENTRED_32) {
+                const vf zero = group.spans[0].offset * (float)zero_steps(format);
+                const vu offsets = (vu)vf_to_int((float)MIDDLE_CODE - zero) * 0x01010101;
+                UNROLLED (int quad = 0; quad < QUADS; quad++)
+                    group.quads[quad] = (vi)((vu)group.quads[quad] * zero_steps(format) + offsets);
+                group.spans[0].scale *= 1.f / zero_steps(format);
+                largest = vf_max(largest, zero);
+            }
+            UNROLLED (int quad = 0; quad < QUADS; quad++) vf_store(out + quad * LINE_BYTES, (vf)group.quads[quad]);
+            UNROLLED (int span = 0; span < span_count(wide); span++) {
+                vf_store(out + (QUADS + 2 * span) * LINE_BYTES, group.spans[span % span_count(format)].scale);
+                vf_store(out + (QUADS + 2 * span + 1) * LINE_BYTES, group.spans[span % span_count(format)].offset);
+            }
         }
     }
-    return vi_spread_max(largest)[0] <= MIDDLE_CODE;
+    return vf_spread_max(largest)[0] <= MIDDLE_CODE;
 }
 
-/* The same bits as multiply_int, without its unpacking and its correction for the zeros in every tile.
-   `bytes` is scratch for MZ_STRIP x WIDEN_COLS. Returns 0 where this does not apply. */
-NOINLINE int multiply_widened(const mz_matrix *w, size_t row, const void *const *tokens, size_t count, float *out,
-                              uint8_t *bytes, const uint8_t *next) {
-    mz_matrix wide = *w;
-    if (!is_narrow(w->format) || !w->zeros || w->scale_cols != MZ_GROUP || w->cols > WIDEN_COLS) return 0;
-    if (!(w->format == MZ_INT5 ? widen_strip(MZ_INT5, &wide, row, bytes) : widen_strip(MZ_INT4, &wide, row, bytes)))
-        return 0;
-    wide.format = MZ_INT8, wide.data = bytes, wide.row_bytes = round_up(w->cols, MZ_GROUP), wide.zeros = NULL;
-    wide.scales += first_scale(w, row) * scale_bytes(w);
-    multiply_int(&wide, 0, tokens, count, out, next);
-    const float step = 1.f / zero_steps(w->format);
-    for (size_t i = 0; i < count * MZ_STRIP; i += LANES) vf_store(out + i, vf_load(out + i) * step);
-    return 1;
+NOINLINE int widen(const mz_matrix *w, size_t row, size_t col, size_t cols, uint8_t *bytes) {
+#define WIDEN(known, ...)                                                                                              \
+    if (widened_format(known) != known && w->format == known) return widen_strip(known, w, row, col, cols, bytes);
+    MZ_PACKED_FORMATS(WIDEN)
+#undef WIDEN
+    return 0;
 }
-#else
-enum { WIDEN_TOKENS = 16 }; /* on Zen 3, int5 gains 13% here and 20% from 32; int4 and MXFP4 gain nothing */
 
-/* The codes keep their values, so their sums still fit in 16 bits. Returns 0 for any other layout than our int5. */
-NOINLINE int multiply_widened(const mz_matrix *w, size_t row, const void *const *tokens, size_t count, float *out,
-                              uint8_t *bytes, const uint8_t *next) {
-    if (w->format != MZ_INT5 || !w->zeros || w->cols > WIDEN_COLS) return 0;
-    if (w->scale_cols != MZ_GROUP || w->scale_format != MZ_BFLOAT16) return 0;
-    mz_matrix wide = *w;
-    wide.data = bytes, wide.row_bytes = round_up(w->cols, MZ_GROUP);
-    wide.format = INT5_BYTES, wide.scale_cols = MZ_GROUP, wide.scale_format = MZ_BFLOAT16;
-    wide.scales += first_scale(w, row) * scale_bytes(w), wide.zeros += first_scale(w, row);
-    for (size_t r = row; r < row + MZ_STRIP; r += MZ_PANEL) {
-        const uint8_t *codes = first_codes(w, r);
-        for (size_t col = 0; col < wide.cols; col += MZ_GROUP, codes += group_bytes(MZ_INT5))
-            UNROLLED (int quad = 0; quad < QUADS; quad++)
-                UNROLLED (int v = 0; v < PANEL_VECTORS; v++, bytes += sizeof(vi))
-                    vf_store(bytes, (vf)load_codes(MZ_INT5, codes + v * sizeof(vi), quad));
+#define WIDENED_STRIP(known, ...)                                                                                      \
+    NOINLINE void strip_##known(const mz_matrix *w, strip_product job) {                                               \
+        const mz_matrix wide = *w;                                                                                     \
+        int_strip(known, known == MZ_CENTRED_32, &wide, 0, job);                                                       \
     }
-    int_strip(INT5_BYTES, 0, &wide, 0, tokens, count, out, next);
+MZ_WIDENED_FORMATS(WIDENED_STRIP)
+
+/* The same as multiply_int. `bytes` is scratch of WIDENED_BYTES. Returns 0 where this does not apply. */
+INLINE int multiply_widened(const mz_matrix *w, size_t row, strip_product job, uint8_t *bytes) {
+    if (job.count < WIDEN_TOKENS && MZ_LAYOUTS[w->format].levels != MZ_CODEBOOK) return 0;
+    mz_matrix wide = {.format = widened_format(w->format), .data = bytes};
+    for (size_t col = 0; col < w->cols; col += WIDEN_COLS) {
+        wide.cols = min_size(WIDEN_COLS, w->cols - col);
+        wide.row_bytes = ceil_div(wide.cols, MZ_GROUP) * group_bytes(wide.format) / MZ_PANEL;
+        if (!widen(w, row, col, wide.cols, bytes)) return 0;
+        job.first_group = col / MZ_GROUP;
+#define CALL(known, ...)                                                                                               \
+    if (wide.format == known) strip_##known(&wide, job);
+        MZ_WIDENED_FORMATS(CALL)
+#undef CALL
+        job.next += MZ_STRIP / MZ_PANEL * WIDEN_COLS / MZ_GROUP * job.next_group_bytes;
+    }
     return 1;
 }
-#endif

@@ -36,5 +36,6 @@ const mz_isa ISA_SYMBOL = {
     .probabilities = probabilities,
     .quantize = quantize,
     .pack = pack,
+    .repack = repack,
     .limit = limit,
 };

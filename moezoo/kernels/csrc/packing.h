@@ -4,7 +4,7 @@
 #pragma once
 #include "formats.h"
 
-enum { LINE_BYTES = 4 * MZ_PANEL, INFINITE_BITS = 0x7f800000 };
+enum { INFINITE_BITS = 0x7f800000 };
 
 INLINE size_t panel_count(size_t rows) { return round_up(rows, MZ_STRIP) / MZ_PANEL; }
 
@@ -41,7 +41,7 @@ INLINE vf int8_codes(vi group[MZ_GROUP], vf largest) {
 }
 
 INLINE vf narrow_codes(mz_format format, vi group[MZ_GROUP], vi *zeros) {
-    const float top = format == MZ_INT5 ? 31 : 15, span = format == MZ_INT5 ? 31.4f : 15.4f, steps = zero_steps(format);
+    const float top = (1 << code_bits(format)) - 1, span = top + 0.4, steps = zero_steps(format);
     vf low = vf_set(0), high = vf_set(0);
     UNROLLED (int i = 0; i < MZ_GROUP; i++) low = vf_min(low, (vf)group[i]), high = vf_max(high, (vf)group[i]);
     const vf scale = as_scale((high - low) / span);
@@ -70,16 +70,15 @@ INLINE void quantize_group(mz_format format, const mz_quantize *call, size_t row
     for (size_t i = call->cols - col; i < MZ_GROUP; i++) group[i] = vi_set(0);
 
     uint8_t *lines = call->data + index * group_bytes(format) + row % MZ_PANEL * 4;
-    vi quads[QUADS], fifths = {0};
+    vi quads[QUADS];
     UNROLLED (int quad = 0; quad < QUADS; quad++) quads[quad] = quad_of(group + 4 * quad) & real;
-    if (format == MZ_INT8) {
-        UNROLLED (int quad = 0; quad < QUADS; quad++) vf_store(lines + quad * LINE_BYTES, (vf)quads[quad]);
-    } else {
-        UNROLLED (int quad = 0; quad < QUADS; quad++) fifths |= (vi)((vu)(quads[quad] >> 4 & 0x01010101) << quad);
-        UNROLLED (int quad = 0; quad < QUADS; quad += 2)
-            vf_store(lines + quad / 2 * LINE_BYTES,
-                     (vf)join_quads(quads[quad] & 0x0f0f0f0f, quads[quad + 1] & 0x0f0f0f0f));
-        if (format == MZ_INT5) vf_store(lines + QUADS / 2 * LINE_BYTES, (vf)fifths);
+    UNROLLED (int step = 0; step < 4; step++) {
+        const int width = 8 >> step, start = plane_start(format, width);
+        if (!(code_bits(format) & width)) continue;
+        vu plane[QUADS] = {0};
+        UNROLLED (int quad = 0; quad < QUADS; quad++)
+            plane[quad * width / 8] |= ((vu)quads[quad] >> start & plane_mask(width)) << quad * width % 8;
+        UNROLLED (int line = 0; line < width; line++) vf_store(lines + (start + line) * LINE_BYTES, (vf)plane[line]);
     }
     typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
     const size_t place = index * MZ_PANEL + row % MZ_PANEL;
@@ -140,5 +139,59 @@ static void pack_task(const void *context, size_t panel, int thread) {
 
 static mz_status pack(mz_host *host, const mz_pack *call) {
     run_light(host, pack_task, call, panel_count(call->rows), call->rows * call->row_bytes);
+    return MZ_OK;
+}
+
+/* ---- Repacking another tool's blocks ---- */
+
+/* One block of LANES rows from `row`, with a row in each lane. What lies outside the source reads as zero. */
+INLINE void load_block_words(const mz_repack *call, size_t matrix, size_t row, size_t block, vi words[MZ_BLOCK_WORDS]) {
+    const size_t row_bytes = call->blocks * call->block_bytes, size = call->count * call->rows * row_bytes;
+    const size_t first = (matrix * call->rows + row) * row_bytes + block * call->block_bytes + call->first_byte;
+    for (size_t word = 0; word < call->words; word += LANES) {
+        const size_t start = first + 4 * word;
+        if (start + (LANES - 1) * row_bytes + sizeof(vi) <= size) {
+            UNROLLED (size_t r = 0; r < LANES; r++) words[word + r] = vi_load(call->source + start + r * row_bytes);
+        } else {
+            for (size_t r = 0, place = start; r < LANES; r++, place += row_bytes)
+                words[word + r] = place < size ? vi_load_bytes(call->source + place, min_size(size - place, sizeof(vi)))
+                                               : vi_set(0);
+        }
+        vi_transpose(words + word);
+    }
+    words[MZ_BLOCK_WORDS - 1] = vi_set(-1);
+}
+
+static void repack_task(const void *context, size_t task, int thread) {
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    const mz_repack call = *(const mz_repack *)context;
+    const size_t panels = panel_count(call.rows), matrix = task / panels, line_bytes = MZ_PANEL * call.item_bytes;
+    vi words[MZ_BLOCK_WORDS] = {0};
+    vu items[MZ_BLOCK_WORDS] = {0};
+    (void)thread;
+    for (size_t lane = 0; lane < MZ_PANEL; lane += LANES) {
+        const size_t row = task % panels * MZ_PANEL + lane;
+        const vi real = vi_lane_index() + (int32_t)row < (int32_t)call.rows;
+        uint8_t *out = call.out + task * call.blocks * call.items * line_bytes + lane * call.item_bytes;
+        for (size_t block = 0; block < call.blocks; block++) {
+            load_block_words(&call, matrix, row, block, words);
+            for (const uint32_t *move = call.moves; move < call.moves + 4 * call.move_count; move += 4) {
+                const vu word = (vu)words[move[1] % MZ_BLOCK_WORDS];
+                items[move[0] % MZ_BLOCK_WORDS] ^= (word << move[2] % 32 | word >> -move[2] % 32) & move[3];
+            }
+            for (size_t i = 0; i < call.items; i++, out += line_bytes) {
+                const vi item = (vi)items[i] & real;
+                items[i] = (vu){0};
+                if (call.item_bytes == 4) vf_store(out, (vf)item);
+                else if (call.item_bytes == 2) *(halves *)out = __builtin_convertvector(item, halves);
+                else vi_store_i8((int8_t *)out, (vi)((vu)item << 24) >> 24);
+            }
+        }
+    }
+}
+
+static mz_status repack(mz_host *host, const mz_repack *call) {
+    const size_t bytes = call->count * call->rows * call->blocks * call->block_bytes;
+    run_light(host, repack_task, call, call->count * panel_count(call->rows), bytes);
     return MZ_OK;
 }

@@ -1,0 +1,136 @@
+"""A GGUF file, or a split set of them, on the one load path."""
+
+import re
+from math import prod
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from einops import rearrange
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedTokenizerFast
+
+from moezoo.errors import CheckpointError
+from moezoo.loaders.config import config_errors, parse_config
+from moezoo.loaders.encodings import Encoded
+from moezoo.loaders.files import File, Opener
+from moezoo.loaders.gguf import tensors
+from moezoo.loaders.gguf.config import config_fields
+from moezoo.loaders.gguf.header import StoredTensor, read_set
+from moezoo.loaders.gguf.names import gguf_names
+from moezoo.loaders.gguf.tokenizer import build_tokenizer, has_tokenizer
+from moezoo.loaders.names import DRAFT_RULE
+from moezoo.loaders.plan import BaseCheckpoint, Item
+from moezoo.models import Network
+from moezoo.models.family import Source
+
+
+class GgufCheckpoint(BaseCheckpoint):
+    carries = False
+
+    def __init__(self, path: Path, opener: Opener = File) -> None:
+        self.path = self.config_path = path
+        self.keys, self.tensors = read_set(path, opener)
+        with config_errors(path):
+            fields = config_fields(self.keys, self.tensors, path.name)
+        self.family, self.config, self.fields = parse_config(fields, path)
+        self.text = self.config.get_text_config()
+        self.entries = {name: tensor.entry for name, tensor in self.tensors.items()}
+        self.skippable = {name: rule for name in self.tensors if (rule := self.rule_to_skip(name))}
+
+    def __deepcopy__(self, memo: dict) -> "GgufCheckpoint":
+        return self
+
+    def __reduce__(self) -> tuple:
+        return GgufCheckpoint, (self.path,)
+
+    def rule_to_skip(self, name: str) -> str | None:
+        match = re.fullmatch(r"blk\.(\d{1,6})\.(.*)", name)
+        if not match:
+            return None
+        layer, part = int(match[1]), match[2]
+        if layer >= self.text.num_hidden_layers:
+            is_draft = self.family.draft and f"blk.{layer}.nextn.eh_proj.weight" in self.tensors
+            return DRAFT_RULE if is_draft else None
+        kinds = getattr(self.text, "indexer_types", [])
+        if part.startswith("indexer") and kinds[layer : layer + 1] == ["shared"]:
+            return "a copy of an earlier layer's indexer"
+        if part in ("attn_k_b.weight", "attn_v_b.weight") and f"blk.{layer}.attn_kv_b.weight" in self.tensors:
+            return "a half of attn_kv_b"
+        return None
+
+    def generation_config(self) -> GenerationConfig:
+        settings = GenerationConfig.from_model_config(self.config)
+        for theirs, ours in (("temp", "temperature"), ("top_k", "top_k"), ("top_p", "top_p"), ("min_p", "min_p")):
+            value = self.keys.get(f"general.sampling.{theirs}")
+            if type(value) is (int if ours == "top_k" else float) and 0 < value < 1 << 30:
+                setattr(settings, ours, value)
+                settings.do_sample = True
+        return settings
+
+    def tokenizer(self) -> PreTrainedTokenizerFast:
+        with config_errors(self.path):
+            return build_tokenizer(self.keys)
+
+    def side_files(self) -> dict[str, bytes]:
+        with TemporaryDirectory() as folder:
+            if has_tokenizer(self.keys):
+                self.tokenizer().save_pretrained(folder)
+            return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+    def missing(self, item: Item, network: Network) -> CheckpointError:
+        name = gguf_names(item.name, self.text.num_hidden_layers)[0]
+        return CheckpointError(f"{name} is missing from {self.path}; it must be a whole model, not a draft layer alone")
+
+    def find(self, item: Item) -> bool:
+        names = gguf_names(item.name, self.text.num_hidden_layers)
+        name = next((name for name in names if name in self.tensors), None)
+        if name is None:
+            return self.find_halves(item, names[0])
+        shape = list(item.shape)
+        item.source = Source(item.name, name)
+        if "ffn_gate_up_exps" in name:
+            inner = shape[1]
+            item.source = Source(item.name, name, (inner, inner), int(".up_proj." in item.name))
+            shape[1] *= 2
+        tensor = tensors.shaped(self.tensors[name], tuple(shape), *self.other_shapes(name, item.shape))
+        reorder = self.unpermute if self.is_permuted(name) else None
+        item.pieces = [tensors.matrix(tensor, reorder) if item.is_matrix else self.small(tensor, reorder)]
+        item.stored_bits = 8 * tensor.entry.nbytes / prod(shape)
+        return True
+
+    def other_shapes(self, name: str, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """Some tensors have an axis for the heads, or the groups, where ours run on."""
+        if name.endswith(("attn_k_b.weight", "attn_v_b.weight")):
+            return [(self.text.num_attention_heads, shape[0] // self.text.num_attention_heads, shape[1])]
+        if name.endswith("ssm_norm.weight") and (groups := getattr(self.text, "mamba_n_groups", None)):
+            return [(groups, shape[0] // groups)]
+        return []
+
+    def find_halves(self, item: Item, name: str) -> bool:
+        k_b, v_b = (self.tensors.get(name.replace("attn_kv_b", f"attn_{half}_b")) for half in "kv")
+        if not (k_b and v_b) or k_b.blocks or v_b.blocks:
+            return False
+        heads, rank = self.text.num_attention_heads, self.text.kv_lora_rank
+        k_b = tensors.shaped(k_b, (heads, rank, self.text.qk_nope_head_dim))
+        v_b = tensors.shaped(v_b, (heads, self.text.v_head_dim, rank))
+        item.source = Source(item.name, k_b.entry.name)
+        item.pieces = [tensors.joined_keys_and_values(k_b, v_b)]
+        return True
+
+    def is_permuted(self, name: str) -> bool:
+        return self.family.model_type == "granitemoe" and (".attn_q." in name or ".attn_k." in name)
+
+    def unpermute(self, rows: Tensor) -> Tensor:
+        """The converter makes neighbours of the two channels that RoPE turns together."""
+        return rearrange(rows, "(head pair half) ... -> (head half pair) ...", half=2, pair=self.text.head_dim // 2)
+
+    def small(self, tensor: StoredTensor, reorder: tensors.Reorder | None) -> Encoded:
+        def read(*_: object) -> Tensor:
+            values = tensors.values(tensor)
+            if not tensor.entry.name.endswith(".ssm_a"):
+                return reorder(values) if reorder else values
+            if not (values <= 0).all():
+                raise CheckpointError(f"{tensor.entry.name} must be -exp(A_log), but is not; the file is damaged")
+            return (-values).log()
+
+        return Encoded("float32", [tensor.entry], read)

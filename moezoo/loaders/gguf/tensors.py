@@ -1,0 +1,102 @@
+"""Reads a GGUF tensor as one of ours, and undoes what the converter did to it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import prod
+
+import torch
+from torch import Tensor
+
+from moezoo.errors import CheckpointError
+from moezoo.formats.panels import PANEL, STRIP
+from moezoo.formats.weights import Codes, Weight, allocate, dtype_name, round_up
+from moezoo.loaders.encodings import Encoded
+from moezoo.loaders.files import Entry, bytes_of
+from moezoo.loaders.gguf.blocks import BlockType
+from moezoo.loaders.gguf.header import StoredTensor
+
+BAND_BYTES = 4 << 20  # read at a time, so that repacking finds them in cache
+Reorder = Callable[[Tensor], Tensor]  # along the first axis
+
+
+def shaped(tensor: StoredTensor, shape: tuple[int, ...], *others: tuple[int, ...]) -> StoredTensor:
+    """In our shape. The file has that or one of the others, give or take axes of size 1."""
+
+    def essence(sizes: tuple[int, ...]) -> list[int]:
+        return [size for size in sizes if size != 1]
+
+    if essence(tensor.shape) not in map(essence, (shape, *others)) or (tensor.blocks and tensor.shape[-1] != shape[-1]):
+        raise CheckpointError(
+            f"{tensor.entry.name} in {tensor.entry.file.path.name} has shape {list(tensor.shape)}, "
+            f"but the file's keys imply {list(shape)}"
+        )
+    stored_shape = (*shape[:-1], *tensor.entry.shape[-2:]) if tensor.blocks else shape
+    return StoredTensor(shape, replace(tensor.entry, shape=stored_shape), tensor.blocks)
+
+
+def matrix(tensor: StoredTensor, reorder: Reorder | None = None) -> Encoded:
+    entry, blocks = tensor.entry, tensor.blocks
+
+    def read_rows(index: int | None, span: slice) -> Tensor:
+        return reorder(entry[index].read())[span].contiguous() if reorder else entry[index][span].read()
+
+    if blocks is None:
+        return Encoded(dtype_name(entry.dtype), [entry], read_rows, by_rows=not reorder)
+
+    def read(index: int | None, span: slice) -> Codes:
+        return _repacked(entry, blocks, read_rows(index, span)).unpack()
+
+    def read_packed() -> Weight:
+        return _repacked(entry, blocks, read_rows(None, slice(None))) if reorder else _in_bands(tensor, blocks)
+
+    return Encoded(blocks.format, [entry], read, by_rows=not reorder, read_packed=read_packed)
+
+
+def values(tensor: StoredTensor) -> Tensor:
+    """float32"""
+    if tensor.blocks is None:
+        return tensor.entry.read().float()
+    rows = tensor.entry.read().view(-1, *tensor.entry.shape[-2:])
+    return _repacked(tensor.entry, tensor.blocks, rows).dequantize().view(tensor.shape)
+
+
+def joined_keys_and_values(k_b: StoredTensor, v_b: StoredTensor) -> Encoded:
+    """kv_b_proj from floats [head, latent, key] and [head, value, latent]"""
+    dtype = k_b.entry.dtype if k_b.entry.dtype == v_b.entry.dtype else torch.float32
+
+    def read(index: int | None, span: slice) -> Tensor:
+        return torch.cat([k_b.entry.read().mT.to(dtype), v_b.entry.read().to(dtype)], 1).flatten(0, 1)[span]
+
+    return Encoded(dtype_name(dtype), [k_b.entry, v_b.entry], read)
+
+
+def _repacked(entry: Entry, blocks: BlockType, rows: Tensor) -> Weight:
+    weight = blocks.repacking.empty((len(rows), rows.shape[1] * blocks.inputs))
+    blocks.repacking.fill(rows, weight)
+    return _checked(weight, entry)
+
+
+def _in_bands(tensor: StoredTensor, blocks: BlockType) -> Weight:
+    """Some experts of a stack at a time, or some strips of a matrix."""
+    entry = tensor.entry
+    weight = blocks.repacking.empty(tensor.shape)
+    is_stack = len(tensor.shape) == 3
+    step = round_up(max(1, BAND_BYTES // prod(entry.shape[1:])), 1 if is_stack else STRIP)
+    buffer = allocate(entry[:step].shape, torch.uint8)
+    for start in range(0, entry.shape[0], step):
+        band = entry[start : start + step]
+        data = buffer[: band.shape[0]]
+        entry.file.read_into(bytes_of(data), band.offset)
+        span = slice(start, start + step) if is_stack else slice(start // PANEL, (start + step) // PANEL)
+        blocks.repacking.fill(data, weight.map(lambda part, span=span: part[span], weight.shape))  # type: ignore[misc]
+    return _checked(weight, entry)
+
+
+def _checked(weight: Weight, entry: Entry) -> Weight:
+    for part in (weight.scales, weight.mins):
+        if part is None:
+            continue
+        low, high = part.aminmax()  # a NaN reaches both
+        if high == 0xFF if part.dtype == torch.uint8 else not (low.isfinite() and high.isfinite()):
+            raise CheckpointError(f"{entry.name} holds a scale that is infinite or not a number; the file is damaged")
+    return weight
