@@ -242,6 +242,7 @@ def test_a_third_format_is_for_the_embeddings_and_the_head(checkpoint):
     block = model.model.layers[1]
     matrices = block.mlp.experts.up_proj, block.self_attn.o_proj, model.model.embed_tokens, model.lm_head
     assert [matrix.format for matrix in matrices] == ["int3", "int6", "int5", "int5"]
+    assert block.self_attn.v_proj.format == "int8"
     expected = load(checkpoint("glm4_moe"), "torch", quantize="int3+int6+int5")(prompt()).logits
     assert_close(model(prompt()).logits, expected)
     with pytest.raises(ValueError, match="Up to three"):

@@ -71,7 +71,7 @@ def test_the_converters_file_gives_the_logits_of_its_source(small, family, tmp_p
     assert_close(logits(model), expected)
     assert_close(logits(pickle.loads(pickle.dumps(copy.deepcopy(model)))), expected)
     model.save_pretrained(tmp_path)
-    assert_close(load_stock(tmp_path)(prompt(2, 20)).logits, expected)
+    assert_close((exact if family == "gpt_oss" else load_stock)(tmp_path)(prompt(2, 20)).logits, expected)  # in MXFP4
     assert moezoo.load_tokenizer(tmp_path).encode(TEXT) == moezoo.load_tokenizer(file).encode(TEXT)
     if llama_cpp_tools.SMALL[family].get("mtp"):
         for source in (file, tmp_path):
@@ -170,9 +170,10 @@ def test_ranks_cut_blocks_of_256_anywhere(wide, tmp_path):
 
 def test_quantize_narrows_what_is_wider_and_keeps_the_rest(wide):
     before, after = (exact(wide[0], quantize=quantize) for quantize in (None, "int4+int4"))
-    for old, new in zip(before.modules(), after.modules(), strict=True):
+    for (name, old), new in zip(before.named_modules(), after.modules(), strict=True):
         if getattr(old, "quantizable", False):
-            assert new.format == ("int4" if re.search("[568]|affine4", old.format) else old.format)
+            narrowed = "int4" if re.search("[568]|affine4", old.format) else old.format
+            assert new.format == (old.format if name.endswith("v_proj") else narrowed)
             values = old.stored.dequantize()
             assert (new.stored.dequantize() - values).norm() < 0.12 * values.norm()
 

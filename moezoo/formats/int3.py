@@ -9,6 +9,7 @@ class Int3(Narrow):
     bits = 3.75
     code_bits = 3
     zero_steps = 16
+    overhang = 0.25
     foreign_error = 0.45
 
 

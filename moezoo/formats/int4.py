@@ -9,6 +9,7 @@ class Int4(Narrow):
     bits = 4.75
     code_bits = 4
     zero_steps = 8
+    overhang = 0.125
     foreign_error = 0.3
 
 

@@ -9,6 +9,7 @@ class Int5(Narrow):
     bits = 5.75
     code_bits = 5
     zero_steps = 4
+    overhang = 0.0
     foreign_error = 0.15
 
 

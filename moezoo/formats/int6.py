@@ -9,6 +9,7 @@ class Int6(Narrow):
     bits = 6.75
     code_bits = 6
     zero_steps = 2
+    overhang = 0.0
     foreign_error = 0.08
 
 

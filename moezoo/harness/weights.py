@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moezoo.formats import FLOAT_FORMATS, FORMATS, Codes, Weight
-from moezoo.formats.quantize import QUANTIZERS, quantize
+from moezoo.formats.quantize import QUANTIZERS, quantize_packed
 from moezoo.harness.report import Check
 from moezoo.harness.subject import Subject
 from moezoo.layers.latent_attention import joined_halves
@@ -89,7 +89,7 @@ class SubjectWeights(Weights):
 def _judge(copy: Tensor, original: Tensor, held: Weight) -> tuple[float, float]:
     """The copy's relative error, and the most that a sound quantiser would leave."""
     if held.format in QUANTIZERS and QUANTIZERS[held.format].could_be_ours(held):
-        return _error(copy, original), 1.1 * _error(quantize(original, held.format).values(), original) + 1e-6
+        return _error(copy, original), 1.1 * _error(quantize_packed(original, held.format).dequantize(), original) + 1e-6
     return _judge_foreign(copy, original, held)
 
 

@@ -138,8 +138,9 @@ cdef void play_calls(void *context) noexcept nogil:
 
 
 cdef bint can_join(const mz_linear *a, const mz_linear *b) noexcept:
-    """With one format they read their input in one form, so joining them changes no bit."""
-    if a.x != b.x or a.tokens != b.tokens or a.weight.cols != b.weight.cols or a.weight.format != b.weight.format:
+    """With one format, or two packed ones, they read their input in one form, so joining them changes no bit."""
+    alike = min(a.weight.format, MZ_INT8) == min(b.weight.format, MZ_INT8)
+    if a.x != b.x or a.tokens != b.tokens or a.weight.cols != b.weight.cols or not alike:
         return False
     whole = a.head_rows == a.weight.rows and b.head_rows == b.weight.rows
     return whole and not (a.transposed or b.transposed or a.precise or b.precise)

@@ -36,13 +36,18 @@ class Storage:
             return "float32"
         if self.quantize is None:
             return self.dtype if stored in FLOAT_FORMATS and self.dtype != "auto" else stored
-        feed_forward, *others = self.quantize.split("+")
-        others = others or [QUANTIZERS[feed_forward].outside_feed_forward or feed_forward]
-        wanted = (
-            feed_forward if item.in_feed_forward else others[-1 if isinstance(item.module, Embedding | Head) else 0]
-        )
+        wanted = self.wanted_for(item, self.quantize.split("+"))
         is_kept = not FORMATS[stored].requantizable and FORMATS[stored].bits <= FORMATS[wanted].bits
         return stored if is_kept else wanted
+
+    @staticmethod
+    def wanted_for(item: Item, formats: list[str]) -> str:
+        if item.in_feed_forward:
+            return formats[0]
+        # In Granite, an error in a value's weight costs ten times as much as one in a query's, and they are few.
+        if len(formats) == 1 or item.makes_values:
+            return QUANTIZERS[formats[0]].outside_feed_forward or formats[0]
+        return formats[-1] if isinstance(item.module, Embedding | Head) else formats[1]
 
     def format_of(self, item: Item) -> str:
         return self.format_for(item, item.format)

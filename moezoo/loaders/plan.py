@@ -13,6 +13,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from moezoo.errors import CheckpointError
 from moezoo.formats.weights import FORMATS, Codes, Weight
+from moezoo.layers.attention import Attention
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.config import config_errors
 from moezoo.loaders.encodings import Encoded
@@ -41,6 +42,7 @@ class Item:
     shape: tuple[int, ...]
     in_feed_forward: bool = False  # anywhere under a block's `mlp`
     in_indexer: bool = False
+    makes_values: bool = False  # of grouped-query attention
     source: Source = field(default_factory=lambda: Source("", ""))
     pieces: list[Encoded] = field(default_factory=list)  # one, or one for each expert
     packed: Packed | None = None
@@ -134,12 +136,13 @@ def model_items(network: nn.Module) -> list[Item]:
     """An item for each of the model's tensors, with no source yet."""
     feed_forward = {part for mlp in children_called(network, "mlp").values() for part in mlp.modules()}
     indexing = {part for indexer in children_called(network, "indexer").values() for part in indexer.modules()}
+    values = {part.v_proj for part in network.modules() if isinstance(part, Attention)}
     items = []
     for name, module, attribute in model_tensors(network):
         shape = tuple(getattr(module, attribute).shape)
         if isinstance(module, Matrix) and attribute == "weight":  # whose tensor may be packed
             shape = module.shape
-        items.append(Item(name, module, attribute, shape, module in feed_forward, module in indexing))
+        items.append(Item(name, module, attribute, shape, module in feed_forward, module in indexing, module in values))
     return items
 
 

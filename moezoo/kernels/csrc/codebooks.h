@@ -30,14 +30,23 @@ INLINE void look_up_group(mz_format format, const mz_matrix *w, group_place at, 
         parity ^= parity >> 8;
         signs |= (parity ^ parity >> 4) << 28;
     }
+    uint32_t entries[8][LANES];
+    UNROLLED (int i = 0; i < indices; i++) {
+        const vu low = bit_field((vu)vi_load(at.codes + i / 4 * LINE_BYTES), i % 4 * 8, 8);
+        vf_store(entries[i], (vf)(low | bit_field(fields, highs + i * high_bits, high_bits) << 8));
+    }
+    /* Plain loads. Gather instructions gain a tenth on Zen 3, but Intel's microcode makes them slow. */
+    __asm__("" : "+m"(entries));
+    for (int i = 0; i < indices; i++)
+        UNROLLED (int lane = 0; lane < LANES; lane++) {
+            uint32_t entry = w->codebook[4 + entries[i][lane]];
+            __asm__("" : "+r"(entry));
+            entries[i][lane] = entry;
+        }
     UNROLLED (int line = 0; line < 4; line++) {
         vu nibbles = signs << (3 - line) & 0x88888888;
-        UNROLLED (int half = 0; half < indices / 4; half++) {
-            const int i = line * indices / 4 + half;
-            const vu low = bit_field((vu)vi_load(at.codes + i / 4 * LINE_BYTES), i % 4 * 8, 8);
-            const vu index = low | bit_field(fields, highs + i * high_bits, high_bits) << 8;
-            nibbles |= (vu)vi_gather(w->codebook + 4, (vi)index) << 4 * half;
-        }
+        UNROLLED (int half = 0; half < indices / 4; half++)
+            nibbles |= (vu)vi_load(entries[line * indices / 4 + half]) << 4 * half;
         UNROLLED (int half = 0; half < 2; half++)
             out->quads[2 * line + half] = vi_lookup((const uint8_t *)w->codebook, (vi)(nibbles >> 4 * half & 0x0f0f0f0f));
     }

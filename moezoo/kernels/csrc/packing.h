@@ -1,6 +1,6 @@
 /* Making packed matrices: from floats, or from codes in plain rows. A task is one panel.
-   The bytes must be those of moezoo/formats on every CPU. So each division is a true one, and the only products are by
-   powers of two, which are exact whether or not the compiler fuses them with a sum. */
+   The bytes must be those of moezoo/formats on every CPU. So each division is a true one, and each product that is added
+   to something is exact, so it does not matter whether the compiler fuses the two. */
 #pragma once
 #include "formats.h"
 
@@ -40,17 +40,41 @@ INLINE vf int8_codes(vi group[MZ_GROUP], vf largest) {
     return scale;
 }
 
+INLINE vf in_steps(vi values, vf scale) { return vf_round((vf)values / scale * 256.f) / 256.f; }
+
 INLINE vf narrow_codes(mz_format format, vi group[MZ_GROUP], vi *zeros) {
-    const float top = (1 << code_bits(format)) - 1, span = top + 0.4, steps = zero_steps(format);
+    static const float TRIALS[3] = {0, -0.25f, 0.25f};
+    const float top = (1 << code_bits(format)) - 1, steps = zero_steps(format);
+    const float overhang = format == MZ_INT3 ? 0.25f : format == MZ_INT4 ? 0.125f : 0;
     vf low = vf_set(0), high = vf_set(0);
     UNROLLED (int i = 0; i < MZ_GROUP; i++) low = vf_min(low, (vf)group[i]), high = vf_max(high, (vf)group[i]);
-    const vf scale = as_scale((high - low) / span);
-    const vf stored = vf_clamp(vf_round((top / 2 - (high + low) / 2.f / scale) * steps), 0, top * steps);
-    const vf zero = stored / steps;
-    UNROLLED (int i = 0; i < MZ_GROUP; i++)
-        group[i] = vf_to_int(vf_clamp(vf_round((vf)group[i] / scale + zero), 0, top));
-    *zeros = vf_to_int(stored);
-    return scale;
+    const vf first_scale = as_scale((high - low) / (top + 2 * overhang));
+    vf least = vf_set(-MINUS_INFINITY), best_scale = first_scale, best_zero = vf_set(0);
+    for (int width = 0; width < 3; width++) {
+        const vf scale = as_scale((high - low) / (top + 2 * (overhang + TRIALS[width]))), ratio = scale / first_scale;
+        const vf centred = top / 2 - (high + low) / 2.f / scale;
+        vf zero[3], squares[3] = {0};
+        UNROLLED (int shift = 0; shift < 3; shift++)
+            zero[shift] = vf_clamp(vf_round((centred + TRIALS[shift]) * steps), 0, top * steps) * (1 / steps);
+        for (int i = 0; i < MZ_GROUP; i++) {
+            const vf value = in_steps(group[i], scale);
+            UNROLLED (int shift = 0; shift < 3; shift++) {
+                const vf level = value + zero[shift], miss = level - vf_clamp(vf_round(level), 0, top);
+                squares[shift] = vf_fma(miss, miss, squares[shift]);
+            }
+        }
+        UNROLLED (int shift = 0; shift < 3; shift++) {
+            const vf error = squares[shift] * ratio * ratio;
+            const vi is_better = error < least;
+            least = vf_select(is_better, error, least);
+            best_scale = vf_select(is_better, scale, best_scale);
+            best_zero = vf_select(is_better, zero[shift], best_zero);
+        }
+    }
+    for (int i = 0; i < MZ_GROUP; i++)
+        group[i] = vf_to_int(vf_clamp(vf_round(in_steps(group[i], best_scale) + best_zero), 0, top));
+    *zeros = vf_to_int(best_zero * steps);
+    return best_scale;
 }
 
 INLINE vi quad_of(const vi codes[4]) {

@@ -42,8 +42,6 @@ INLINE vi vi_lookup(const uint8_t table[16], vi index) {
     return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)index);
 }
 
-INLINE vi vi_gather(const uint32_t *table, vi index) { return (vi)_mm256_i32gather_epi32((const int *)table, (__m256i)index, 4); }
-
 INLINE void vi_transpose(vi rows[8]) {
     __m256i pairs[8], quads[8];
     UNROLLED (int i = 0; i < 8; i += 2) {

@@ -51,8 +51,6 @@ INLINE vi vi_lookup(const uint8_t table[16], vi index) {
     return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)index);
 }
 
-INLINE vi vi_gather(const uint32_t *table, vi index) { return (vi)_mm512_i32gather_epi32((__m512i)index, table, 4); }
-
 INLINE void vi_transpose(vi rows[16]) {
     __m512i pairs[16], quads[16];
     UNROLLED (int i = 0; i < 16; i += 2) {

@@ -77,10 +77,6 @@ INLINE vi vi_lookup(const uint8_t table[16], vi index) {
     return (vi)bytes;
 }
 
-INLINE vi vi_gather(const uint32_t *table, vi index) {
-    return (vi)(vu){table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
-}
-
 INLINE void vi_transpose(vi rows[4]) {
     const vi a = rows[0], b = rows[1], c = rows[2], d = rows[3];
     UNROLLED (int i = 0; i < 4; i++) rows[i] = (vi){a[i], b[i], c[i], d[i]};

@@ -15,7 +15,6 @@
      vi_pairs(u, s)              unsigned bytes times signed bytes, neighbours added into 16 bits
      vi_widen(pairs)             neighbouring 16-bit values added into 32 bits
      vi_lookup(table, index)     each byte, below 16, looked up in a 16-byte table
-     vi_gather(table, index)     each lane looked up in a table of words
      vi_transpose(rows)          LANES x LANES, in place */
 #pragma once
 #include "kernels.h"
