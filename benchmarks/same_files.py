@@ -50,7 +50,9 @@ def compare(path: Path, binaries: Path, repeats: int) -> None:
     for column in ("prefill", "decode"):
         mine, *others = (median(speeds[column] for speeds in rounds) for rounds in results.values())
         pairs.append((mine, max(others)))
-    cells = [f"{mine:.3g} / {other:.3g} / {mine / other:.2f}" for mine, other in [*pairs, (seconds, median(loads["theirs"]))]]
+    cells = [
+        f"{mine:.3g} / {other:.3g} / {mine / other:.2f}" for mine, other in [*pairs, (seconds, median(loads["theirs"]))]
+    ]
     print(f"| {path.stem} | {' | '.join(cells)} | {memory / path.stat().st_size:.2f} |", flush=True)
 
 

@@ -12,7 +12,8 @@ from unittest import mock
 
 import numpy as np
 import torch
-from blocks import TYPES, dequantized, random_blocks as random_gguf
+from blocks import TYPES, dequantized
+from blocks import random_blocks as random_gguf
 
 from moezoo.formats import native
 from moezoo.formats.native import as_array

@@ -69,7 +69,7 @@ def test_mistakes_are_one_line(command, own_checkpoint, checkpoint):
         (["generate", "./nowhere", "--prompt", "x"], "there is no folder"),
         (["generate", bare, "--prompt", "x"], "has no tokenizer"),
         (["generate", folder, "--prompt", "", "--raw"], "the prompt is empty"),
-        (["generate", folder, "--prompt", "x", "--quantize", "int3"], "quantize must be"),
+        (["generate", folder, "--prompt", "x", "--quantize", "int2"], "quantize must be"),
         (["generate", folder, "--prompt", "x", "--mtp"], "no draft"),
         (["generate", folder], "the prompt is empty"),
         (["generate", folder, "--prompt", "x", "--file", "y"], "not both"),

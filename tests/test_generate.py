@@ -99,7 +99,7 @@ def test_our_model_assists_a_stock_one(pair):
 
 def test_stop_strings_and_streaming_even_inside_a_drafted_run(pair):
     (model, _), ids = pair, repetitive_prompt()
-    tokenizer, whole = transformers.AutoTokenizer.from_pretrained(model.origin.folder), run(model, ids).sequences[0]
+    tokenizer, whole = transformers.AutoTokenizer.from_pretrained(model.origin.path), run(model, ids).sequences[0]
     stop = tokenizer.decode(whole[ids.shape[1] + 1 : ids.shape[1] + 3])
     end = next(n for n in range(ids.shape[1] + 1, len(whole)) if tokenizer.decode(whole[:n]).endswith(stop))
     model.generation_config.assistant_confidence_threshold = 0.0

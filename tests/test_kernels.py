@@ -146,15 +146,22 @@ def test_packing_keeps_every_value(format):
             )
 
 
-@pytest.mark.parametrize(("format", "steps", "bits"), [("int8", 254, 8.5), ("int5", 30, 5.75), ("int4", 14, 4.75)])
+@pytest.mark.parametrize("bits", [8, 6, 5, 4, 3])
 @pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
-def test_quantisers_stay_within_half_a_step(format, steps, bits, size):
+def test_quantisers_stay_within_a_step_and_the_narrow_ones_beat_plain_rounding(bits, size):
     values = torch.randn(64, 96) * size
     values[0], values[1], values[2] = 0, values[1].abs(), -size
-    weight = quantize(values, format).pack()
-    largest = values.view(64, 3, 32).abs().amax(-1).repeat_interleave(32, 1)
-    assert ((weight.dequantize() - values).abs() <= 1.01 * largest / steps + 1e-29).all()
-    assert sum(part.nbytes for part in weight.parts.values()) * 8 == bits * values.numel()
+    weight = quantize(values, f"int{bits}").pack()
+    groups, errors = (x.double().view(64, 3, 32) for x in (values, weight.dequantize() - values))
+    assert sum(part.nbytes for part in weight.parts.values()) * 8 == (bits + (0.5 if bits == 8 else 0.75)) * 64 * 96
+    if bits == 8:
+        assert (errors.abs() <= 1.01 * groups.abs().amax(-1, keepdim=True) / 254 + 1e-29).all()
+        return
+    low = groups.amin(-1, keepdim=True).clamp(max=0)
+    step = (groups.amax(-1, keepdim=True).clamp(min=0) - low) / (2**bits - 1)
+    assert (errors.abs() <= step + 1e-29).all()
+    plain = (((groups - low) / step).round() * step + low - groups)[3:]
+    assert errors[3:].square().sum() < 0.95 * plain.square().sum()
 
 
 def good_calls():

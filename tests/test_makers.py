@@ -43,7 +43,7 @@ def test_matrices_have_the_makers_values_and_stay_packed(checkpoint, tmp_path, m
 def test_mlxs_conversions_give_its_own_logits(own_checkpoint, tmp_path):
     latent = dict(q_lora_rank=64, kv_lora_rank=64, qk_nope_head_dim=64, v_head_dim=32, first_k_dense_replace=1)
     for family, fields in [
-        ("granitemoe", dict(intermediate_size=64)),
+        ("granitemoe", dict(intermediate_size=64, embedding_multiplier=2.0)),  # MLX may multiply in bfloat16
         ("glm4_moe", WIDE),
         ("glm4_moe_lite", dict(moe_intermediate_size=64, intermediate_size=128, rms_norm_eps=1e-6) | latent),
     ]:

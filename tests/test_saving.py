@@ -126,7 +126,7 @@ def test_a_full_disk_or_an_existing_output_loses_nothing(own_checkpoint, monkeyp
     before = contents(folder)
     with pytest.raises(FileExistsError, match="already exists"):
         convert(folder, folder, Storage())
-    for quantize, count in ((None, 1), ("int8", 3)):
+    for quantize, count in ((None, 2), ("int8", 4)):
         fail_at(monkeypatch, count, OSError(errno.ENOSPC, "No space left on device"))
         with pytest.raises(OSError, match="No space left on device: .*safetensors"):
             load(folder, quantize=quantize).save_pretrained(folder)

@@ -156,7 +156,9 @@ class Narrow(Integers, Quantizer):
                 codes = levels.round().clamp_(0, top)
                 error = (levels - codes).square_().sum(-1, keepdim=True) * ratio * ratio
                 trial = [error, codes, scales, zeros]
-                best = [new.where(error < best[0], old) for new, old in zip(trial, best, strict=True)] if best else trial
+                best = (
+                    [new.where(error < best[0], old) for new, old in zip(trial, best, strict=True)] if best else trial
+                )
         _, codes, scales, zeros = best
         return codes.to(torch.uint8), scales[..., 0], zeros[..., 0].to(torch.uint8)
 

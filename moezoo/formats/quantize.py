@@ -3,11 +3,10 @@
 import torch
 from einops import rearrange
 from torch import Tensor
-from torch.nn.functional import pad
 
 from moezoo.formats import native
 from moezoo.formats.floats import FLOAT_FORMATS
-from moezoo.formats.weights import FORMATS, GROUP, Codes, Quantizer, Weight, allocate, dtype_name
+from moezoo.formats.weights import FORMATS, GROUP, Codes, Quantizer, Weight, allocate, dtype_name, pad_to
 from moezoo.kernels.isas import extension
 
 QUANTIZERS = {  # the most accurate first
@@ -29,9 +28,8 @@ def quantize(values: Tensor, format: str) -> Codes:
     rows, cols = values.shape
     chunks = []
     for chunk in values.split(max(1, CHUNK_VALUES // cols)):
-        if cols % GROUP:  # repeating the last value leaves the group's range as it is
-            chunk = pad(chunk.float(), (0, -cols % GROUP), mode="replicate")
-        groups = rearrange(chunk.float(), "out (group i) -> out group i", i=GROUP)
+        padded = pad_to(chunk.float(), 1, GROUP)  # zero is within every group's range
+        groups = rearrange(padded, "out (group i) -> out group i", i=GROUP)
         chunks.append(QUANTIZERS[format].quantize_groups(groups))
     codes, scales, *zeros = map(torch.cat, zip(*chunks, strict=True))
     if not scales.isfinite().all():

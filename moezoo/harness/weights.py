@@ -89,7 +89,9 @@ class SubjectWeights(Weights):
 def _judge(copy: Tensor, original: Tensor, held: Weight) -> tuple[float, float]:
     """The copy's relative error, and the most that a sound quantiser would leave."""
     if held.format in QUANTIZERS and QUANTIZERS[held.format].could_be_ours(held):
-        return _error(copy, original), 1.1 * _error(quantize_packed(original, held.format).dequantize(), original) + 1e-6
+        return _error(copy, original), 1.1 * _error(
+            quantize_packed(original, held.format).dequantize(), original
+        ) + 1e-6
     return _judge_foreign(copy, original, held)
 
 
