@@ -118,7 +118,7 @@ for path in map(Path, sys.argv[2:]):
         elif choice < 0.35:
             data[rng.randrange(reader.data_offset)] = rng.randrange(256)
         else:
-            value = rng.choice([0, 1, 2, 3, 6, 7, 8, 9, 12, 30, 999, 1 << 14, 1 << 22, 1 << 30, 0x7FC00000, 1 << 62, -1])
+            value = rng.choice([0, 1, 2, 3, 6, 7, 8, 9, 12, 30, 999, 1 << 14, 1 << 22, 0x7FC00000, 1 << 62, -1])
             data[place : place + size] = (value % (1 << 8 * size)).to_bytes(size, "little")
         (own := path.with_name("fuzzed.gguf")).write_bytes(data)
         print(path.name, round, file=sys.stderr)

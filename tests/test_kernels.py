@@ -288,3 +288,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 _native.Ops("portable", True, lambda: {threads}).attention(keys, keys, np.zeros((1 << 20, 1, 64), np.float32), 64, 1.0)
 """
     assert python("-c", program).stderr.strip().endswith("KeyboardInterrupt")
+
+
+@pytest.mark.parametrize("format", cases.FORMATS)
+def test_an_index_picks_every_part_of_one_matrix_of_a_stack(format):
+    rng = np.random.default_rng(0)
+    weights, values = zip(*(cases.random_matrix(rng, format, 33, 70, variant=1) for _ in range(3)), strict=True)
+    x, ops = cases.floats(rng, 2, 70), _native.Ops(_native.usable_isas()[-1], True, lambda: 1)
+    np.testing.assert_allclose(ops.linear(x, handle(Weight.stack(weights, 3)), 2), x @ values[2].T, atol=1e-4)

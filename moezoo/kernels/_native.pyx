@@ -365,6 +365,10 @@ cdef mz_linear linear_call(
     call.weight.data += index * weight.c.data_step
     if call.weight.scales:
         call.weight.scales += index * weight.c.scale_step
+    if call.weight.mins:
+        call.weight.mins += index * weight.c.scale_step
+    if call.weight.subscales:
+        call.weight.subscales += index * weight.c.subscale_step
     if call.weight.zeros:
         call.weight.zeros += index * weight.c.zero_step
     if call.weight.bias:
