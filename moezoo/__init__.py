@@ -9,19 +9,25 @@ if TYPE_CHECKING:
     from moezoo.engine.loop import Engine
     from moezoo.harness.routing import record_routing
     from moezoo.harness.verification import verify
+    from moezoo.hf.auto import AutoModelForCausalLM, AutoTokenizer, pipeline
     from moezoo.hf.plugin import register_experts
-    from moezoo.hf.pretrained import AutoModelForCausalLM, from_pretrained, load_tokenizer
+    from moezoo.hf.pretrained import from_config, from_pretrained, load_tokenizer
+    from moezoo.hf.pruning import prune_experts
     from moezoo.text.replies import ReplyParser, parse_reply
 
 __version__ = "0.1.0"
 __all__ = [
     "AutoModelForCausalLM",
+    "AutoTokenizer",
     "CheckpointError",
     "Engine",
     "ReplyParser",
+    "from_config",
     "from_pretrained",
     "load_tokenizer",
     "parse_reply",
+    "pipeline",
+    "prune_experts",
     "record_routing",
     "register_experts",
     "verify",
@@ -30,7 +36,11 @@ __all__ = [
 # Imported on first use: torch and transformers take seconds.
 _HOMES = {
     "Engine": "engine.loop",
-    "AutoModelForCausalLM": "hf.pretrained",
+    "AutoModelForCausalLM": "hf.auto",
+    "AutoTokenizer": "hf.auto",
+    "pipeline": "hf.auto",
+    "prune_experts": "hf.pruning",
+    "from_config": "hf.pretrained",
     "from_pretrained": "hf.pretrained",
     "load_tokenizer": "hf.pretrained",
     "ReplyParser": "text.replies",

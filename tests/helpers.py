@@ -19,6 +19,9 @@ EXACT_BACKENDS = ["torch", "native"]
 
 
 def model_type(folder):
+    adapter = Path(folder) / "adapter_config.json"
+    if not (Path(folder) / "config.json").exists() and adapter.exists():
+        return model_type(json.loads(adapter.read_text())["base_model_name_or_path"])
     return json.loads((Path(folder) / "config.json").read_text()).get("model_type")
 
 

@@ -204,6 +204,30 @@ def expert_cases(ops, handle, format, exact, shapes):
         yield f"experts {tokens} x {width} x {inner}", out, expected, size * (0.05 if rounds else 5e-6)
 
 
+def routed_cases(ops, handle, format, exact, shapes):
+    """In both directions, from one input for a token or one for each of its choices."""
+    rng = np.random.default_rng(21)
+    for variant, (tokens, rows, cols, inputs) in enumerate(shapes):
+        weights, values = zip(*(random_matrix(rng, format, rows, cols, variant) for _ in range(3)), strict=True)
+        stack, ids = handle(Weight.stack(weights, 3)), rng.choice([0, 0, 2], (tokens, 3))
+        for transposed in (False, True):
+            matrices = [own.T if transposed else own for own in values]
+            x = floats(rng, tokens, inputs, matrices[0].shape[1])
+            expected, bound = (
+                np.where(ids[..., None] == 0, *pair)
+                for pair in (
+                    [x @ own.T for own in matrices[::2]],
+                    [product_bound(x, own, format, exact or transposed) for own in matrices[::2]],
+                )
+            )
+            yield (
+                f"routed {tokens} x {rows} x {cols}, {transposed}",
+                ops.routed(x, ids, stack, transposed),
+                expected,
+                bound,
+            )
+
+
 def saturation_cases(ops, handle):
     """The largest codes against the largest inputs: a sum that saturated or wrapped in 16 bits would be far off."""
     for (format, code, value), sign in itertools.product(
@@ -643,6 +667,9 @@ def format_cases(ops, handle, format, exact):
     yield from precise_cases(ops, handle, format)
     yield from lookup_cases(ops, handle, format)
     yield from head_cases(ops, handle, format, exact)
+    yield from routed_cases(
+        ops, handle, format, exact, [(1, 33, 70, 1), (110, 4, 33, 3), (7, 70, 31, 1), (0, 4, 32, 3)]
+    )
     yield from expert_cases(
         ops, handle, format, exact, [(1, 64, 48), (7, 33, 31), (22, 40, 65), (110, 32, 32), (0, 32, 32)]
     )

@@ -319,7 +319,7 @@ def test_a_capture_keeps_no_cache_or_model_alive(checkpoint, replays):
         model.generate(prompt(1, 3), num_beams=2, max_new_tokens=6)
         cache = model.generate(prompt(1, 3), max_new_tokens=6, return_dict_in_generate=True).cache
         keys = weakref.ref(cache.layers[1]["latents"].rows[0].data.untyped_storage())
-        weights = weakref.ref(model.model.layers[0].mlp.up_proj.weight.untyped_storage())
+        weights = weakref.ref(model.model.layers[0].mlp.up_proj.raw.untyped_storage())
         assert replays and keys() is not None
         del cache
         assert keys() is None and weights() is not None

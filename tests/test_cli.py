@@ -106,7 +106,50 @@ def test_info_inspect_convert_bench_and_verify(command, checkpoint, own_checkpoi
     status, out, _ = command(
         "verify", tiny.edit_config(own_checkpoint("gpt_oss"), sliding_window=9), "--reference", folder, "--tokens", 12
     )
-    assert status == 1 and "first divergence is model.layers.0.self_attn" in out
+    assert status == 1 and "is not sound: model.layers.0.self_attn is the first" in out.splitlines()[0]
+
+
+def test_perplexity_and_divergence_are_those_of_transformers_logits(command, checkpoint, tmp_path):
+    folder, other, file = checkpoint("gpt_oss"), checkpoint("gpt_oss", seed=1), tmp_path / "text"
+    file.write_text("The ferry left at dawn with 214 passengers and a piano. " * 7)
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(file.read_text(), return_tensors="pt")["input_ids"][0]
+    ours, theirs = (
+        torch.cat([stock(own)(window[None]).logits[0] for window in ids[:-1].split(300)]).log_softmax(-1).detach()
+        for own in (folder, other)
+    )
+    flags = "--backend", "torch", "--context", 300
+    assert json.loads(command("perplexity", folder, file, *flags, "--reference", other, "--json")[1]) == pytest.approx(
+        dict(
+            tokens=len(ids) - 1,
+            context=300,
+            perplexity=float(torch.nn.functional.nll_loss(ours, ids[1:]).exp()),
+            reference_perplexity=float(torch.nn.functional.nll_loss(theirs, ids[1:]).exp()),
+            mean_kl=float(torch.nn.functional.kl_div(ours, theirs, log_target=True, reduction="batchmean")),
+            top_token_agreement=float((ours.argmax(1) == theirs.argmax(1)).float().mean()),
+        ),
+        rel=1e-4,
+    )
+    assert "perplexity" in command("perplexity", folder, file, "--tokens", 9)[1]
+    file.write_text("a")
+    assert "fewer than two tokens" in command("perplexity", folder, file)[0]
+
+
+@pytest.mark.extended
+def test_lm_eval_scores_a_task_as_it_does_in_transformers(command, own_checkpoint, tmp_path):
+    folder = own_checkpoint("falcon_h1")
+    transformers.AutoTokenizer.from_pretrained(folder, eos_token="<|end|>").save_pretrained(folder)
+    (tmp_path / "rows.json").write_text(json.dumps([dict(start="The cat", end="sat"), dict(start="Up", end="a")]))
+    task = dict(task="own", dataset_path="json", dataset_kwargs=dict(data_files=str(tmp_path / "rows.json")))
+    task |= dict(test_split="train", output_type="loglikelihood", doc_to_text="start", doc_to_target="end")
+    (tmp_path / "own.yaml").write_text(json.dumps(task | dict(metric_list=[dict(metric="perplexity")])))
+    scores = []
+    for model, option in [("moezoo", "exact=True"), ("hf", "dtype=float32")]:
+        flags = "--model", model, "--model_args", f"pretrained={folder},{option}", "--device", "cpu"
+        result = command("lm-eval", *flags, "--tasks", tmp_path / "own.yaml", "--output_path", tmp_path / model)
+        assert result[0] == 0
+        (path,) = (tmp_path / model).rglob("results*.json")
+        scores.append(json.loads(path.read_text())["results"]["own"]["perplexity,none"])
+    assert scores[0] == pytest.approx(scores[1], rel=1e-3)
 
 
 def test_help_starts_without_torch():

@@ -177,6 +177,7 @@ def good_calls():
         "linear": [x, stack, 1],
         "head_linear": [heads, square, 0, 4, False],
         "experts": [x, np.array([[0, 2], [1, 2]]), x[:, :2].copy(), stack, stack, stack, (1, 1, 7, 0)],
+        "routed": [x[:, None], np.array([[0, 2], [1, 2]]), stack, False],
         "mlp": [x, square, square, square, (1, 1, 7, 0)],
         "lookup": [np.array([0, 7]), square],
         "angles": [np.array([0, 7]), x[0], 1.5],

@@ -287,7 +287,7 @@ def test_an_option_is_a_default_or_an_error_that_names_it(checkpoint, option):
         moezoo.from_pretrained(folder, **{option: None})(prompt()).logits,
         moezoo.from_pretrained(folder)(prompt()).logits,
     )
-    for bad in (-1, *(() if option in "revision cache_dir token subfolder gguf_file" else ["misspelt"])):
+    for bad in (-1, *(() if option in "revision cache_dir token subfolder gguf_file config" else ["misspelt"])):
         with pytest.raises(ValueError, match=option):
             moezoo.from_pretrained(folder, **{option: bad})
     with pytest.raises(ValueError, match=f"no option {option}x"):

@@ -108,7 +108,8 @@ def test_hidden_states_router_logits_loss_and_embeddings(checkpoint, family):
     labels = ids.masked_fill(ids % 5 == 0, -100)
     ours = model(ids, labels=labels, output_hidden_states=True, output_router_logits=True)
     assert_close(ours.hidden_states, reference(ids, output_hidden_states=True).hidden_states)
-    assert_close(ours.loss, reference(ids, labels=labels).loss)
+    routed = {} if family == "falcon_h1" else dict(output_router_logits=True)  # which adds the auxiliary loss
+    assert_close(ours.loss, reference(ids, labels=labels, **routed).loss)
     assert_close(
         ours.router_logits, () if family == "falcon_h1" else reference(ids, output_router_logits=True).router_logits
     )
@@ -228,7 +229,6 @@ def test_published_shapes_have_their_parameter_counts(tmp_path, name, parameters
         (dict(position_ids=torch.ones(1, 2)), "position_ids"),
         (dict(cache=()), "not from this model"),
         (dict(pixel_values=torch.ones(1)), "images and video are not supported"),
-        (dict(output_attentions=True), "output_attentions"),
         (dict(atention_mask=torch.ones(1, 4)), "no argument 'atention_mask'"),
     ],
 )
@@ -247,7 +247,7 @@ def test_a_cache_from_inference_mode_works_outside_it(checkpoint):
 
 def test_gradients_pass_through_quantised_weights_without_keeping_them_widened(checkpoint):
     gradients, kept = [], []
-    for options in (dict(backend="torch"), dict(exact=False)):
+    for options in (dict(backend="torch"), dict(exact=True), dict(exact=False)):
         model = load(checkpoint("granitemoe"), quantize="int8", **options)
         x = model.get_input_embeddings()(prompt(1, 2)).requires_grad_()
         with torch.enable_grad():
@@ -256,4 +256,5 @@ def test_gradients_pass_through_quantised_weights_without_keeping_them_widened(c
             loss.backward()
         gradients.append(x.grad)
     assert gradients[0].abs().max() > 1e-3 and max(kept) < 32 * 64
-    assert_close(*gradients, 1e-6)
+    assert_close(*gradients[:2])
+    assert (gradients[2] - gradients[0]).norm() < 0.05 * gradients[0].norm()  # of a pass with rounded inputs

@@ -12,6 +12,7 @@ import nbclient
 import nbformat
 import pytest
 import tiny
+import transformers
 from helpers import GRANITE, ROOT, python
 
 import moezoo
@@ -84,7 +85,7 @@ def test_the_python_in_the_docs_runs(page, checkpoint, tmp_path, monkeypatch, ca
 
 @pytest.mark.parametrize("trained", [False, pytest.param(True, marks=pytest.mark.extended)], ids=["tiny", "granite"])
 def test_the_notebooks_run(checkpoint, tmp_path, trained):
-    """One after the other in one kernel, which saves importing torch three times."""
+    """One after the other in one kernel, which saves importing torch each time."""
     cells = []
     for path in sorted((ROOT / "notebooks").glob("*.ipynb")):
         text = path.read_text() if trained else with_tiny_models(path.read_text(), checkpoint)
@@ -94,11 +95,26 @@ def test_the_notebooks_run(checkpoint, tmp_path, trained):
     notebook = nbformat.v4.new_notebook(cells=cells)
     nbclient.execute(notebook, cwd=tmp_path, timeout=900)
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in data for data in shown) >= 2
+    assert sum("image/png" in data for data in shown) >= 3
     assert ["passed" in data["text/html"] for data in shown if "near ties" in data.get("text/html", "")] == [
         True,
         False,
     ]
+    texts = "".join(data.get("text/plain", "") for data in shown)
+    assert not trained or ("garage.heating(on)" in texts and "nursery.music(off)" in texts)
+
+
+@pytest.mark.extended
+def test_the_oldest_transformers_that_we_allow(tmp_path):
+    """`generate` calls some of its private methods. The other tests run on the newest that we allow."""
+    oldest, limit = re.search(r'"transformers>=([\d.]+),<5\.(\d+)"', (ROOT / "pyproject.toml").read_text()).groups()
+    assert transformers.__version__.startswith(f"5.{int(limit) - 1}.")
+    assert python("-m", "pip", "install", "--no-deps", "--target", tmp_path, f"transformers=={oldest}").returncode == 0
+    older = dict(cwd=ROOT, env=dict(PYTHONPATH=str(tmp_path)))
+    assert python("-c", "import transformers; print(transformers.__version__)", **older).stdout.startswith(oldest)
+    files = [f"tests/test_{name}.py" for name in ("generate", "drop_in", "training")]
+    result = python("-m", "pytest", "-q", "-n", "2", *files, **older)
+    assert result.returncode == 0, result.stdout[-3000:]
 
 
 @pytest.fixture

@@ -64,7 +64,7 @@ def test_converted_weights_are_mapped_and_aligned(checkpoint, tmp_path):
     spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
     for name, tensor in model.named_buffers():
         assert any(tensor.data_ptr() in span for span in spans) and tensor.data_ptr() % 64 == 0, name
-    model.lm_head.weight.zero_()
+    model.lm_head.assign(torch.zeros(model.lm_head.shape))
     assert contents(tmp_path / "out") == before
 
 

@@ -1,6 +1,7 @@
 """The harness passes sound models, and finds and names planted faults."""
 
 import json
+import re
 
 import pytest
 import tiny
@@ -10,11 +11,12 @@ from quantized import quantized_pair
 
 import moezoo
 from moezoo.engine import aten
-from moezoo.harness.reference import make_reference
+from moezoo.harness.reference import Reference, make_reference
 from moezoo.harness.subject import FolderSubject
 from moezoo.harness.weights import Weights
 from moezoo.layers.step import Step
 from moezoo.loaders.convert import convert
+from moezoo.loaders.files import Entry
 from moezoo.loaders.load import Storage
 from moezoo.loaders.safetensors import Checkpoint
 
@@ -54,6 +56,7 @@ def test_sound_models_pass(checkpoint, tmp_path, family):
     )
     for report in (plain, int8, int4, verify(load(folder, "torch", dtype="float16"))):
         assert report.ok and report.reference.startswith("transformers"), report
+        assert sum(check.kind == "loader" for check in report.checks) > 10, report.notes
     assert plain.quantization_loss is None and int8.quantization_loss.mean_kl > 0
     assert {check.kind for check in int4.checks} >= {"exact", "weights", "rounding", "cached", "split", "padded"}
     assert all(sum(check.kind == "replayed" for check in report.checks) >= 3 for report in (plain, int8, int4))
@@ -158,6 +161,44 @@ def test_a_flip_on_a_near_tie_is_no_fault(own_checkpoint):
     model.model.layers[0].mlp.router.weight[0] *= 1 + 4e-6
     report = verify(model, input_ids=prompt(1, 60))
     assert report.ok and report.near_ties > 0
+
+
+def test_the_verdict_comes_first_and_names_the_part_the_size_and_where_to_look(checkpoint):
+    model = moezoo.from_pretrained(checkpoint("granitemoe"))
+    assert "was compared with transformers" in repr(verify(model)).split(", and is sound")[0].splitlines()[0]
+    model.model.layers[1].self_attn.o_proj.weight.mul_(1.05)
+    first, *rest = repr(verify(model)).splitlines()
+    assert re.search(
+        r"not sound: model.layers.1.self_attn .* 0.0\d+, [\d.]+ times its tolerance of 0.0003. Look", first
+    )
+    assert any(line.startswith("exact ") and "rounding off" in line for line in rest)
+
+
+def test_a_quantised_folder_says_that_it_was_compared_with_itself(checkpoint, tmp_path):
+    convert(checkpoint("granitemoe"), tmp_path / "out", Storage("int4"))
+    alone, against = (repr(verify(tmp_path / "out", own)).splitlines()[0] for own in (None, checkpoint("granitemoe")))
+    assert "only with its own quantised weights" in alone and "--reference" in alone and "own" not in against
+
+
+@pytest.mark.parametrize(("family", "stored"), [("granitemoe", "o_proj"), ("glm4_moe", "experts.0.up_proj")])
+def test_a_fault_in_our_reader_is_named(checkpoint, monkeypatch, family, stored):
+    """It reaches the model and the streamed reference alike, so only transformers' own loader can show it."""
+    read = Entry.read
+    monkeypatch.setattr(
+        Entry, "read", lambda e, *args, **kwargs: read(e, *args, **kwargs) * (1.05 if stored in e.name else 1)
+    )
+    failed = [check for check in verify(checkpoint(family)).checks if not check.ok]
+    assert {check.kind for check in failed} == {"loader"} and stored.split(".")[-1] in failed[0].part
+
+
+def test_a_router_fault_is_named_in_a_family_that_transformers_lacks(checkpoint, monkeypatch):
+    """With many experts, some two scores are always close. Only those at the cut may excuse a choice."""
+    monkeypatch.setattr("moezoo.harness.verification.make_reference", Reference)
+    model = moezoo.from_pretrained(checkpoint("glm4_moe", n_routed_experts=256, moe_intermediate_size=8))
+    sound = verify(model)
+    assert sound.ok and "torch backend" in sound.verdict and "was not checked" in sound.notes[-1]
+    model.model.layers[1].mlp.router.selection_bias.neg_()
+    assert verify(model).first_divergence == "model.layers.1.mlp.router"
 
 
 def test_a_folder_reads_only_the_experts_in_use(checkpoint):

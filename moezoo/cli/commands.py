@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Exit, Option, Typer
+from typer import Argument, Context, Exit, Option, Typer
 
 import moezoo
 
@@ -194,6 +194,53 @@ def verify(
     )
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
     raise Exit(0 if report.ok else 1)
+
+
+@app.command()
+def perplexity(
+    model: Model,
+    file: Annotated[Path, Argument(help="A UTF-8 text.", show_default=False)],
+    reference: Annotated[str | None, Option(help="Another checkpoint, for KL divergence and agreement.")] = None,
+    gguf_file: GgufFile = None,
+    quantize: Quantize = None,
+    backend: Backend = "auto",
+    cache_dtype: CacheDtype = "auto",
+    context: Annotated[int, Option(min=1, help="Tokens in a window.")] = 512,
+    tokens: Annotated[int | None, Option(min=2, help="Use only the start of the text.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a text. With a reference, also say how far the model's predictions are from its."""
+    import torch
+
+    from moezoo.cli import text
+    from moezoo.harness.perplexity import perplexity
+
+    name, loading = _named(model, gguf_file), dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype)
+    content = text.read_prompt(None, file)
+    ids = text.open_tokenizer(name, loading)(content, verbose=False)["input_ids"][:tokens]
+    if len(ids) < 2:
+        raise ValueError(f"{file} has fewer than two tokens")
+    if reference and moezoo.load_tokenizer(reference)(content, verbose=False)["input_ids"][:tokens] != ids:
+        raise ValueError("the reference's tokenizer splits the text differently, so the two cannot be compared")
+    subject = moezoo.from_pretrained(name, **loading)  # type: ignore[arg-type]
+    other = None if reference is None else moezoo.from_pretrained(reference, exact=True)
+    if other and other.lm_head.shape[0] != subject.lm_head.shape[0]:
+        raise ValueError("the reference has another vocabulary, so the two cannot be compared")
+    facts = perplexity(subject, torch.tensor(ids), context, other)
+    _show(facts, [(name.replace("_", " "), f"{value:.6g}") for name, value in facts.items()], as_json)
+
+
+@app.command("lm-eval", context_settings=dict(allow_extra_args=True, ignore_unknown_options=True, help_option_names=[]))
+def lm_eval(context: Context) -> None:
+    """Run lm-eval, with its own flags, and with --model moezoo."""
+    if not find_spec("lm_eval"):
+        raise ValueError("this command needs lm-eval; run pip install 'lm-eval[hf]'")
+    from lm_eval.__main__ import cli_evaluate
+
+    import moezoo.harness.lm_eval  # noqa: F401
+
+    sys.argv = ["lm-eval", *context.args]
+    cli_evaluate()
 
 
 @app.command()

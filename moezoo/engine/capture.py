@@ -110,6 +110,8 @@ class Replayer:
         """What `Decoder.forward` takes as `replay`: the blocks alone, with calls into Python where they need them."""
         if step.sequences is None or step.router_logits is not None or step.selection is not None:
             return None
+        if step.attentions is not None:
+            return None
         if x.dtype != torch.float32 or type(step.rotation) not in (Rotation, type(None)):
             return None
         # A hook on the decoder may have changed the blocks just now.

@@ -8,18 +8,23 @@ import torch
 from torch import Tensor
 
 IGNORED_ARGUMENTS = ("token_type_ids", "mm_token_type_ids", "num_items_in_batch")
+# Collators say with these again where packed documents start.
+PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
-def refuse_other_arguments(arguments: dict[str, Any]) -> None:
+def refuse_other_arguments(arguments: dict[str, Any], has_positions: bool = False) -> None:
     for name, value in arguments.items():
-        if value is None or value is False or name in IGNORED_ARGUMENTS:
+        if (
+            value is None
+            or value is False
+            or name in IGNORED_ARGUMENTS
+            or (has_positions and name in PACKING_ARGUMENTS)
+        ):
             continue
         if name.startswith(("pixel_values", "image", "video")):
             raise ValueError(
                 f"{name} was given, but moezoo runs only the text model: images and video are not supported"
             )
-        if name == "output_attentions":
-            raise ValueError("output_attentions is not supported: attention weights are never held in memory")
         raise ValueError(f"the model has no argument {name!r}")
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from moezoo.engine.batch import Joined
 from moezoo.engine.inputs import checked_ids, checked_number, checked_whole, refuse_media_tokens
 from moezoo.engine.prompt import PREFILL_CHUNK, Prompt
-from moezoo.engine.request import Feed, Request
+from moezoo.engine.request import NO_EXTRAS, Feed, Request
 from moezoo.engine.sampling import Sampler
 from moezoo.engine.steady import Steady
 from moezoo.errors import CacheOverflow
@@ -124,13 +124,13 @@ class Engine:
         counts = self._joined.counts = [feed.count for feed in feeds.values()]
         kept = [own["logits_to_keep"] for own in arguments]
         places = [end - back for end, own in zip(accumulate(counts), kept, strict=True) for back in range(own, 0, -1)]
-        wants_states = True in ["output_hidden_states" in own for own in arguments]
+        wants_states = True in [bool(own["output_hidden_states"]) for own in arguments]
         try:
             out = self._model(
                 torch.cat([own["input_ids"] for own in arguments], 1),
                 cache=self._joined,
                 logits_to_keep=0 if kept == counts else torch.tensor(places),
-                output_hidden_states=-1 if wants_states else None,
+                **NO_EXTRAS | dict(output_hidden_states=-1 if wants_states else False),
             )
         except CacheOverflow:
             return {}

@@ -61,4 +61,8 @@ def joined_outputs(passes: list[Any]) -> Any:
         out.router_logits = tuple(
             torch.cat([x.unflatten(0, (len(out.logits), -1)) for x in layer], 1).flatten(0, 1) for layer in layers
         )
+    if len(passes) > 1 and out.attentions:
+        slots = out.attentions[0].shape[-1]
+        layers = zip(*(p.attentions for p in passes), strict=True)
+        out.attentions = tuple(torch.cat([pad(x, (0, slots - x.shape[-1])) for x in layer], 2) for layer in layers)
     return out

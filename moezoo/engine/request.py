@@ -15,6 +15,9 @@ from moezoo.engine.sampling import Sampler
 from moezoo.layers import Cache
 from moezoo.ops.dispatch import run_with
 
+# Said outright, since the model would otherwise go by its config.
+NO_EXTRAS: dict[str, Any] = dict(output_hidden_states=False, output_router_logits=False, output_attentions=False)
+
 
 class Feed(NamedTuple):
     count: int  # type: ignore[assignment]  # of tokens in each row
@@ -38,7 +41,7 @@ class Request:
         pad_token: Tensor | None = None,  # follows a finished row's last token
         streamer: Any = None,
         drafter: Drafter | None = None,
-        outputs: Sequence[str] = (),  # to keep from each step: scores, logits, hidden_states, router_logits
+        outputs: Sequence[str] = (),  # to keep from each step: scores, logits, hidden_states, router_logits, attentions
         options: dict[str, Any] | None = None,  # more arguments for the model
     ) -> None:
         self.kernels = model.model.kernels
@@ -51,7 +54,7 @@ class Request:
         self.pad_token = pad_token
         self.streamer = streamer
         self.drafter = drafter
-        self.options = options or {}
+        self.options = NO_EXTRAS | (options or {})
         self.outputs: dict[str, tuple] = dict.fromkeys(outputs, ())
         self.ids = prompt.ids
         self.finished = [False] * len(prompt.ids)
@@ -164,6 +167,8 @@ class Request:
             hidden_states=tuple(states[:, own] for states in out.hidden_states or ()),
             router_logits=tuple(layer[own] for layer in out.router_logits or ()),
         )
+        if "attentions" in self.outputs:  # a draft's own slot, and later ones, were not yet there for this token
+            step["attentions"] = tuple(layer[:, :, own, : self.slots] for layer in out.attentions)
         for name in self.outputs:
             self.outputs[name] += (step[name],)
 

@@ -14,6 +14,13 @@ from moezoo.layers import SwiGLU
 from moezoo.layers.base import Layer
 from moezoo.ops.plain import GLOBAL_HOOKS, OpHook, has_our_forward, is_ours
 
+PASSIVE = (
+    nn.ModuleDict,
+    nn.ParameterDict,
+    nn.Identity,
+    nn.Dropout,
+)  # what PEFT keeps in an adapter beside its matrices
+
 
 class Survey:
     """A block, or a child of one, runs in Python at every step if anything in it has a hook or is not as we ship it."""
@@ -28,6 +35,8 @@ class Survey:
         modules = [*inner, *around]
         shipped = {kind: _is_shipped(kind) for kind in set(map(type, modules))}
         ours = {module: shipped[type(module)] and _holds_only_ours(module) for module in modules}
+        self._adapters = [module for module in modules if getattr(module, "is_adapter", False)]
+        ours |= {part: True for adapter in self._adapters for part in adapter.modules() if type(part) in PASSIVE}
         recordable = {module: ours[module] and not _has_hooks(module) for module in modules}
         # Anyone else's mixer may expect a padded batch, so it cannot be given many sequences in a row.
         self.takes_any_layout = all(ours[module] for module in modules if _takes_step(module))
@@ -74,6 +83,7 @@ class Survey:
             owners += [module._forward_hooks, module._forward_pre_hooks, module._modules]
         for module in self._recorded:
             owners += [vars(module), module._parameters, module._buffers]
+        owners += [table for adapter in self._adapters for table in (adapter.scaling, adapter.lora_variant)]
         self._snapshot = extension().Snapshot(owners)
         self._image = self._current_image()
 
@@ -140,7 +150,8 @@ def _is_shipped(kind: type) -> bool:
 
 def _holds_only_ours(module: nn.Module) -> bool:
     """Any other callable, such as an activation, may do what a record would miss."""
-    return has_our_forward(module) and all(type(value) is SwiGLU for value in vars(module).values() if callable(value))
+    held = [value for name, value in vars(module).items() if name != "_gradient_checkpointing_func"]  # transformers'
+    return has_our_forward(module) and all(type(value) is SwiGLU for value in held if callable(value))
 
 
 def _members(module: nn.Module) -> list[object]:

@@ -5,7 +5,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from moezoo.formats.weights import Blocks, Codes, PartLayout, Quantized, Weight, check_block, register
+from moezoo.formats.weights import Blocks, Codes, PartLayout, Quantized, Weight, check_block, pad_to, register
 
 
 class Fp8(Quantized):
@@ -21,6 +21,14 @@ class Fp8(Quantized):
 
     def decode(self, blocks: Blocks) -> Tensor:
         return blocks.codes.view(torch.float8_e4m3fn).float() * blocks.scales
+
+    def encode(self, values: Tensor, block: tuple[int, int]) -> Codes:
+        rows, cols = values.shape
+        height, width = min(block[0], rows), min(block[1], cols)
+        blocks = pad_to(pad_to(values, 0, height), 1, width).unflatten(1, (-1, width)).unflatten(0, (-1, height))
+        scales = (blocks.abs().amax((1, 3)) / 448).clamp(min=1e-30)
+        codes = (blocks / scales[:, None, :, None]).to(torch.float8_e4m3fn).view(torch.uint8)
+        return Codes(self.name, codes.flatten(2).flatten(0, 1)[:rows, :cols], scales, block)
 
     def pack(self, matrix: Codes) -> Weight:
         scales = matrix.scales.float().contiguous()

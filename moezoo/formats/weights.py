@@ -244,6 +244,10 @@ class Quantized(Format):
     @abstractmethod
     def unpack(self, weight: Weight, rows: Tensor | None) -> Codes: ...
 
+    def encode(self, values: Tensor, block: tuple[int, int]) -> Codes | None:
+        """float32 [out, in] by plain rounding, in a publisher's format for which `assign` has no other way."""
+        return None
+
     def dequantize(self, weight: Weight) -> Tensor:
         if len(weight.shape) == 3:
             return torch.stack([self.dequantize(weight[index]) for index in range(weight.shape[0])])

@@ -47,7 +47,7 @@ class Trace:
 class Reference:
     """Our torch backend. `StockReference` adapts the same procedure to transformers' modules."""
 
-    description = "moezoo's torch backend in float32 (transformers lacks this family)"
+    description = "moezoo's torch backend in float32 (transformers cannot run this model)"
     around: Any = nullcontext
 
     def __init__(self, weights: Weights, config: Any) -> None:
@@ -99,16 +99,16 @@ class Reference:
     def run_experts(self, module: Any, path: str, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         out = torch.zeros_like(x)
         for expert in ids.unique().tolist():
-            names = (f"{matrix}_proj.{tensor}" for matrix in ("gate", "up", "down") for tensor in ("weight", "bias"))
-            tensors = {
-                name: self.weights.get(f"{path}.{name}", expert)[None]
-                for name in names
-                if f"{path}.{name}" in self.weights.items
-            }
+            tensors = self.expert_tensors(path, expert)
             tokens, slots = torch.where(ids == expert)
             only = torch.zeros(len(tokens), 1, dtype=torch.long)
             out.index_add_(0, tokens, self.lone_expert(module, tensors)(x[tokens], only, weights[tokens, slots, None]))
         return out
+
+    def expert_tensors(self, path: str, expert: int) -> dict[str, Tensor]:
+        names = (f"{matrix}_proj.{tensor}" for matrix in ("gate", "up", "down") for tensor in ("weight", "bias"))
+        stored = [name for name in names if f"{path}.{name}" in self.weights.items]
+        return {name: self.weights.get(f"{path}.{name}", expert)[None] for name in stored}
 
     def lone_expert(self, module: Any, tensors: dict[str, Tensor]) -> Callable[..., Tensor]:
         _, inner, width = module.gate_proj.shape
@@ -162,7 +162,7 @@ class Reference:
 
     @contextmanager
     def _recording(self, module: nn.Module, part: str, trace: Trace) -> Iterator[None]:
-        ties = NearTies(trace.block_input.shape[1])
+        ties = NearTies(trace.block_input.shape[1], module)
 
         def after(_: Any, inputs: tuple, output: Any) -> None:
             if part in CHOOSERS:
@@ -186,15 +186,10 @@ class StockReference(Reference):
         self.weights = weights
         self.config = copy.deepcopy(config)
         vars(self.config).pop("quantization_config", None)
-        auto = (
-            transformers.AutoModelForImageTextToText
-            if hasattr(config, "vision_config")
-            else transformers.AutoModelForCausalLM
-        )
         # Parameters go to the meta device as they are made. Buffers stay real, since they are computed, not loaded.
         hook = nn.modules.module.register_module_parameter_registration_hook(_to_meta)
         with hook, torch.random.fork_rng(devices=[]):
-            self.model = auto.from_config(
+            self.model = auto_class(config).from_config(
                 self.config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
             )
         self.decoder = getattr(self.model.model, "language_model", self.model.model)
@@ -225,15 +220,20 @@ class StockReference(Reference):
 
     def lone_expert(self, module: Any, tensors: dict[str, Tensor]) -> Callable[..., Tensor]:
         lone = copy.copy(module)
-        lone._parameters = {}
+        lone._parameters = self.fused(module, tensors)
         lone.num_experts = 1
+        return partial(type(module).forward, lone)
+
+    def fused(self, module: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One expert's tensors, as transformers' module holds them."""
+        found = {}
         for kind, suffix in (("weight", ""), ("bias", "_bias")):
             if f"down_proj.{kind}" in tensors:
                 pair = [tensors[f"gate_proj.{kind}"], tensors[f"up_proj.{kind}"]]
                 joined = torch.cat(pair, 1) if module.is_concatenated else torch.stack(pair, 2).flatten(1, 2)
                 for name, value in (("gate_up_proj", joined), ("down_proj", tensors[f"down_proj.{kind}"])):
-                    lone._parameters[name + suffix] = value.mT if kind == "weight" and module.is_transposed else value
-        return partial(type(module).forward, lone)
+                    found[name + suffix] = value.mT if kind == "weight" and module.is_transposed else value
+        return found
 
     def part_output(self, part: str, output: Any) -> Any:
         if part == "mlp.router" and output is not None:
@@ -244,8 +244,9 @@ class StockReference(Reference):
 class NearTies(TorchFunctionMode):
     """Watches a chooser rank candidates, and marks the tokens for which the last one in barely beat the first out."""
 
-    def __init__(self, tokens: int) -> None:
+    def __init__(self, tokens: int, chooser: nn.Module) -> None:
         super().__init__()
+        self.chooser: Any = chooser
         self.tokens = torch.zeros(tokens, dtype=torch.bool)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -253,16 +254,29 @@ class NearTies(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("topk", "argsort") and args[0].numel() == len(self.tokens) * args[0].shape[-1]:
             scores = args[0].reshape(len(self.tokens), -1).sort(descending=True).values
-            kept = result.values.shape[-1] if name == "topk" else None
-            gaps = (scores[:, :-1] - scores[:, 1:])[:, slice(None) if kept is None else slice(kept - 1, kept)]
+            kept = result.values.shape[-1] if name == "topk" else self.kept_of(scores.shape[1])
+            gaps = (scores[:, :-1] - scores[:, 1:])[:, kept - 1 : kept]
             largest = scores.masked_fill(scores < -1e30, 0).abs().amax(1, keepdim=True)
             self.tokens |= (gaps <= NEAR_TIE * largest).any(1)
         return result
 
+    def kept_of(self, candidates: int) -> int:
+        """After a whole sort: of groups, of experts, or of runs of keys."""
+        chooser = self.chooser
+        if candidates == getattr(chooser, "groups", None) and chooser.top_groups < chooser.groups:
+            return chooser.top_groups
+        return getattr(chooser, "top_k", candidates) // getattr(chooser, "pool", 1)
+
 
 def make_reference(weights: Weights, config: Any) -> Reference:
     known = config.model_type in transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES
-    return (StockReference if known else Reference)(weights, config)
+    is_pruned = getattr(config.get_text_config(), "experts_per_layer", None)
+    return (StockReference if known and not is_pruned else Reference)(weights, config)
+
+
+def auto_class(config: Any) -> Any:
+    has_vision = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
 
 
 def _to_meta(module: nn.Module, name: str, parameter: Any) -> Any:

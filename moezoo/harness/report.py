@@ -4,10 +4,12 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
+from html import escape
 from typing import Any
 
 from torch import Tensor
 
+from moezoo.harness.kinds import KINDS
 from moezoo.harness.plots import figure_html, new_figure
 from moezoo.hf.display import html_table
 
@@ -17,7 +19,7 @@ LAYER = re.compile(r"(?<=^model\.layers\.)\d+")
 @dataclass
 class Check:
     part: str  # a module's name
-    kind: str  # such as "exact", "choice" or "replayed": docs/verify.md lists them
+    kind: str  # such as "exact", "choice" or "replayed": see kinds.py
     error: float
     tolerance: float
     near_ties: int = 0  # tokens whose choice differed where the reference's was nearly tied
@@ -66,6 +68,7 @@ class Report:
     quality: Quality  # the whole model as it runs, against the reference with its own weights
     quantization_loss: Quality | None  # the reference with the model's weights, against the same
     notes: list[str] = field(default_factory=list)
+    against_itself: bool = False  # the reference's weights are the model's own quantised ones
 
     @property
     def ok(self) -> bool:
@@ -79,13 +82,32 @@ class Report:
     def near_ties(self) -> int:
         return sum(check.near_ties for check in self.checks)
 
+    @property
+    def verdict(self) -> str:
+        """One sentence on what was compared and whether it is sound, and then what to do about it."""
+        subject = f"{self.model} was compared with {self.reference}"
+        caveat = ""
+        if self.against_itself:
+            subject = f"{self.model} was compared only with its own quantised weights, run by {self.reference}"
+            caveat = " To check the weights too, pass --reference (reference=) with the unquantised model."
+        failed = next((check for check in self.checks if not check.ok), None)
+        if failed is None:
+            return f"{subject}, and is sound: all {len(self.checks):,} checks passed.{caveat}"
+        times = f", {failed.error / failed.tolerance:,.3g} times" if failed.tolerance else " against"
+        size = f"an error of {failed.error:.2g}{times} its tolerance of {failed.tolerance:.2g}"
+        failure = f"{failed.part} is the first part that FAILED, in the '{failed.kind}' check, with {size}"
+        return f"{subject}, and is not sound: {failure}. {KINDS[failed.kind].advice}{caveat}"
+
     def to_dict(self) -> dict[str, Any]:
         """Valid JSON once dumped: a number that is not finite becomes None."""
         fields: dict[str, Any] = asdict(
             self, dict_factory=lambda pairs: {k: None if _not_finite(v) else v for k, v in pairs}
         )
         fields["checks"] = [row | {"ok": check.ok} for row, check in zip(fields["checks"], self.checks, strict=True)]
-        return dict(ok=self.ok, first_divergence=self.first_divergence, near_ties=self.near_ties) | fields
+        return (
+            dict(ok=self.ok, verdict=self.verdict, first_divergence=self.first_divergence, near_ties=self.near_ties)
+            | fields
+        )
 
     def plot(self) -> Any:
         """A matplotlib figure of each kind of part's error, layer by layer."""
@@ -115,18 +137,24 @@ class Report:
         return figure
 
     def _summary(self) -> list[tuple[str, str]]:
-        verdict = "passed" if self.ok else f"FAILED: the first divergence is {self.first_divergence}"
-        rows = [("model", self.model), ("reference", self.reference), ("tokens", str(self.tokens))]
+        rows = [("tokens", str(self.tokens))]
         rows.append(("near ties", f"{self.near_ties} (choices that flipped on a near tie; not faults)"))
         rows.append(("end to end", str(self.quality)))
         rows += [("quantising", str(self.quantization_loss))] if self.quantization_loss else []
-        return [*rows, *(("note", note) for note in self.notes), ("result", verdict)]
+        return [*rows, *(("note", note) for note in self.notes)]
+
+    def _terms(self) -> list[tuple[str, str]]:
+        error = "error", "relative: the size of the difference over that of the reference; * is the worst of the layers"
+        kinds = [(kind, KINDS[kind].meaning) for kind in dict.fromkeys(check.kind for check in self.checks)]
+        return [error, *kinds, ("KL", "the mean divergence of the next token's distribution; 0 is identical")]
 
     def _table(self) -> list[tuple[str, ...]]:
         """One row for each kind of part and check: its first failure, or else its worst layer."""
         groups = defaultdict[tuple[str, str], list[Check]](list)
         for check in self.checks:
-            groups[LAYER.sub("*", check.part), check.kind].append(check)
+            groups[
+                "the first layers' tensors" if check.kind == "loader" else LAYER.sub("*", check.part), check.kind
+            ].append(check)
         rows: list[tuple[str, ...]] = [("part", "check", "error", "tolerance", "result")]
         for (part, kind), checks in groups.items():
             failed = [check for check in checks if not check.ok]
@@ -139,11 +167,13 @@ class Report:
         rows = self._table()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-        return "\n".join([*table, "", *(f"{name:11} {value}" for name, value in self._summary())])
+        summary, terms = ([f"{name:11} {value}" for name, value in own] for own in (self._summary(), self._terms()))
+        return "\n".join([self.verdict, "", *table, "", *summary, "", *terms])
 
     def _repr_html_(self) -> str:
         header, *rows = self._table()
-        return html_table(self._summary()) + html_table(rows, header) + figure_html(self.plot)
+        tables = html_table(rows, header) + html_table(self._summary()) + html_table(self._terms())
+        return f"<p>{escape(self.verdict)}</p>{tables}{figure_html(self.plot)}"
 
 
 def _not_finite(value: Any) -> bool:

@@ -7,13 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from moezoo.harness.plots import figure_html, new_figure, plain_text
 from moezoo.hf.display import html_table
 
 
 class Routing:
-    """Tokens are in the order in which they were fed: call by call, and row by row within a call."""
+    """Tokens are in the order in which they were fed: call by call, and row by row within a call.
+
+    Padding is left out.
+    """
 
     def __init__(self, expert_counts: dict[int, int]) -> None:
         self._counts = expert_counts
@@ -52,7 +56,7 @@ class Routing:
         load = self.load()
         ids = self.ids
         figure, axes = new_figure(8, 1.6 + min(6, 0.14 * len(load)))
-        shares = torch.stack([100 * counts / len(ids[layer]) for layer, counts in load.items()])
+        shares = pad_sequence([100 * counts / len(ids[layer]) for layer, counts in load.items()], batch_first=True)
         figure.colorbar(
             axes.imshow(shares, aspect="auto", cmap="Blues", vmin=0, interpolation="nearest"), label="% of tokens"
         )
@@ -103,14 +107,23 @@ def record_routing(model: Any) -> Iterator[Routing]:
         {index: getattr(mlp.experts, "count", None) or config.num_local_experts for index, mlp in layers.items()}
     )
 
+    real: list[Tensor | None] = [None]  # bool [batch * token], of the call that is running
+
+    def kept(values: Tensor) -> Tensor:
+        values = values.detach().to("cpu", copy=True)
+        return values[real[0]] if real[0] is not None and len(real[0]) == len(values) else values
+
     def keep_choice(layer: int) -> Any:
-        return lambda _, __, out: record._choices[layer].append(
-            (out[0].to("cpu", torch.long, copy=True), out[1].detach().to("cpu", copy=True))
-        )
+        return lambda _, __, out: record._choices[layer].append((kept(out[0]).long(), kept(out[1])))
 
     def keep_tokens(_: Any, inputs: tuple, options: dict) -> None:
-        if isinstance(ids := inputs[0] if inputs else options.get("input_ids"), Tensor):
-            record._tokens.append(ids.flatten().to("cpu", copy=True))
+        given = dict(zip(("input_ids", "attention_mask"), inputs, strict=False)) | options
+        ids, mask = given.get("input_ids"), given.get("attention_mask")
+        fed = given.get("inputs_embeds") if ids is None else ids
+        fits = isinstance(mask, Tensor) and isinstance(fed, Tensor) and mask.ndim == 2 <= fed.ndim
+        real[0] = mask[:, -fed.shape[1] :].flatten().to("cpu", torch.bool) if fits else None  # type: ignore[index, union-attr]
+        if isinstance(ids, Tensor):
+            record._tokens.append(kept(ids.flatten()))
 
     with ExitStack() as hooks:
         hooks.enter_context(model.register_forward_pre_hook(keep_tokens, with_kwargs=True))

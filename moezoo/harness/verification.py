@@ -15,7 +15,8 @@ from moezoo.engine.inputs import checked_ids
 from moezoo.errors import CheckpointError
 from moezoo.formats import FLOAT_FORMATS
 from moezoo.harness.compare import EXACT_TOLERANCE, ROUNDING_TOLERANCE, BlockChecker, exactly, relative_error
-from moezoo.harness.reference import PARTS, Trace, make_reference
+from moezoo.harness.reading import Unreadable, loader_checks
+from moezoo.harness.reference import PARTS, StockReference, Trace, make_reference
 from moezoo.harness.report import Check, Quality, Report
 from moezoo.harness.subject import FolderSubject, Subject
 from moezoo.harness.weights import SubjectWeights, Weights
@@ -24,7 +25,7 @@ from moezoo.hf.model import CausalLM
 from moezoo.layers.base import scaled
 from moezoo.loaders import checksums
 from moezoo.loaders.hub import locate
-from moezoo.loaders.opening import open_checkpoint
+from moezoo.loaders.opening import open_checkpoint, refuse_adapter
 from moezoo.loaders.plan import BaseCheckpoint
 from moezoo.loaders.summary import check_download
 from moezoo.ops.dispatch import run_with
@@ -62,10 +63,15 @@ def verify(
         quantize, backend: as in `from_pretrained`, for a folder.
     """
     subject, config, path = _subject(model_or_folder, quantize, backend)
-    checkpoint = open_checkpoint(path) if reference is None else _open(reference)
+    if reference is not None:
+        checkpoint = _open(reference)
+    elif path is None:
+        raise ValueError("this model was not loaded from files; save it, or pass a reference")
+    else:
+        checkpoint = open_checkpoint(path)
     if checkpoint.family.model_type != config.model_type and config.model_type:
         raise ValueError(f"the model is {config.model_type}, but the reference is {checkpoint.family.model_type}")
-    if config.model_type == "falcon_h1" and path.is_file() != checkpoint.path.is_file():
+    if config.model_type == "falcon_h1" and bool(path and path.is_file()) != checkpoint.path.is_file():
         raise ValueError(
             "Falcon-H1's multipliers are folded into a GGUF file's weights, so compare it with another such"
         )
@@ -79,10 +85,19 @@ def verify(
     top_k = getattr(config.get_text_config(), "index_topk", None)
     if top_k and ids.shape[1] <= top_k:
         notes.append(f"the indexer selects every key up to {top_k} tokens; to test its choices, pass more tokens")
-    if any(item.format not in FLOAT_FORMATS for item in weights.items.values()):
+    is_own = path is not None and checkpoint.path.resolve() == path.resolve()
+    is_quantized = any(item.format not in FLOAT_FORMATS for item in weights.items.values())
+    if is_quantized and not is_own:
         notes.append("the reference's files are quantised; moezoo dequantised them for it")
-
     with torch.no_grad():
+        plain = make_reference(Weights(checkpoint), checkpoint.config)
+        try:
+            if not isinstance(plain, StockReference):
+                raise Unreadable("transformers cannot run this model")
+            readings = loader_checks(plain)
+        except Unreadable as reason:
+            readings = []
+            notes.append(f"moezoo's reading of the files was not checked: {reason}")
         oracle = make_reference(weights, checkpoint.config)
         run = _Run(subject, weights, ids)
         kernels = subject.network.model.kernels
@@ -96,12 +111,17 @@ def verify(
         true_logits = fair_logits
         loss = None
         if weights.substituted:
-            plain = make_reference(Weights(checkpoint), checkpoint.config)
             true_logits, _ = plain.run(ids)
             loss = Quality.of(fair_logits[0], true_logits[0], ids[0])
-    name = getattr(model_or_folder, "name_or_path", None) or os.fspath(model_or_folder)
+    name = (
+        model_or_folder.name_or_path or "the model"
+        if isinstance(model_or_folder, CausalLM)
+        else os.fspath(model_or_folder)
+    )
     quality = Quality.of(logits[0].cpu(), true_logits[0], ids[0])
-    return Report(name, f"{oracle.description}, on {checkpoint.path}", ids.shape[1], run.checks, quality, loss, notes)
+    described = f"{oracle.description}, on {checkpoint.path}"
+    checks = readings + run.checks
+    return Report(name, described, ids.shape[1], checks, quality, loss, notes, against_itself=is_own and is_quantized)
 
 
 class _Run:
@@ -175,12 +195,12 @@ class _Run:
             return head(self.decoder.norm(self.decoder.leave(self.x)))
 
 
-def _subject(model: Any, quantize: str | None, backend: str | None) -> tuple[Subject, Any, Path]:
+def _subject(model: Any, quantize: str | None, backend: str | None) -> tuple[Subject, Any, Path | None]:
     if isinstance(model, CausalLM):
         if quantize or backend or model.ranks:
             raise ValueError("verify takes a loaded model as it is: without quantize, backend or expert_parallel")
-        if model.origin.path.exists():
-            _open(model.origin.path)
+        if model.origin.path and model.origin.path.exists():
+            _check_files(open_checkpoint(model.origin.path))
         return Subject(model), model.config, model.origin.path
     if not isinstance(model, str | os.PathLike):
         raise ValueError(f"verify needs a moezoo model, a folder or a Hub name, not a {type(model).__name__}")
@@ -191,8 +211,13 @@ def _subject(model: Any, quantize: str | None, backend: str | None) -> tuple[Sub
 
 
 def _open(name: str | os.PathLike) -> BaseCheckpoint:
-    """A damaged shard would agree with itself, so its checksum is checked first."""
-    checkpoint = open_checkpoint(locate(name, side_files=True, before_download=check_download))
+    path = locate(name, side_files=True, before_download=check_download)
+    refuse_adapter(path)
+    return _check_files(open_checkpoint(path))
+
+
+def _check_files(checkpoint: BaseCheckpoint) -> BaseCheckpoint:
+    """A damaged shard would agree with itself."""
     for file in checkpoint.files:
         checksums.check(file)
     return checkpoint

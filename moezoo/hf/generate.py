@@ -21,7 +21,7 @@ from moezoo.engine.request import Request
 from moezoo.engine.sampling import Sampler
 from moezoo.layers import Cache
 
-STEP_OUTPUTS = ("scores", "logits", "hidden_states", "router_logits")
+STEP_OUTPUTS = ("scores", "logits", "hidden_states", "router_logits", "attentions")
 
 
 @dataclass
@@ -131,10 +131,10 @@ class Decoding(GenerationMixin):
 
 
 def _output_options(config: Any, model_kwargs: dict) -> dict[str, Any]:
-    refuse_other_arguments(dict(output_attentions=config.output_attentions))
     return dict(
-        output_hidden_states=config.output_hidden_states or (-1 if getattr(config, "use_mtp", None) else None),
-        output_router_logits=model_kwargs.get("output_router_logits"),
+        output_hidden_states=config.output_hidden_states or (-1 if getattr(config, "use_mtp", None) else False),
+        output_router_logits=bool(model_kwargs.get("output_router_logits")),
+        output_attentions=bool(config.output_attentions),
     )
 
 

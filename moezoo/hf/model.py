@@ -1,32 +1,34 @@
 """The shell that makes a network behave as a transformers causal language model."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import ModelOutput
 from transformers.utils.hub import convert_file_size_to_int
 
-from moezoo.engine.batch import Batch, Documents, Unfilled, admit, row_for_each_document, traceable, without_padding
 from moezoo.engine.capture import Replayer
-from moezoo.engine.inputs import checked_ids, refuse_other_arguments
+from moezoo.engine.inputs import refuse_other_arguments
 from moezoo.hf.display import summary_html, summary_text
 from moezoo.hf.generate import Decoding
-from moezoo.layers import Cache
-from moezoo.layers.cache import UNKNOWN
+from moezoo.hf.losses import Frozen, balancing_loss, next_token_loss
+from moezoo.hf.passes import Passes, Wanted
+from moezoo.layers import Cache, Embedding
+from moezoo.layers.base import as_ours
+from moezoo.layers.linear import Matrix
+from moezoo.loaders.names import Names
 from moezoo.loaders.save import SHARD_BYTES, Origin, save
+from moezoo.loaders.state import under_our_names
 from moezoo.models import Network
-from moezoo.models.decoder import Replay
-from moezoo.models.family import Family
-from moezoo.ops.dispatch import active_kernels, run_with
+from moezoo.models.family import Family, find_family
 from moezoo.parallel.ranks import Ranks
 
 
@@ -37,35 +39,20 @@ class Output(ModelOutput):
     cache: Cache | None = None
     hidden_states: tuple[Tensor, ...] | None = None  # each block's input, then the head's
     router_logits: tuple[Tensor, ...] | None = None  # [batch * token, expert] for each layer with experts
+    attentions: tuple[Tensor, ...] | None = None  # [batch, head, token, cached + token] for each layer with attention
+    aux_loss: Tensor | None = None  # with the router logits
 
     @property
     def past_key_values(self) -> Cache | None:
         return self.cache
 
-    @property
-    def attentions(self) -> None:
-        return None
+    def to_tuple(self) -> tuple:
+        return tuple(value for name, value in self.items() if name != "aux_loss")
 
 
-class Wanted(NamedTuple):
-    """`forward`'s arguments about its outputs."""
-
-    logits: int | Tensor
-    hidden_states: bool | int | None
-    router_logits: bool
-
-    @property
-    def kept(self) -> slice | Tensor:
-        return slice(-self.logits, None) if isinstance(self.logits, int) else self.logits
-
-    @property
-    def is_brief(self) -> bool:
-        """Whether it is only the last logits, and perhaps the head's input."""
-        return isinstance(self.logits, int) and self.hidden_states in (None, False, -1) and not self.router_logits
-
-
-class CausalLM(Decoding, PreTrainedModel):
+class CausalLM(Passes, Decoding, PreTrainedModel):
     base_model_prefix = "model"
+    supports_gradient_checkpointing = True
 
     def __init__(
         self,
@@ -102,124 +89,66 @@ class CausalLM(Decoding, PreTrainedModel):
         output_router_logits: bool | None = None,
         return_dict: bool | None = None,
         past_key_values: Cache | None = None,
+        output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> Any:
-        refuse_other_arguments(kwargs)
+        refuse_other_arguments(kwargs, has_positions=position_ids is not None)
+        wanted = Wanted(
+            logits_to_keep,
+            self._or_configured("output_hidden_states", output_hidden_states),
+            bool(self._or_configured("output_router_logits", output_router_logits)),
+            bool(self._or_configured("output_attentions", output_attentions)),
+            padding=labels is not None,
+        )
+        if self.training and self._or_configured("use_cache", use_cache) is False:
+            use_cache = False
         given = past_key_values if cache is None else cache
-
-        def run() -> Output:
-            ids, embeds = self._checked_input(input_ids, inputs_embeds)
-            batch = self._admit(ids, attention_mask, position_ids, self._checked_cache(given, len(ids)), use_cache)
-            if labels is None and batch.has_padding and self._is_untouched():  # a loss may score a padding token
-                batch = without_padding(batch)
-            wanted = Wanted(logits_to_keep, output_hidden_states, bool(output_router_logits))
-            logits, *extras = self._run(ids, embeds, batch, wanted)
-            if self.ranks:
-                logits = self.ranks.from_first(logits)  # so that rounding on unlike CPUs cannot part the ranks
-            loss = None if labels is None else _loss(logits, labels, kwargs.get("num_items_in_batch"))
-            if (given is None and use_cache is False) or torch.compiler.is_exporting():
-                return Output(loss, logits, None, *extras)
-            if not batch.is_kept:
-                return Output(loss, logits, Unfilled([]), *extras)
-            batch.cache.commit(ids, batch.layout)
-            kept = batch.cache.cache if isinstance(batch.cache, Documents) else batch.cache
-            return Output(loss, logits, kept, *extras)
-
-        enter = run_with
-        if self.model.kernels and torch.compiler.is_compiling() and not torch.compiler.is_exporting():
-            enter = torch.compiler.disable(run_with)  # a graph would leave the kernels out
-        out = enter(self.model.kernels, run)
+        results = self._pass(input_ids, attention_mask, position_ids, given, inputs_embeds, use_cache, wanted)
+        # From the first rank, so that rounding on unlike CPUs cannot part the ranks.
+        logits = self.ranks.from_first(results.last) if self.ranks else results.last
+        loss = None if labels is None else next_token_loss(logits, labels, kwargs.get("num_items_in_batch"))
+        aux_loss = None
+        if results.router_logits and not torch.compiler.is_compiling():
+            config = self.config.get_text_config()
+            aux_loss = balancing_loss(results.router_logits, config.num_experts_per_tok, attention_mask)
+            if loss is not None and aux_loss is not None:
+                loss = loss + getattr(config, "router_aux_loss_coef", 0) * aux_loss
+        if torch.is_grad_enabled() and not logits.requires_grad and not torch.compiler.is_compiling():
+            loss = None if loss is None else loss.as_subclass(Frozen)
+            logits = logits.as_subclass(Frozen) if self.training else logits
+        out = Output(loss, logits, *results[1:], aux_loss)
         return out.to_tuple() if return_dict is False else out
 
-    def _admit(
-        self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache | None, use_cache: bool | None
-    ) -> Batch:
-        needs_cache = cache is not None or use_cache
-        if torch.compiler.is_compiling() and not needs_cache and (mask is not None or positions is not None):
-            return traceable(ids, mask, positions, self.new_cache())
-        batch = admit(ids, mask, positions, cache or self.new_cache())
-        if isinstance(batch.cache, Documents) and not self.takes_any_layout():
-            if needs_cache:
-                raise ValueError("with a mixer of your own, packed position_ids cannot fill a cache; use one row each")
-            return row_for_each_document(batch, self.new_cache())
-        return batch
+    def _or_configured(self, name: str, given: Any) -> Any:
+        if given is not None:
+            return given
+        return getattr(self.config, name, None) or getattr(getattr(self.config, "text_config", self.config), name, None)
 
-    def _is_untouched(self) -> bool:
-        """A hook, or a layer of the user's, expects the rows that the caller passed."""
-        return not torch.compiler.is_compiling() and self.current_replayer().survey.is_untouched
-
-    def _run(self, ids: Tensor, embeds: Tensor | None, batch: Batch, wanted: Wanted) -> tuple[Tensor, Any, Any]:
-        """The logits, hidden states and router logits: from a replay of `run`, where there can be one."""
-        replayer = self.current_replayer() if active_kernels() else None
-        trace: list[Tensor] | None = [] if wanted.hidden_states and wanted.hidden_states != -1 else None
-        routing: list[Tensor] | None = [] if wanted.router_logits else None
-
-        def run(replay: "Replay | None", ids: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-            x = self.model.embed_tokens(ids) if embeds is None else embeds
-            step = self.model.new_step(batch.to_layers(positions), batch.past, batch.mask)
-            step.sequences = batch.sequences
-            step.router_logits = routing
-            hidden = batch.to_caller(self.model(batch.to_layers(x), step, batch.cache, trace, replay))
-            logits = self.lm_head(hidden[:, wanted.kept])
-            return (logits, hidden) if wanted.hidden_states else (logits,)
-
-        outputs = None
-        if replayer and embeds is None and batch.source is None and wanted.is_brief:
-            variant = wanted.logits, bool(wanted.hidden_states)
-            outputs = replayer.whole(run, variant, [ids, batch.positions], batch.layout, batch.cache.layers)
-        logits, *last = outputs or run(replayer.blocks if replayer else None, ids, batch.positions)
-        states = (*map(batch.to_caller, trace or ()), *last) if last else None
-        if routing is None:
-            return logits, states, None
-        by_row = [layer.unflatten(0, batch.sequences.shape) for layer in routing]
-        return logits, states, tuple(batch.to_caller(layer).flatten(0, 1) for layer in by_row)
-
-    def current_replayer(self) -> Replayer:
-        """Drops every capture if a weight, hook or module has changed."""
-        replayer = self.replayer
-        outer = self.model, self.lm_head
-        if replayer is None or replayer.survey.outer != outer or not replayer.survey.holds():
-            replayer = Replayer(self.model.layers, outer)
-            if self.model.kernels:
-                replayer.survey.watch()
-            self.replayer = replayer
-        return replayer
-
-    def takes_any_layout(self) -> bool:
-        """Whether one row may hold many sequences."""
-        return self.current_replayer().survey.takes_any_layout
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, as_ours(value))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.replayer = None  # or its captures would keep the old weights
         return super()._apply(fn, recurse)
 
-    def _checked_input(self, input_ids: Tensor | None, embeds: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        embedding = self.model.embed_tokens
-        vocabulary, width = embedding.shape
-        device = embedding.weight.device
-        if (input_ids is None) == (embeds is None):
-            raise ValueError("pass either input_ids or inputs_embeds")
-        if embeds is None:
-            return checked_ids(input_ids, vocabulary).to(device), None
-        if embeds.ndim != 3 or embeds.shape[2] != width or not embeds.numel():
-            raise ValueError(f"inputs_embeds must be [batch, token, {width}], not {list(embeds.shape)}")
-        return torch.full(embeds.shape[:2], UNKNOWN, device=device), embeds.to(device, torch.float32)
+    def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """A quantised matrix counts as its values, and is not trainable."""
+        sizes = {id(own): own.numel() for own in self.parameters() if own.requires_grad or not only_trainable}
+        matrices = [module for module in self.modules() if isinstance(module, Matrix)]
+        if not only_trainable:
+            sizes |= {id(matrix.raw): prod(matrix.shape) for matrix in matrices}
+        for matrix in matrices:
+            if exclude_embeddings and isinstance(matrix, Embedding):
+                sizes.pop(id(matrix.raw), None)
+        return sum(sizes.values())
 
-    def _checked_cache(self, cache: Any, batch: int | None = None) -> Cache | None:
-        if cache is None:
-            return None
-        if isinstance(cache, Unfilled):
-            raise ValueError("the pass that returned this cache could not fill it; pass it use_cache=True")
-        if not isinstance(cache, Cache) or cache.owner != self.model.cache_key:
-            raise ValueError(
-                f"this {type(cache).__name__} is not from this model; use model.new_cache() or an output's cache"
-            )
-        if cache.length and batch is not None and cache.batch != batch:
-            raise ValueError(f"the cache has {cache.batch} rows, but the input has {batch}")
-        return cache
-
-    def new_cache(self) -> Cache:
-        return self.model.new_cache()
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Also takes the publisher's names, which `save_pretrained` writes."""
+        names = Names(find_family(self.origin.fields["model_type"]), self.config)
+        state = under_our_names(state_dict, self, names)
+        if self.tied and "model.embed_tokens.weight" in state:
+            state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
+        return super().load_state_dict(state, strict, assign)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.embed_tokens
@@ -256,14 +185,6 @@ class CausalLM(Decoding, PreTrainedModel):
 
     def _repr_html_(self) -> str:
         return summary_html(self)
-
-
-def _loss(logits: Tensor, labels: Tensor, count: Tensor | int | None) -> Tensor:
-    if labels.shape != logits.shape[:2]:
-        raise ValueError(f"labels must have the logits' shape {list(logits.shape[:2])}, not {list(labels.shape)}")
-    targets = labels[:, 1:].flatten().to(logits.device, torch.long)
-    total = cross_entropy(logits[:, :-1].flatten(0, 1), targets, reduction="sum")
-    return total / ((targets != -100).sum() if count is None else count)
 
 
 def model_class(model_type: str) -> type[CausalLM]:

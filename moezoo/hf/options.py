@@ -50,7 +50,13 @@ def cache_type(value: Any) -> torch.dtype | None:
 
 
 def hub_options(
-    revision: Any, cache_dir: Any, token: Any, local_files_only: Any, subfolder: Any, gguf_file: Any
+    revision: Any,
+    cache_dir: Any,
+    token: Any,
+    local_files_only: Any,
+    subfolder: Any,
+    gguf_file: Any,
+    force_download: Any,
 ) -> HubOptions:
     for name, value, kinds in (
         ("revision", revision, str),
@@ -62,7 +68,13 @@ def hub_options(
         if value is not None and not isinstance(value, kinds):
             raise ValueError(f"{name} must be a string, not {type(value).__name__}")
     return HubOptions(
-        revision, cache_dir, token, flag("local_files_only", local_files_only), os.fspath(subfolder or ""), gguf_file
+        revision,
+        cache_dir,
+        token,
+        flag("local_files_only", local_files_only),
+        os.fspath(subfolder or ""),
+        gguf_file,
+        flag("force_download", force_download),
     )
 
 

@@ -2,28 +2,35 @@
 
 import os
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from torch import nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from moezoo.errors import CheckpointError
 from moezoo.formats import FLOAT_FORMATS
 from moezoo.formats.quantize import QUANTIZERS
-from moezoo.hf import options
+from moezoo.hf import options, stock_options
 from moezoo.hf.model import CausalLM, model_class
-from moezoo.layers.base import use_kernels
-from moezoo.loaders.hub import locate
+from moezoo.layers.base import also_named, use_kernels
+from moezoo.layers.linear import Matrix
+from moezoo.loaders.adapters import apply_adapter, check_adapter, has_adapter
+from moezoo.loaders.hub import find
 from moezoo.loaders.load import load_item, progress
 from moezoo.loaders.memory import check_fits
-from moezoo.loaders.opening import open_checkpoint, open_tokenizer
+from moezoo.loaders.opening import find_base, open_checkpoint, open_tokenizer
+from moezoo.loaders.overrides import Overrides
+from moezoo.loaders.plan import build
 from moezoo.loaders.save import Origin
+from moezoo.loaders.settings import settings_of
 from moezoo.loaders.summary import check_download
 from moezoo.parallel.placement import GpuExperts, place, shared_feed_forwards
 from moezoo.parallel.ranks import CompleteOutput, Ranks
 
 
+@also_named(pretrained_model_name_or_path="name_or_folder")
 def from_pretrained(
     name_or_folder: str | os.PathLike,
     *,
@@ -43,7 +50,9 @@ def from_pretrained(
     local_files_only: bool | None = False,
     subfolder: str | None = "",
     gguf_file: str | None = None,
-    **unknown: Any,
+    force_download: bool | None = False,
+    config: PreTrainedConfig | str | os.PathLike | None = None,
+    **others: Any,
 ) -> CausalLM:
     """Loads a checkpoint from a folder, a GGUF file or the Hugging Face Hub. "owner/repo:Q4_K_M" picks a GGUF file.
 
@@ -59,31 +68,36 @@ def from_pretrained(
         expert_parallel: under torchrun, share the experts and MLPs among the ranks.
         mtp: also load GLM's draft layer, for `generate(use_mtp=True)`.
         latent_norm_eps: the epsilon of latent attention's two norms. By default the config's rms_norm_eps.
-        revision, cache_dir, token, local_files_only, subfolder, gguf_file: as in transformers.
+        revision, cache_dir, token, local_files_only, subfolder, gguf_file, force_download, config: as in transformers.
+        others: fields of the config to change, and transformers' options such as `device_map`. See docs/api.md.
 
     Raises:
         CheckpointError: the files are at fault.
         ValueError: an argument is.
         MemoryError: the weights would not fit. This is known before any is read.
     """
-    dtype = unknown.pop("torch_dtype", dtype)
-    if unknown.pop("trust_remote_code", False):
-        options.warn_once("trust_remote_code is ignored: moezoo never runs code from a checkpoint")
-    if unknown:
-        raise ValueError(f"from_pretrained has no option {', '.join(unknown)}; help(moezoo.from_pretrained) lists them")
-    storage = options.storage_options(quantize, dtype)
-    target = options.usable_device(device)
+    own = stock_options.translate(others, dict(quantize=quantize, dtype=dtype, device=device))
+    storage = replace(options.storage_options(own["quantize"], own["dtype"]), widen=own["widen"])
+    target = options.usable_device(own["device"])
     gpu_experts = options.expert_choice(gpu_experts)
     mtp = options.flag("mtp", mtp)
     latent_norm_eps = options.epsilon("latent_norm_eps", latent_norm_eps)
     on_cpu = target.type == "cpu"
     kernels = options.choose_kernels(backend, options.flag("exact", exact), on_cpu or gpu_experts is not None)
     cache_type = options.cache_type(cache_dtype)
-    hub = options.hub_options(revision, cache_dir, token, local_files_only, subfolder, gguf_file)
+    hub = options.hub_options(revision, cache_dir, token, local_files_only, subfolder, gguf_file, force_download)
+    overrides = Overrides(stock_options.config_fields(config, hub), others)
     ranks = Ranks() if options.flag("expert_parallel", expert_parallel) else None
 
-    check = partial(check_download, storage=storage if on_cpu and not ranks else None)
-    checkpoint = open_checkpoint(locate(name_or_folder, hub, before_download=check))
+    named = find(name_or_folder, hub)
+    if is_adapted := has_adapter(named.path):
+        if ranks or gpu_experts is not None:
+            raise ValueError("an adapter cannot go with expert_parallel or gpu_experts; merge it and save the model")
+        check_adapter(named.path)
+    location = find_base(named, hub)
+    if not location.is_here:
+        check_download(location, storage if on_cpu and not ranks else None, overrides)
+    checkpoint = open_checkpoint(location.fetch(), overrides)
     config = checkpoint.config
     settings = config.to_dict()
     if mtp and not checkpoint.has_draft:
@@ -108,17 +122,51 @@ def from_pretrained(
     network.model.cache_dtype = cache_type
     network.requires_grad_(kernels is None and ranks is None)
 
-    config.name_or_path = os.fspath(name_or_folder)
-    origin = Origin(
-        checkpoint.path, checkpoint.fields, settings, carried, dtypes, None if checkpoint.carries else checkpoint
-    )
+    config.name_or_path = os.fspath(name_or_folder) + (f":{gguf_file}" if gguf_file else "")
+    remembered = checkpoint.path, checkpoint.fields, settings, carried, dtypes, settings_of(network)
+    origin = Origin(*remembered, checkpoint.has_draft, None if checkpoint.carries else checkpoint)
     model = model_class(checkpoint.family.model_type)(network, checkpoint.family, config, generation_config, origin)
     if ranks:
         for name in shared:
             model.get_submodule(name).register_forward_hook(CompleteOutput(ranks))
         ranks.meet()
         model.ranks = ranks
+    if is_adapted:
+        apply_adapter(model, named.path)
     return model.eval()
+
+
+def from_config(
+    config: PreTrainedConfig,
+    *,
+    backend: str | None = "auto",
+    exact: bool | None = False,
+    dtype: str | torch.dtype | None = "auto",
+    **others: Any,
+) -> CausalLM:
+    """A model with random weights, all trainable. The options are `from_pretrained`'s; "auto" is float32."""
+    if not isinstance(config, PreTrainedConfig):
+        raise ValueError(f"from_config needs a transformers config, not a {type(config).__name__}")
+    own = stock_options.translate(others, dict(quantize=None, dtype=dtype, device="cpu"))
+    if own["quantize"]:
+        raise ValueError("from_config makes float weights; save the model, and load it with quantize")
+    storage, target = options.storage_options(None, own["dtype"]), options.usable_device(own["device"])
+    kernels = options.choose_kernels(backend, options.flag("exact", exact), target.type == "cpu")
+    fields = {name: value for name, value in config.to_dict().items() if name != "quantization_config"}
+    try:
+        family, config, fields = Overrides(None, others).parse(fields, Path("config"))
+        network = build(family, config, Path("config"))
+        check_fits(sum(tensor.nbytes for tensor in network.parameters()), {})
+        network = build(family, config, Path("config"), device="cpu")
+    except CheckpointError as error:
+        raise ValueError(str(error)) from error
+    for module in network.modules():
+        if isinstance(module, Matrix):
+            nn.init.normal_(module.weight, std=getattr(config.get_text_config(), "initializer_range", 0.02))
+    use_kernels(network, kernels)
+    origin = Origin(None, fields, config.to_dict(), {}, {}, settings_of(network))
+    model = model_class(family.model_type)(network, family, config, GenerationConfig.from_model_config(config), origin)
+    return nn.Module.to(model, target, FLOAT_FORMATS.get(storage.dtype))
 
 
 def load_tokenizer(
@@ -130,13 +178,8 @@ def load_tokenizer(
     local_files_only: bool | None = False,
     subfolder: str | None = "",
     gguf_file: str | None = None,
+    force_download: bool | None = False,
 ) -> PreTrainedTokenizerBase:
     """The tokenizer, with its chat template, of anything that `from_pretrained` takes. It downloads no weights."""
-    hub = options.hub_options(revision, cache_dir, token, local_files_only, subfolder, gguf_file)
+    hub = options.hub_options(revision, cache_dir, token, local_files_only, subfolder, gguf_file, force_download)
     return open_tokenizer(name_or_path, hub)
-
-
-class AutoModelForCausalLM:
-    """`from_pretrained` under its familiar name."""
-
-    from_pretrained = staticmethod(from_pretrained)

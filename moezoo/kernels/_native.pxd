@@ -41,6 +41,13 @@ cdef extern from "kernels.h" nogil:
         const int64_t *ids
         const float *weights
         float *out
+    ctypedef struct mz_routed:
+        mz_matrix stack
+        size_t count, choices, share
+        int transposed, exact
+        const float *x
+        const int64_t *ids
+        float *out
     ctypedef struct mz_lookup:
         mz_matrix table
         size_t tokens
@@ -183,6 +190,7 @@ cdef extern from "kernels.h" nogil:
         const char *name
         mz_status (*linear)(mz_host *, const mz_linear *) noexcept nogil
         mz_status (*experts)(mz_host *, const mz_experts *) noexcept nogil
+        mz_status (*routed)(mz_host *, const mz_routed *) noexcept nogil
         mz_status (*lookup)(mz_host *, const mz_lookup *) noexcept nogil
         mz_status (*angles)(mz_host *, const mz_angles *) noexcept nogil
         mz_status (*norm)(mz_host *, const mz_norm *) noexcept nogil

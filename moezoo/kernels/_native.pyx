@@ -117,6 +117,19 @@ cdef class Ops:
         call.x, call.weights, call.out = inputs.floats(), shares.floats(), out.floats()
         return self.run(<any_op>self.isa.experts, &call, sizeof(call), out, (inputs, given, shares, gate, up, down))
 
+    def routed(self, x, ids, Matrix stack not None, bint transposed):
+        """x [tokens, 1 or top_k, cols], ids [tokens, top_k] -> [tokens, top_k, rows], or from rows to cols."""
+        cdef Array inputs = array(x, "x", FLOAT32), given = array(ids, "ids", INT64)
+        tokens, top_k = given.expect((given.size(0), given.size(1) or 1)).shape()
+        depth, width = (stack.c.rows, stack.c.cols) if transposed else (stack.c.cols, stack.c.rows)
+        inputs.expect((tokens, 1 if inputs.size(1) == 1 else top_k, depth))
+        cdef Array out = output((tokens, top_k, width))
+        cdef mz_routed call = mz_routed(
+            stack=stack.c, count=stack.count, choices=tokens * top_k, share=top_k // inputs.size(1),
+            transposed=transposed, exact=self.exact, x=inputs.floats(), ids=<int64_t *>given.view.buf, out=out.floats(),
+        )
+        return self.run(<any_op>self.isa.routed, &call, sizeof(call), out, (inputs, given, stack))
+
     def mlp(self, x, Matrix gate not None, Matrix up not None, Matrix down not None, activation):
         """One expert that every token chooses."""
         choices = array(x, "x", FLOAT32).shape()[:-1] + (1,)

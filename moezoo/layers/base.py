@@ -23,6 +23,9 @@ class Layer(nn.Module):
             return super().__call__(*args, **kwargs)
         return run_with(self.kernels, super().__call__, *args, **kwargs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, as_ours(value))
+
     def may_cast(self, tensor: Tensor, dtype: torch.dtype) -> bool:
         return False
 
@@ -37,6 +40,15 @@ class Layer(nn.Module):
         for child in self.children() if recurse else ():
             child._apply(fn)
         return super()._apply(keep_type, recurse=False)
+
+
+def as_ours(value: Any) -> Any:
+    """For whatever is put into a model. PEFT's LoRA layer learns about stacks and quantised weights."""
+    if isinstance(value, nn.Module) and type(value).__module__.startswith("peft."):
+        from moezoo.layers.lora import adopt
+
+        adopt(value)
+    return value
 
 
 def use_kernels(network: nn.Module, kernels: Kernels | None) -> None:

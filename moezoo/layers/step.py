@@ -24,6 +24,9 @@ class Step:
     router_logits: list[Tensor] | None = None  # collected, if the caller asked for them
     sequences: Layout | None = None  # by default they follow from `past` and `mask`
     quantizes_cache: bool = False
+    attentions: list[list[Tensor]] | None = None  # collected likewise: for each layer, each sequence's map
+    is_training: bool = False
+    recomputes: bool = False  # a block keeps nothing for the backward pass, and runs again in it
 
     @property
     def attention_dtype(self) -> torch.dtype:

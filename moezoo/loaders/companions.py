@@ -8,6 +8,7 @@ from transformers import AutoTokenizer, PreTrainedConfig
 from moezoo.errors import CheckpointError
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SIDE_FILES = (
     "tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json",
     "chat_template.*", "*processor_config.json", "LICENSE*", "NOTICE*",

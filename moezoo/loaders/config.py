@@ -17,12 +17,13 @@ from moezoo.loaders.generation_fields import typed_fields
 from moezoo.models.family import FAMILIES, Family, find_family
 
 MOST_LAYERS = 1024
+MOST_EXPERTS = 1 << 14
 # (fields, least, most). docs/loading.md states these.
 LIMITS = [
     ("num_hidden_layers", 1, MOST_LAYERS),
     ("vocab_size", 1, 1 << 22),
     ("hidden_size intermediate_size moe_intermediate_size mamba_d_ssm", 1, 1 << 18),
-    ("n_routed_experts num_local_experts num_experts num_experts_per_tok n_group topk_group", 1, 1 << 14),
+    ("n_routed_experts num_local_experts num_experts num_experts_per_tok n_group topk_group", 1, MOST_EXPERTS),
     ("num_attention_heads num_key_value_heads index_n_heads linear_num_heads mamba_n_heads mamba_n_groups", 1, 1 << 14),
     ("q_lora_rank kv_lora_rank qk_nope_head_dim v_head_dim index_head_dim linear_head_dim mamba_d_state", 1, 1 << 14),
     ("head_dim qk_rope_head_dim n_shared_experts first_k_dense_replace num_nextn_predict_layers", 0, 1 << 14),
@@ -51,10 +52,13 @@ def config_errors(path: Path) -> Iterator[None]:
 
 def read_config(folder: Path) -> tuple[Family, PreTrainedConfig, dict[str, Any]]:
     """Also returns the fields as they are to be saved."""
-    path = folder / "config.json"
-    if not path.exists():
+    return parse_config(read_fields(folder), folder / "config.json")
+
+
+def read_fields(folder: Path) -> dict[str, Any]:
+    if not (folder / "config.json").exists():
         raise CheckpointError(f"{folder} has no config.json: is it a model?")
-    return parse_config(read_json(path), path)
+    return read_json(folder / "config.json")
 
 
 def parse_config(fields: dict[str, Any], path: Path) -> tuple[Family, PreTrainedConfig, dict[str, Any]]:

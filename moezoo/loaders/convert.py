@@ -14,7 +14,7 @@ from moezoo.errors import CheckpointError
 from moezoo.formats.weights import Weight
 from moezoo.loaders.files import FORMAT_VERSION, PACKED_INDEX, Entry, File, read_shard
 from moezoo.loaders.load import Storage, progress, read_weight
-from moezoo.loaders.opening import open_checkpoint
+from moezoo.loaders.opening import open_checkpoint, refuse_adapter
 from moezoo.loaders.plan import BaseCheckpoint, Item
 from moezoo.loaders.write import Contents, unit_of, write_files, write_json
 
@@ -33,6 +33,7 @@ def unused_folder(out: Path) -> Path:
 def convert(source: Path, out: Path, storage: Storage) -> None:
     """Works in `out`.partial and renames it at the end. A second call keeps the files that the first finished."""
     out = unused_folder(out)
+    refuse_adapter(source)
     checkpoint = open_checkpoint(source)
     generation = checkpoint.generation_config()
     side_files = checkpoint.side_files()

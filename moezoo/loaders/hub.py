@@ -9,13 +9,13 @@ from glob import escape
 from pathlib import Path
 
 from moezoo.errors import CheckpointError
-from moezoo.loaders.companions import ADAPTER_CONFIG, SIDE_FILES
+from moezoo.loaders.companions import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SIDE_FILES
 from moezoo.loaders.files import ENTRY_POINTS, INDEX, PACKED_INDEX, SINGLE_FILE, File, read_start, shard_names
 from moezoo.loaders.gguf.choice import choose_file
 from moezoo.loaders.gguf.header import MAGIC, split_names
 from moezoo.loaders.remote import RemoteFile, Unreachable
 
-CONFIG_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG)
+CONFIG_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class HubOptions:
     local_files_only: bool = False
     subfolder: str = ""
     gguf_file: str | None = None
+    force_download: bool = False
 
 
 DEFAULT_HUB = HubOptions()
@@ -42,7 +43,8 @@ class Location:
 
     @property
     def is_here(self) -> bool:
-        return all(path.exists() for path in self.weights)
+        is_forced = self.repository is not None and self.repository.hub.force_download
+        return not is_forced and all(path.exists() for path in self.weights)
 
     def open(self, path: Path) -> File:
         return File(path) if self.repository is None or path.exists() else self.repository.open(path)
@@ -74,6 +76,7 @@ class Repository:
                 cache_dir=Path(hub.cache_dir).expanduser() if hub.cache_dir else None,
                 token=hub.token,
                 local_files_only=hub.local_files_only,
+                force_download=hub.force_download,
                 allow_patterns=list(patterns),
             )
         except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
@@ -145,11 +148,13 @@ def _find_on_hub(name: str, hub: HubOptions, wanted: str | None, side_files: boo
     folder = repository.snapshot / hub.subfolder
     files = repository.files(folder)
     entry = next((entry for entry in ENTRY_POINTS if entry in files), None)
-    loose = [file for file in files if file.endswith(".safetensors") and "/" not in file]
+    loose = [file for file in files if file.endswith(".safetensors") and "/" not in file and file != ADAPTER_WEIGHTS]
     if wanted or (not entry and not loose and any(file.endswith(".gguf") for file in files)):
         first = folder / choose_file(files, wanted, name)
         return Location(first, True, repository, [first.with_name(split) for split in split_names(first.name)])
     if not (folder / "config.json").exists():
+        if ADAPTER_CONFIG in files:
+            return Location(folder)
         raise CheckpointError(f"{name} has no config.json and no GGUF file; is it a model?")
     shards = shard_names(folder / entry) if entry else loose or [SINGLE_FILE]
     return Location(folder, False, repository, [folder / shard for shard in shards])

@@ -30,10 +30,13 @@ class Storage:
 
     quantize: str | None = None  # up to three formats joined by "+": for feed-forwards, for mixers, and for the head
     dtype: str = "auto"
+    widen: bool = False  # quantised weights become floats
 
     def format_for(self, item: Item, stored: str) -> str:
         if not item.is_quantizable:
             return "float32"
+        if self.widen and stored not in FLOAT_FORMATS:
+            return "bfloat16" if self.dtype == "auto" else self.dtype
         if self.quantize is None:
             return self.dtype if stored in FLOAT_FORMATS and self.dtype != "auto" else stored
         wanted = self.wanted_for(item, self.quantize.split("+"))

@@ -14,8 +14,9 @@ from transformers import GenerationConfig, PreTrainedConfig
 from moezoo.errors import CheckpointError
 from moezoo.formats.weights import FORMATS, Codes, Weight
 from moezoo.layers.attention import Attention
+from moezoo.layers.base import parameter
 from moezoo.layers.linear import Matrix
-from moezoo.loaders.config import config_errors
+from moezoo.loaders.config import MOST_EXPERTS, config_errors
 from moezoo.loaders.encodings import Encoded
 from moezoo.loaders.files import Entry, File
 from moezoo.loaders.names import DRAFT_RULE, children_called, model_tensors, our_rows
@@ -124,12 +125,36 @@ def _take(matrix: Tensor | Codes, rows: Tensor) -> Tensor | Codes:
     return matrix.take_rows(rows) if isinstance(matrix, Codes) else matrix[rows]
 
 
-def build(family: Family, config: PreTrainedConfig, config_path: Path, draft: bool = False) -> Network:
-    """The model on the meta device: shapes, but no memory."""
-    with config_errors(config_path), torch.device("meta"):
+def build(
+    family: Family, config: PreTrainedConfig, config_path: Path, draft: bool = False, device: str = "meta"
+) -> Network:
+    """On the meta device it has shapes, but no memory."""
+    with config_errors(config_path), torch.device(device):
         network = family.build(config)
         network.mtp = family.draft(config) if draft and family.draft else None
+        for layer, count in (getattr(config.get_text_config(), "experts_per_layer", None) or {}).items():
+            for block in blocks_of(network)[int(layer) : int(layer) + 1]:
+                _resize(block.mlp, count)
     return network
+
+
+def blocks_of(network: Any) -> list[Any]:
+    """The draft layer has the number after the last layer's."""
+    return [*network.model.layers, *([network.mtp.block] if network.mtp else [])]
+
+
+def _resize(mlp: Any, count: int) -> None:
+    """A layer that has been pruned to another number of experts than the rest."""
+    router = mlp.router
+    if type(count) is not int or not router.top_k <= count // router.groups * router.top_groups or count > MOST_EXPERTS:
+        raise ValueError(f"experts_per_layer cannot give a layer {count!r} experts")
+    for matrix in (router, *mlp.experts.children()):
+        matrix.store(Weight.of(torch.empty(count, *matrix.shape[1:])))
+        if matrix.bias is not None:
+            matrix.bias = parameter(count, *matrix.bias.shape[1:])
+    if router.selection_bias is not None:
+        router.selection_bias = torch.zeros(count)
+    mlp.experts.count = count
 
 
 def model_items(network: nn.Module) -> list[Item]:
@@ -139,9 +164,8 @@ def model_items(network: nn.Module) -> list[Item]:
     values = {part.v_proj for part in network.modules() if isinstance(part, Attention)}
     items = []
     for name, module, attribute in model_tensors(network):
-        shape = tuple(getattr(module, attribute).shape)
-        if isinstance(module, Matrix) and attribute == "weight":  # whose tensor may be packed
-            shape = module.shape
+        is_matrix = isinstance(module, Matrix) and attribute == "weight"
+        shape: Any = module.shape if is_matrix else tuple(getattr(module, attribute).shape)
         items.append(Item(name, module, attribute, shape, module in feed_forward, module in indexing, module in values))
     return items
 

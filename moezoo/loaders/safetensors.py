@@ -13,10 +13,11 @@ from transformers import GenerationConfig
 from moezoo.errors import CheckpointError
 from moezoo.formats.weights import FORMATS, OPTIONAL_PARTS, PartLayout, dtype_name
 from moezoo.loaders import companions
-from moezoo.loaders.config import config_errors, read_config, read_generation_config
+from moezoo.loaders.config import config_errors, read_fields, read_generation_config
 from moezoo.loaders.encodings import FLOATS, Encoded, Stored, find_encoded, mlx
 from moezoo.loaders.files import Entry, File, Opener, read_entries
 from moezoo.loaders.names import Names, model_tensors, part_name, stored_rows
+from moezoo.loaders.overrides import NO_OVERRIDES, Overrides
 from moezoo.loaders.plan import BaseCheckpoint, Item, Packed
 from moezoo.models import Network
 
@@ -29,13 +30,16 @@ SUFFIXES = re.compile(
 
 
 class Checkpoint(BaseCheckpoint):
-    def __init__(self, folder: Path, opener: Opener = File, shards: Sequence[Path] = ()) -> None:
-        """`shards` are the weights' files, where the folder may not have them yet."""
+    def __init__(
+        self,
+        folder: Path,
+        opener: Opener = File,
+        shards: Sequence[Path] = (),  # the weights' files, where the folder may not have them yet
+        overrides: Overrides = NO_OVERRIDES,
+    ) -> None:
         self.path = folder
         self.config_path = folder / "config.json"
-        self.family, self.config, self.fields = read_config(folder)
-        if (adapter := folder / companions.ADAPTER_CONFIG).exists():
-            raise CheckpointError(f"{adapter} describes an adapter, which moezoo does not apply; merge it or move it")
+        self.family, self.config, self.fields = overrides.parse(read_fields(folder), self.config_path)
         text = self.config.get_text_config()
         self.stored = Stored({}, self.fields.get("quantization_config") or getattr(text, "quantization_config", None))
         self.entries = self.stored.entries = read_entries(folder, opener, shards)
@@ -45,6 +49,11 @@ class Checkpoint(BaseCheckpoint):
         with config_errors(self.config_path):
             self.names = Names(self.family, self.config)
         self.skippable = self.names.skipped(self.entries)
+
+    @property
+    def is_as_transformers_names_it(self) -> bool:
+        is_pruned = bool(getattr(self.config.get_text_config(), "experts_per_layer", None))
+        return not is_pruned and read_fields(self.path).get("model_type") == self.family.model_type
 
     def generation_config(self) -> GenerationConfig:
         return read_generation_config(self.path, self.config)

@@ -19,9 +19,11 @@ from moezoo.loaders.load import Storage, read_weight
 from moezoo.loaders.names import Names, our_rows, stored_rows
 from moezoo.loaders.plan import BaseCheckpoint, Item, build, model_items
 from moezoo.loaders.replacing import replace_weights, sole_writer
+from moezoo.loaders.settings import Settings, check_unchanged, settings_of
 from moezoo.loaders.write import Contents, Pending, unit_of, write_files, write_json
 from moezoo.models.family import Source, find_family
 
+CONFIG = Path("model.config")  # for errors
 SHARD_BYTES = 5 << 30
 Part = tuple[Source, Tensor, int]  # one of our tensors, and the axis along which it shares a stored tensor's rows
 
@@ -30,17 +32,20 @@ Part = tuple[Source, Tensor, int]  # one of our tensors, and the axis along whic
 class Origin:
     """What a loaded model remembers of its checkpoint, in order to write all of it again."""
 
-    path: Path  # a folder, or a GGUF file
+    path: Path | None  # a folder, or a GGUF file
     fields: dict[str, Any]  # of config.json
     settings: dict[str, Any]  # of the config object as it was loaded, to tell what the user has changed since
     carried: dict[str, Entry]  # the tensors that the load skipped
     dtypes: dict[str, torch.dtype]  # as stored, of the tensors that were widened to float32
+    modules: Settings  # as they were loaded
+    has_draft: bool = False
     gguf: BaseCheckpoint | None = None  # its tokenizer and its draft layer cannot be copied as they are
 
     def unloaded_draft(self, model: Any) -> dict[str, Weight]:
         if not (self.gguf and self.gguf.has_draft and model.mtp is None):
             return {}
-        items = [item for item in self.gguf.plan(draft=True)[1] if item.name.startswith("mtp.")]
+        network = build(self.gguf.family, self.gguf.config, self.gguf.path, draft=True)
+        items = [item for item in model_items(network) if item.name.startswith("mtp.") and self.gguf.find(item)]
         return {i.name: read_weight(i, Storage()) if i.is_matrix else Weight.of(i.read_floats()) for i in items}
 
 
@@ -69,7 +74,7 @@ def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, sha
         draft = {name: entry.map() for name, entry in origin.carried.items() if name.startswith("mtp.")}
         if draft := draft | {name: weight.data for name, weight in unloaded.items()}:
             values |= draft
-            items = model_items(build(family, config, origin.path, draft=True))
+            items = model_items(build(family, config, CONFIG, draft=True))
         matrices = {item.name for item in items if item.is_matrix}
         carried = {name: entry for name, entry in origin.carried.items() if name not in values}
         size = 0
@@ -81,7 +86,7 @@ def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, sha
             level["dtype"] = model.lm_head.format
     with sole_writer(folder):
         replace_weights(folder, shards, packed)
-        if not has_tokenizer(folder):  # the user may have saved a changed one there
+        if origin.path and not has_tokenizer(folder):  # the user may have saved a changed one there
             write_files(origin.gguf.side_files() if origin.gguf else side_files(origin.path), folder)
         write_json(folder / "generation_config.json", model.generation_config.to_diff_dict())
         write_json(folder / "config.json", fields)
@@ -99,12 +104,16 @@ def _with_changes(fields: dict[str, Any], before: dict[str, Any], after: dict[st
 
 def _checked_items(model: Any, config: PreTrainedConfig, origin: Origin) -> list[Item]:
     """Refuses to write what could not be loaded again."""
-    network = build(find_family(origin.fields["model_type"]), config, origin.path, draft=model.mtp is not None)
+    network = build(find_family(origin.fields["model_type"]), config, CONFIG, draft=model.mtp is not None)
+    if any(getattr(module, "is_adapter", False) for module in model.modules()):
+        raise ValueError("cannot save a model that has adapters; save them through PEFT, or call its merge_and_unload")
     items = model_items(model)
     expected = {(item.name, item.shape) for item in model_items(network)}
     if differences := sorted({(item.name, item.shape) for item in items} ^ expected):
         raise ValueError(f"cannot save: {differences[0][0]} differs from the config, as a layer was replaced or split")
-    return [item for item in items if not (model.tied and item.module is model.lm_head)]
+    check_unchanged(settings_of(model), origin.modules, settings_of(network))
+    is_tied = model.tied and model.lm_head.raw.data_ptr() == model.model.embed_tokens.raw.data_ptr()
+    return [item for item in items if not (is_tied and item.module is model.lm_head)]
 
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

@@ -13,13 +13,14 @@ from transformers import PreTrainedConfig
 from moezoo.formats import FLOAT_FORMATS
 from moezoo.formats.quantize import QUANTIZERS
 from moezoo.layers import Attention, Embedding, Experts, Head, Indexer, LatentAttention, Router
-from moezoo.loaders.config import read_config
+from moezoo.loaders.config import read_fields
 from moezoo.loaders.encodings import Stored
 from moezoo.loaders.files import PACKED_INDEX
-from moezoo.loaders.hub import Location, find
+from moezoo.loaders.hub import DEFAULT_HUB, Location, find
 from moezoo.loaders.load import Storage
 from moezoo.loaders.memory import available_memory, check_fits
-from moezoo.loaders.opening import open_checkpoint
+from moezoo.loaders.opening import find_base, open_checkpoint
+from moezoo.loaders.overrides import NO_OVERRIDES, Overrides
 from moezoo.loaders.plan import Item, build, model_items
 from moezoo.loaders.remote import Unreachable
 from moezoo.models import Network
@@ -39,34 +40,34 @@ class Survey(NamedTuple):
         return int(sum(storage.size(item, format) for item, format in self.tensors))
 
 
-def survey(location: Location) -> Survey:
+def survey(location: Location, overrides: Overrides = NO_OVERRIDES) -> Survey:
     """Where no header can be read, as in a folder without weights, the config alone speaks."""
     folder = location.path
     if location.is_gguf or location.weights or any(folder.glob("*.safetensors")):
         try:
-            checkpoint = open_checkpoint(location)
+            checkpoint = open_checkpoint(location, overrides)
             network, items, _ = checkpoint.plan()
             return Survey(checkpoint.family, checkpoint.config, network, [(item, item.format) for item in items], True)
         except Unreachable:
             if location.is_gguf:
                 raise
-    family, config, fields = read_config(folder)
+    family, config, fields = overrides.parse(read_fields(folder), folder / "config.json")
     stored = Stored({}, fields.get("quantization_config"))
     network = build(family, config, folder / "config.json")
     items = [item for item in model_items(network) if not (network.tied and item.module is network.lm_head)]
     return Survey(family, config, network, [(item, _likely_format(item, config, stored)) for item in items], False)
 
 
-def check_download(location: Location, storage: Storage | None = None) -> None:
+def check_download(location: Location, storage: Storage | None = None, overrides: Overrides = NO_OVERRIDES) -> None:
     """Refuses weights that could not be loaded, or that in this storage would not fit."""
     with suppress(Unreachable):
-        found = survey(location)
+        found = survey(location, overrides)
         if storage and not (location.path / PACKED_INDEX).exists():
             check_fits(found.size(storage), {name: found.size(Storage(name)) for name in QUANTIZERS})
 
 
 def summarize(place: Path | Location) -> dict[str, Any]:
-    found = survey(find(place) if isinstance(place, Path) else place)
+    found = survey(find_base(find(place) if isinstance(place, Path) else place, DEFAULT_HUB))
     family, config, network, tensors, has_weights = found
     stored = Counter[str]()
     for item, format in tensors:

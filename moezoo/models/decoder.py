@@ -1,16 +1,19 @@
 """The one decoder that every family fills with its own layers."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 from uuid import uuid4
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from moezoo.layers import Cache, Embedding, Head, Linear, MoE, RMSNorm, Rope
 from moezoo.layers.base import Layer, also_named, scaled
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.step import Step
+from moezoo.ops.dispatch import active_kernels, run_with
 
 Replay = Callable[[nn.ModuleList, Tensor, Step, list[LayerCache]], Tensor | None]  # see engine/capture.py
 
@@ -52,6 +55,9 @@ class Block(Layer):
 class Decoder(Layer):
     """Embeddings, blocks and a final norm."""
 
+    door: ClassVar[Any]  # takes a call with ids, as transformers' decoders do; see hf/passes.py
+    gradient_checkpointing = False
+
     def __init__(
         self,
         embed_tokens: Embedding,
@@ -68,6 +74,11 @@ class Decoder(Layer):
         self.rope = rope
         self.layers = nn.ModuleList(layers)
         self.norm = norm
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "step" in kwargs or (len(args) > 1 and not isinstance(args[1], Tensor | None)):
+            return super().__call__(*args, **kwargs)
+        return Decoder.door(self)(*args, **kwargs)
 
     def new_cache(self) -> Cache:
         return Cache([block.new_cache() for block in self.layers], self.cache_key)  # type: ignore[operator]
@@ -97,7 +108,7 @@ class Decoder(Layer):
         for block, layer_cache in zip(self.layers, caches, strict=True):
             if trace is not None:
                 trace.append(residual)
-            residual = block(residual, step, layer_cache)
+            residual = recomputed(block, residual, step) if step.recomputes else block(residual, step, layer_cache)
         return self.norm(self.leave(residual))
 
     def enter(self, x: Tensor) -> Tensor:
@@ -106,6 +117,19 @@ class Decoder(Layer):
 
     def leave(self, x: Tensor) -> Tensor:
         return x
+
+
+def recomputed(block: Any, x: Tensor, step: Step) -> Tensor:
+    """The block, with no cache. Its second run finds the step as the first did, and leaves nothing in it."""
+    kernels = active_kernels()
+    collected: Any = {name: [] for name in ("router_logits", "attentions") if getattr(step, name) is not None}
+    before = replace(step, **collected)
+    first = [step]
+
+    def run(x: Tensor) -> Tensor:
+        return run_with(kernels, block, x, first.pop() if first else replace(before), block.new_cache())
+
+    return checkpoint(run, x, use_reentrant=False)
 
 
 class DraftLayer(Layer):

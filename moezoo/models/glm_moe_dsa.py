@@ -1,4 +1,4 @@
-"""GLM-5, 5.1 and 5.2: latent attention over only the keys that an indexer selects, and the GLM mixture.
+"""GLM-5 to 5.3: latent attention over only the keys that an indexer selects, and the GLM mixture.
 
     x = x + attention(norm(x))
     x = x + mlp(norm(x))

@@ -10,6 +10,7 @@ from moezoo.ops.norm import layer_norm, rms_norm
 from moezoo.ops.recurrence import scan
 from moezoo.ops.rope import angles, rope
 from moezoo.ops.route import route
+from moezoo.ops.routed import routed_linear
 from moezoo.ops.selection import all_within, pool_keys, select_keys
 from moezoo.ops.store import store
 from moezoo.ops.streams import mix_streams, sinkhorn
@@ -31,6 +32,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "route",
+    "routed_linear",
     "scan",
     "select_keys",
     "sigmoid",

@@ -3,6 +3,7 @@
 import torch
 from einops import einsum
 from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from moezoo.ops.dispatch import Kernels, Op, array
 from moezoo.ops.layout import Sequences, Span
@@ -10,6 +11,7 @@ from moezoo.ops.store import TokenBuffer
 
 QUERY_CHUNK = 128  # tokens scored at a time, so that memory grows linearly with the prompt
 GATHER_VALUES = 1 << 22  # of selected keys, copied at a time
+KeysAndValues = tuple[Tensor, Tensor]  # [kv_head, key, width] each
 
 
 @Op
@@ -27,17 +29,45 @@ def attention(
 ) -> Tensor:
     """-> [batch, token, head, value width]. A token that sees no key gets zeros."""
     layout = step.layout(q)
-    selections = None if selection is None else layout.split(selection)
+    held = [_held(keys, values, index, span, value_width) for index, span in enumerate(layout.spans)]
+    return attend(q, held, step, scale, sinks, window, selection)
+
+
+def _held(keys: TokenBuffer, values: TokenBuffer, index: int, span: Span, value_width: int | None) -> KeysAndValues:
+    first = max(keys.rows[index].first, values.rows[index].first)
+    return keys.rows[index].read(first, span.end), values.rows[index].read(first, span.end)[..., :value_width]
+
+
+def attend(
+    q: Tensor,
+    held: list[KeysAndValues],  # of each sequence
+    step: Sequences,
+    scale: float,
+    sinks: Tensor | None,
+    window: int | None,
+    selection: Tensor | None,
+) -> Tensor:
+    """If the step collects attention maps, it gets each sequence's."""
+    layout = step.layout(q)
+    selections = [None] * len(held) if selection is None else layout.split(selection)
+    maps = []
     outputs = []
-    for index, (span, queries) in enumerate(zip(layout.spans, layout.split(q), strict=True)):
-        first = max(keys.rows[index].first, values.rows[index].first)
-        k = keys.rows[index].read(first, span.end)
-        v = values.rows[index].read(first, span.end)[..., :value_width]
-        if selections is None:
+    for span, queries, (k, v), selected in zip(layout.spans, layout.split(q), held, selections, strict=True):
+        if wants_maps(step):
+            maps.append(attention_map(queries, k, span, scale, sinks, window, selected))
+            by_group = maps[-1][..., span.end - v.shape[1] :].unflatten(0, (len(v), -1))
+            outputs.append(_weighted_sum(by_group[None], v[None])[0])
+        elif selected is None:
             outputs.append(attend_causally(queries, k, v, span, scale, sinks, window))
         else:
-            outputs.append(attend_selected(queries, k, v, span, scale, sinks, selections[index]))
+            outputs.append(attend_selected(queries, k, v, span, scale, sinks, selected))
+    if maps:
+        step.attentions.append(maps)  # type: ignore[attr-defined]
     return layout.join(outputs)
+
+
+def wants_maps(step: Sequences) -> bool:
+    return getattr(step, "attentions", None) is not None
 
 
 @attention.native
@@ -55,7 +85,7 @@ def _(
     selection: Tensor | None = None,
 ) -> object:
     layout = step.layout(q)
-    if layout.hides_tokens:
+    if layout.hides_tokens or wants_maps(step):
         return NotImplemented
     key_batch = kernels.batch(keys, layout)
     value_batch = key_batch if values is keys else kernels.batch(values, layout)
@@ -65,6 +95,43 @@ def _(
         key_batch, value_batch, array(layout.pack(q)), width, scale, array(sinks), window, slots
     )
     return layout.unpack(torch.from_numpy(out))
+
+
+@attention.with_gradients
+def _(
+    kernels: Kernels, q: Tensor, keys: TokenBuffer, values: TokenBuffer, step: Sequences, scale: float, **others: object
+) -> object:
+    """torch's fused attention keeps no scores. It needs whole sequences, and has no second derivative."""
+    layout = step.layout(q)
+    is_plain = all(value is None for value in others.values()) and keys.form.shape == values.form.shape
+    if not (is_plain and getattr(step, "is_training", False)) or wants_maps(step):
+        return NotImplemented
+    if any(span.past or not span.count for span in layout.spans):
+        return NotImplemented
+    outputs = []
+    for index, (span, queries) in enumerate(zip(layout.spans, layout.split(q), strict=True)):
+        k, v = (_kept(held[None]) for held in _held(keys, values, index, span, None))
+        own = scaled_dot_product_attention(
+            queries.transpose(0, 1)[None], k, v, is_causal=True, scale=scale, enable_gqa=True
+        )
+        outputs.append(own[0].transpose(0, 1))
+    return layout.join(outputs)
+
+
+def attention_map(
+    q: Tensor, k: Tensor, span: Span, scale: float, sinks: Tensor | None, window: int | None, selection: Tensor | None
+) -> Tensor:
+    """One sequence -> [head, token, position]"""
+    positions = torch.arange(span.end - k.shape[1], span.end, device=q.device)
+    age = torch.arange(span.past, span.end, device=q.device)[:, None] - positions
+    visible = (age >= 0) & (age < (window or span.end))
+    if span.visible is not None:
+        visible = visible & span.visible[positions]
+    if selection is not None:
+        slots = visible.new_zeros(len(q), 1 + span.padding + span.end).scatter(1, selection.long() + 1, True)
+        visible = visible & slots[:, 1 + span.padding + positions]
+    probabilities = _probabilities(q[None], k[None], visible[None], scale, sinks)[0].flatten(0, 1)
+    return pad(probabilities, (span.end - k.shape[1], 0))
 
 
 def attend_causally(
@@ -107,12 +174,23 @@ def attend_selected(
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
     """q [b, token, head, width], k and v [b, kv_head, key, width], visible [b, token, key] -> like q"""
-    # Later passes write to the cache in place, so the backward pass needs copies.
-    k, v = (held.to(torch.float32, copy=torch.is_grad_enabled()) for held in (k, v))
+    return _weighted_sum(_probabilities(q, k, visible, scale, sinks), v)
+
+
+def _kept(held: Tensor) -> Tensor:
+    """Later passes write to the cache in place, so the backward pass needs a copy."""
+    return held.to(torch.float32, copy=torch.is_grad_enabled())
+
+
+def _probabilities(q: Tensor, k: Tensor, visible: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+    """-> [b, kv_head, head of its group, token, key]"""
     queries = q.unflatten(2, (k.shape[1], q.shape[2] // k.shape[1]))
-    scores = einsum(queries * scale, k, "b t kv g w, b kv key w -> b kv g t key")
+    scores = einsum(queries * scale, _kept(k), "b t kv g w, b kv key w -> b kv g t key")
     scores = scores.masked_fill(~visible[:, None, None], -torch.inf)
     # Without sinks the extra logit is too low to count, except where it is the only one.
     extra = scores.new_full((), torch.finfo(torch.float32).min) if sinks is None else sinks.view(k.shape[1], -1, 1, 1)
-    probabilities = torch.cat([scores, extra.expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
-    return einsum(probabilities, v, "b kv g t key, b kv key w -> b t kv g w").flatten(2, 3)
+    return torch.cat([scores, extra.expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
+
+
+def _weighted_sum(probabilities: Tensor, v: Tensor) -> Tensor:
+    return einsum(probabilities, _kept(v), "b kv g t key, b kv key w -> b t kv g w").flatten(2, 3)

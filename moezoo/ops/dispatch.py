@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from moezoo.formats import Weight
 from moezoo.kernels.isas import choose_isa, extension
 from moezoo.kernels.threads import thread_counter
 from moezoo.ops.layout import Layout
@@ -27,17 +28,28 @@ class Op(Generic[P, R]):
         update_wrapper(self, definition)
         self.definition = definition
         self.native_form: Callable[..., Any] | None = None
+        self.gradient_form: Callable[..., Any] | None = None
 
     def native(self, form: Form) -> Form:
         """`form` takes the kernels, then the op's arguments. It returns NotImplemented for what it cannot do."""
         self.native_form = form
         return form
 
+    def with_gradients(self, form: Form) -> Form:
+        """The same, for the native backend when a gradient is wanted."""
+        self.gradient_form = form
+        return form
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         kernels = active_kernels()
-        if kernels is None or needs_torch(*args, *kwargs.values()):
+        if kernels is None:
             return self.definition(*args, **kwargs)
-        return kernels.run(self, args, kwargs)
+        if not needs_torch(*args, *kwargs.values()):
+            return kernels.run(self, args, kwargs)
+        result = NotImplemented
+        if self.gradient_form and _are_on_cpu(args) and not torch._C._are_functorch_transforms_active():
+            result = self.gradient_form(kernels, *args, **kwargs)
+        return self.definition(*args, **kwargs) if result is NotImplemented else result
 
 
 class Kernels:
@@ -107,16 +119,19 @@ def _without_autocast(device: str) -> AbstractContextManager:
 
 
 def needs_torch(*arguments: object) -> bool:
-    """Kernels run on the CPU and have no gradients, so the definition takes over when one is wanted."""
-    for argument in arguments:
-        if isinstance(argument, Tensor) and not argument.is_cpu:
-            return True
-    return torch.is_grad_enabled() and any(map(_requires_grad, arguments))
+    """A native form runs on the CPU and has no gradients."""
+    return not _are_on_cpu(arguments) or (torch.is_grad_enabled() and any(map(_requires_grad, arguments)))
+
+
+def _are_on_cpu(arguments: tuple) -> bool:
+    return False not in [argument.is_cpu for argument in arguments if isinstance(argument, Tensor)]
 
 
 def _requires_grad(argument: object) -> bool:
     if isinstance(argument, nn.Module):
         return any(parameter.requires_grad for parameter in argument.parameters())
+    if isinstance(argument, Weight):
+        return argument.data.requires_grad
     return isinstance(argument, Tensor | State) and argument.requires_grad
 
 

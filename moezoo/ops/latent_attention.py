@@ -4,13 +4,16 @@
 and `expanded_by_heads` forms a few heads' at a time, which is less work for a long prompt.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from moezoo.ops.attention import attend_causally, attend_selected, attention
+from moezoo.ops.attention import attend, attention, wants_maps
 from moezoo.ops.layout import Layout, Sequences, Span
-from moezoo.ops.linear import head_linear
+from moezoo.ops.linear import head_linear, linear
 from moezoo.ops.mlp import Projection
 from moezoo.ops.plain import is_plain
 from moezoo.ops.store import TokenBuffer, TokenRow, store
@@ -19,6 +22,14 @@ TOKEN_CHUNK = 192  # queries in latent space are wide: 144 KiB a token in GLM-5
 CALL_TOKENS = 32  # expanding a sequence at all costs about as much as this many more of its latents
 KEY_CHUNK = 1024  # latents expanded at a time
 EXPANDED_VALUES = 1 << 23  # of keys and values, held at a time; but never less than one head's
+
+
+class LowRank(NamedTuple):
+    """An adapter's addition to a matrix: scale * b @ a"""
+
+    a: Projection
+    b: Projection
+    scale: float
 
 
 def latent_attention(
@@ -31,26 +42,27 @@ def latent_attention(
     selection: Tensor | None,
 ) -> Tensor:
     """-> [batch, token, head, v_head_dim]"""
-    if not (getattr(kv_b_proj, "only_multiplies", False) and is_plain(kv_b_proj) and kv_b_proj.bias is None):
+    is_adapted = getattr(kv_b_proj, "is_adapter", False) and is_plain(kv_b_proj)
+    base, updates = (kv_b_proj.base_layer, kv_b_proj.low_ranks()) if is_adapted else (kv_b_proj, [])
+    only_multiplies = getattr(base, "only_multiplies", False) and is_plain(base) and base.bias is None
+    if not only_multiplies or updates is None or wants_maps(step):
         return expanded(q_nope, q_rope, latents, kv_b_proj, step, scale, selection)
     layout = step.layout(q_nope)
     if layout.tokens <= TOKEN_CHUNK:
-        return absorbed(q_nope, q_rope, latents, kv_b_proj, step, scale, selection)
-    if selection is None and expanding_pays(layout, q_nope.shape[2], kv_b_proj):
+        return absorbed(q_nope, q_rope, latents, base, step, scale, selection, updates)
+    if selection is None and not updates and expanding_pays(layout, q_nope.shape[2], base):
         sequences = zip(layout.split(q_nope), layout.split(q_rope), latents.rows, layout.spans, strict=True)
         return layout.join(
-            [
-                expanded_by_heads(nope, rope, row, kv_b_proj, span, scale)
-                for nope, rope, row, span in sequences
-                if span.count
-            ]
+            [expanded_by_heads(nope, rope, row, base, span, scale) for nope, rope, row, span in sequences if span.count]
         )
     q_nope, q_rope = layout.pack(q_nope), layout.pack(q_rope)
     selection = None if selection is None else layout.pack(selection)
     outputs = []
     for tokens, piece in layout.pieces(TOKEN_CHUNK):
         selected = None if selection is None else selection[None, tokens]
-        outputs.append(absorbed(q_nope[None, tokens], q_rope[None, tokens], latents, kv_b_proj, piece, scale, selected))
+        outputs.append(
+            absorbed(q_nope[None, tokens], q_rope[None, tokens], latents, base, piece, scale, selected, updates)
+        )
     return layout.unpack(torch.cat(outputs, 1)[0])
 
 
@@ -71,17 +83,12 @@ def expanded(
     latent, k_rope = pad_sequence(held, batch_first=True).split([rank, q_rope.shape[3]], -1)
     kv = kv_b_proj(latent).unflatten(-1, (heads, -1))  # [sequence, key, head, width]
     keys = torch.cat([kv[..., :nope_width], k_rope[:, :, None].expand(-1, -1, heads, -1)], -1)
-    queries = layout.split(torch.cat([q_nope, q_rope], -1))
-    selections = None if selection is None else layout.split(selection)
-    outputs = []
-    for index, span in enumerate(layout.spans):
-        k = keys[index, : span.end].transpose(0, 1)
-        v = kv[index, : span.end, :, nope_width:].transpose(0, 1)
-        if selections is None:
-            outputs.append(attend_causally(queries[index], k, v, span, scale, None, None))
-        else:
-            outputs.append(attend_selected(queries[index], k, v, span, scale, None, selections[index]))
-    return layout.join(outputs)
+    values = kv[..., nope_width:]
+    own = [
+        (k[: span.end].transpose(0, 1), v[: span.end].transpose(0, 1))
+        for k, v, span in zip(keys, values, layout.spans, strict=True)
+    ]
+    return attend(torch.cat([q_nope, q_rope], -1), own, step, scale, None, None, selection)
 
 
 def expanding_pays(layout: Layout, heads: int, kv_b_proj: Projection) -> bool:
@@ -147,6 +154,7 @@ def absorbed(
     step: Sequences,
     scale: float,
     selection: Tensor | None,
+    updates: Sequence[LowRank] = (),
 ) -> Tensor:
     """Folds the key matrix into the query, and applies the value matrix after the weighted sum."""
     heads, nope_width = q_nope.shape[2:]
@@ -156,8 +164,14 @@ def absorbed(
         q_latent = head_linear(q_nope, kv_b_proj.k_b, 0, rank)
     else:
         q_latent = head_linear(q_nope, kv_b_proj, 0, nope_width, transposed=True)
+    for a, b, gain in updates:
+        low = head_linear(q_nope, b, 0, nope_width, transposed=True) * gain
+        q_latent = q_latent + head_linear(low[..., None, :], a, 0, a.shape[0], transposed=True)[..., 0, :]
     queries = torch.cat([q_latent, q_rope], -1)
     mixed = attention(queries, latents, latents, step, scale, value_width=rank, selection=selection)
     if is_split:
         return head_linear(mixed, kv_b_proj.v_b, 0, rows // heads - nope_width)
-    return head_linear(mixed, kv_b_proj, nope_width, rows // heads)
+    out = head_linear(mixed, kv_b_proj, nope_width, rows // heads)
+    for a, b, gain in updates:
+        out = out + head_linear(linear(mixed, a) * gain, b, nope_width, rows // heads)
+    return out

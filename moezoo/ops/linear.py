@@ -1,5 +1,7 @@
 """Products with a weight matrix in any format."""
 
+from collections.abc import Callable
+
 import torch
 from einops import einsum
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from moezoo.formats import Weight
-from moezoo.ops.dispatch import Kernels, Op, array
+from moezoo.ops.dispatch import Kernels, Op, array, needs_torch
 from moezoo.ops.matrices import Matrix, handle_of
 
 FEW_ROWS = 16  # beyond, unpacking whole rows in PyTorch is faster
@@ -18,15 +20,18 @@ def linear(x: Tensor, matrix: Matrix, index: int | None = None, precise: bool = 
     """x [..., in] -> [..., out]. `index` picks the matrix of a stack. If `precise`, a kernel keeps 14 bits of x."""
     weight = matrix.stored if index is None else matrix.stored[index]
     bias = matrix.bias if index is None or matrix.bias is None else matrix.bias[index]
-    wants_gradient = torch.is_grad_enabled() and (x.requires_grad or matrix.weight.requires_grad)
+    return _on_values(lambda x, values: functional.linear(x, values, bias), x, weight, None)
+
+
+def _on_values(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Weight, rows: Tensor | None) -> Tensor:
+    def run(x: Tensor) -> Tensor:
+        return product(x, weight.dequantize() if rows is None else weight.rows(rows))
+
+    wants_gradient = torch.is_grad_enabled() and (x.requires_grad or weight.data.requires_grad)
     if wants_gradient and weight.format != "float32" and not torch.compiler.is_compiling():
         # Otherwise autograd would keep a float32 copy of every matrix until the backward pass.
-        return checkpoint(_product, x, weight, bias, use_reentrant=False, preserve_rng_state=False)
-    return _product(x, weight, bias)
-
-
-def _product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    return functional.linear(x, weight.dequantize(), bias)
+        return checkpoint(run, x, use_reentrant=False, preserve_rng_state=False)
+    return run(x)
 
 
 @linear.native
@@ -36,6 +41,30 @@ def _(kernels: Kernels, x: Tensor, matrix: Matrix, index: int | None = None, pre
     return torch.from_numpy(kernels.ops.linear(array(x), handle_of(kernels, matrix), index or 0, precise))
 
 
+@linear.with_gradients
+def _(kernels: Kernels, x: Tensor, matrix: Matrix, index: int | None = None, precise: bool = False) -> object:
+    if index is not None or needs_torch(matrix) or matrix.raw.dtype == torch.float32:
+        return NotImplemented
+    x = x if matrix.order is None else x[..., matrix.order]
+    return FrozenProduct.apply(x, kernels, handle_of(kernels, matrix), False, precise)
+
+
+class FrozenProduct(torch.autograd.Function):
+    """The gradient of a product with a constant matrix is a product with its transpose, so nothing is kept."""
+
+    @staticmethod
+    def forward(ctx, x, kernels, matrix, transposed, precise):  # type: ignore[no-untyped-def]
+        ctx.call = kernels, matrix, not transposed, precise
+        if transposed:
+            rows = x.shape[-1]
+            return torch.from_numpy(kernels.ops.head_linear(array(x[..., None, :]), matrix, 0, rows, True)[..., 0, :])
+        return torch.from_numpy(kernels.ops.linear(array(x), matrix, 0, precise))
+
+    @staticmethod
+    def backward(ctx, gradient):  # type: ignore[no-untyped-def]
+        return FrozenProduct.apply(gradient, *ctx.call), None, None, None, None
+
+
 @Op
 def head_linear(x: Tensor, matrix: Matrix, start: int, stop: int, transposed: bool = False) -> Tensor:
     """Each head owns an equal share of the rows, and uses rows start to stop of its share. The matrix has no bias.
@@ -43,10 +72,9 @@ def head_linear(x: Tensor, matrix: Matrix, start: int, stop: int, transposed: bo
     x [..., head, in] -> [..., head, stop - start], or the reverse if `transposed`.
     """
     rows = torch.arange(matrix.stored.shape[0], device=x.device).view(x.shape[-2], -1)[:, start:stop]
-    weight = matrix.stored.rows(rows)
-    if transposed:
-        return einsum(x, weight, "... head row, head row col -> ... head col")
-    return einsum(x, weight, "... head col, head row col -> ... head row")
+    given, result = ("row", "col") if transposed else ("col", "row")
+    pattern = f"... head {given}, head row col -> ... head {result}"
+    return _on_values(lambda x, values: einsum(x, values, pattern), x, matrix.stored, rows)
 
 
 @head_linear.native

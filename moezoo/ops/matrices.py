@@ -17,11 +17,13 @@ from moezoo.ops.plain import is_plain
 class Matrix(Protocol):
     """A `layers.linear.Matrix`."""
 
-    weight: Tensor
     bias: Tensor | None
     order: Tensor | None
     _parameters: dict[str, nn.Parameter | None]
     _buffers: dict[str, Tensor | None]
+
+    @property
+    def raw(self) -> Tensor: ...
 
     @property
     def stored(self) -> Weight: ...
@@ -35,16 +37,23 @@ def is_fusable(module: nn.Module) -> bool:
     return getattr(module, "only_multiplies", False) and is_plain(module) and module._buffers["order"] is None
 
 
+def is_composable(module: nn.Module) -> bool:
+    """Whether a projection, with any adapters, is made of our ops alone."""
+    if getattr(module, "is_adapter", False):
+        return is_plain(module) and is_composable(module.get_submodule("base_layer"))
+    return is_fusable(module)
+
+
 def handle_of(kernels: Kernels, matrix: Matrix) -> object:
     """Made again whenever one of the matrix's tensors has been replaced."""
-    addresses, known = _HANDLES.get(matrix.weight, (None, None))
+    addresses, known = _HANDLES.get(matrix.raw, (None, None))
     if addresses != _addresses(matrix):
         with kernels.preparing():
             for tensor in matrix._parameters.values():
                 if tensor is not None and not tensor.is_contiguous():
                     tensor.data = tensor.data.contiguous()
             known = handle(matrix.stored, matrix.bias)
-        _HANDLES[matrix.weight] = _addresses(matrix), known
+        _HANDLES[matrix.raw] = _addresses(matrix), known
     return known
 
 

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from moezoo.ops.dispatch import Kernels, Op, array
-from moezoo.ops.matrices import handle_of, is_fusable
+from moezoo.ops.dispatch import Kernels, Op, array, needs_torch
+from moezoo.ops.elementwise import sigmoid, silu
+from moezoo.ops.matrices import handle_of, is_composable, is_fusable
 from moezoo.ops.plain import is_ours
+from moezoo.ops.streams import mix_streams
 
 Projection = Any  # a `layers.Linear`, or whatever a user has put in its place
 
@@ -23,9 +26,11 @@ class SwiGLU(NamedTuple):
     up_offset: float = 0.0
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        if self == SwiGLU():  # the same in two passes over memory, not eight
+            return silu(gate) * up
         gate = (gate * self.gate_scale).clamp(max=self.limit)
         up = up.clamp(-self.limit, self.limit)
-        return gate * torch.sigmoid(self.alpha * gate) * (up + self.up_offset)
+        return gate * sigmoid(self.alpha * gate) * (up + self.up_offset)
 
 
 Activation = SwiGLU | Callable[[Tensor, Tensor], Tensor]
@@ -41,7 +46,8 @@ def _(
     kernels: Kernels, x: Tensor, gate: Projection, up: Projection, down: Projection, activation: Activation
 ) -> object:
     if not (handles := _handles(kernels, activation, gate, up, down)):
-        return NotImplemented
+        is_known = _is_composable(activation, gate, up, down)  # so a capture may record the ops that it calls
+        return gated_mlp.definition(x, gate, up, down, activation) if is_known else NotImplemented
     return torch.from_numpy(kernels.ops.mlp(array(x), *handles, activation))
 
 
@@ -81,12 +87,41 @@ def _(
     activation: Activation,
 ) -> object:
     if not (handles := _handles(kernels, activation, gate, up, down)):
-        return NotImplemented
+        return _unfused(kernels, x, ids, weights, count, gate, up, down, activation)
     out = kernels.ops.experts(array(x), array(ids.long()), array(weights.float()), *handles, activation)
     return torch.from_numpy(out)
 
 
+@experts.with_gradients
+def _unfused(
+    kernels: Kernels,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    count: int,
+    gate: Projection,
+    up: Projection,
+    down: Projection,
+    activation: Activation,
+) -> object:
+    """Three products over all the choices, to which adapters can add, and which have gradients."""
+    if not _is_composable(activation, gate, up, down):
+        return NotImplemented
+    halves = gate.routed(x[:, None], ids), up.routed(x[:, None], ids)
+    # The activation's steps would keep up to six tensors for the backward pass, where two will do.
+    hidden = checkpoint(activation, *halves, use_reentrant=False) if needs_torch(*halves) else activation(*halves)
+    return mix_streams(weights.float()[None, :, :, None], down.routed(hidden, ids)[None])[0, :, 0]
+
+
+def _is_ours(activation: Activation) -> bool:
+    return type(activation) is SwiGLU and is_ours(SwiGLU.__call__)
+
+
+def _is_composable(activation: Activation, *projections: Projection) -> bool:
+    return _is_ours(activation) and all(map(is_composable, projections))
+
+
 def _handles(kernels: Kernels, activation: Activation, *projections: Projection) -> list[object] | None:
-    if type(activation) is not SwiGLU or not is_ours(SwiGLU.__call__) or not all(map(is_fusable, projections)):
+    if not _is_ours(activation) or not all(map(is_fusable, projections)):
         return None
     return [handle_of(kernels, projection) for projection in projections]

@@ -16,7 +16,7 @@ from moezoo.layers import Experts, GatedMLP, MoE
 from moezoo.layers.mlp import Gated
 from moezoo.loaders.load import Storage
 from moezoo.loaders.names import children_called
-from moezoo.loaders.plan import Item
+from moezoo.loaders.plan import Item, blocks_of
 from moezoo.models import Network
 from moezoo.parallel.split_experts import NoShare, SplitExperts, SplitMoE
 
@@ -82,8 +82,8 @@ def inner_share(width: int, rank: int, ranks: int) -> slice:
 
 
 def device_experts(network: Network, wanted: GpuExperts) -> dict[nn.Module, list[int]]:
-    """Checks the `gpu_experts` argument against the model. The draft layer has the number after the last layer's."""
-    blocks: list[Any] = [*network.model.layers, *([network.mtp.block] if network.mtp else [])]
+    """Checks the `gpu_experts` argument against the model."""
+    blocks = blocks_of(network)
     layers: dict[int, Any] = {i: block.mlp.experts for i, block in enumerate(blocks) if isinstance(block.mlp, MoE)}
     if not layers and wanted:
         raise ValueError("gpu_experts was given, but this model has no experts; pass device alone")

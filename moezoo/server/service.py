@@ -171,5 +171,5 @@ def _spare_memory(model: Any) -> int:
         return torch.cuda.mem_get_info(model.device)[0]
     available = available_memory() or 8 << 30
     # Mapped weights count as available, but a cache that pushed them out would slow every step.
-    mapped = model.get_memory_footprint() if (model.origin.path / PACKED_INDEX).exists() else 0
+    mapped = model.get_memory_footprint() if model.origin.path and (model.origin.path / PACKED_INDEX).exists() else 0
     return max(available - mapped, available // 8) // (model.ranks.on_this_host if model.ranks else 1)

@@ -141,6 +141,13 @@ class Guest:
         )  # fmt: skip
         return out
 
+    def routed(self, x, ids, stack, transposed):
+        shape = (*ids.shape, stack["cols" if transposed else "rows"])
+        sizes = dict(count=ids.max(initial=0) + 1, choices=ids.size, share=ids.shape[1] // x.shape[1])
+        return self.call_for(
+            "routed", shape, stack=stack, **sizes, transposed=transposed, exact=self.exact, x=x, ids=ids
+        )
+
     def call_for(self, op, shape, dtype=np.float32, **fields):
         """Copies the arrays among the fields into the guest, and returns the output."""
         out, pointer = self.output(*shape, dtype=dtype)

@@ -31,6 +31,14 @@ typedef struct {
     workspace *spaces;
 } experts_job;
 
+static void carve_sorting(experts_job *job, arena *memory, size_t choices) {
+    job->ids = carve(memory, choices * sizeof(size_t));
+    job->cursors = carve(memory, job->call.experts * sizeof(size_t));
+    job->choice_tokens = carve(memory, choices * sizeof(size_t));
+    job->choice_weights = carve(memory, choices * sizeof(float));
+    job->batches = carve(memory, (job->call.experts + choices / BLOCK) * sizeof(batch));
+}
+
 static mz_status sort_choices(experts_job *job) {
     const mz_experts *call = &job->call;
     for (size_t expert = 0; expert < call->experts; expert++) job->cursors[expert] = 0;
@@ -53,7 +61,7 @@ static mz_status sort_choices(experts_job *job) {
         for (size_t slot = 0; slot < call->top_k; slot++, i++) {
             const size_t choice = job->cursors[job->ids[i]]++;
             job->choice_tokens[choice] = token;
-            job->choice_weights[choice] = call->weights[i];
+            job->choice_weights[choice] = call->weights ? call->weights[i] : 1;
         }
     return MZ_OK;
 }
@@ -194,11 +202,7 @@ static void carve_experts(experts_job *job, arena *memory, int threads) {
         common_form(form_for(&call->gate, call->exact, tokens), form_for(&call->up, call->exact, tokens));
     job->inputs = carve_tokens(memory, call->gate.cols, form, tokens);
     job->hidden = carve_tokens(memory, call->down.cols, form_for(&call->down, call->exact, tokens), choices);
-    job->ids = carve(memory, choices * sizeof(size_t));
-    job->cursors = carve(memory, call->experts * sizeof(size_t));
-    job->choice_tokens = carve(memory, choices * sizeof(size_t));
-    job->choice_weights = carve(memory, choices * sizeof(float));
-    job->batches = carve(memory, (call->experts + choices / BLOCK) * sizeof(batch));
+    carve_sorting(job, memory, choices);
     if (choices <= FEW_CHOICES) {
         const size_t strips = ceil_div(call->gate.rows, MZ_STRIP);
         job->results = carve(memory, choices * round_up(call->down.rows, MZ_STRIP) * sizeof(float));

@@ -62,6 +62,16 @@ typedef struct {
     float *out;           /* [tokens, hidden] */
 } mz_experts;
 
+/* Choice i multiplies row i / share of x by matrix ids[i]. */
+typedef struct {
+    mz_matrix stack;
+    size_t count, choices, share;
+    int transposed, exact; /* as in mz_linear */
+    const float *x;
+    const int64_t *ids; /* [choices] */
+    float *out;         /* [choices, rows], or cols if transposed */
+} mz_routed;
+
 typedef struct {
     mz_matrix table;
     size_t tokens;
@@ -276,6 +286,7 @@ typedef struct {
     const char *name;
     mz_status (*linear)(mz_host *, const mz_linear *);
     mz_status (*experts)(mz_host *, const mz_experts *);
+    mz_status (*routed)(mz_host *, const mz_routed *);
     mz_status (*lookup)(mz_host *, const mz_lookup *);
     mz_status (*angles)(mz_host *, const mz_angles *);
     mz_status (*norm)(mz_host *, const mz_norm *);

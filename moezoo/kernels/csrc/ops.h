@@ -10,6 +10,7 @@
 #include "probabilities.h"
 #include "recurrent.h"
 #include "route.h"
+#include "routed.h"
 #include "rowwise.h"
 #include "store.h"
 #include "streams.h"
@@ -18,6 +19,7 @@ const mz_isa ISA_SYMBOL = {
     .name = ISA_NAME,
     .linear = linear,
     .experts = experts,
+    .routed = routed,
     .lookup = lookup,
     .angles = angles,
     .norm = norm,

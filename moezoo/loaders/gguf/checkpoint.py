@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from moezoo.errors import CheckpointError
-from moezoo.loaders.config import config_errors, parse_config
+from moezoo.loaders.config import config_errors
 from moezoo.loaders.encodings import Encoded
 from moezoo.loaders.files import File, Opener
 from moezoo.loaders.gguf import tensors
@@ -19,6 +19,7 @@ from moezoo.loaders.gguf.header import StoredTensor, read_set
 from moezoo.loaders.gguf.names import gguf_names
 from moezoo.loaders.gguf.tokenizer import build_tokenizer, has_tokenizer
 from moezoo.loaders.names import DRAFT_RULE
+from moezoo.loaders.overrides import NO_OVERRIDES, Overrides
 from moezoo.loaders.plan import BaseCheckpoint, Item
 from moezoo.models import Network
 from moezoo.models.family import Source
@@ -27,12 +28,12 @@ from moezoo.models.family import Source
 class GgufCheckpoint(BaseCheckpoint):
     carries = False
 
-    def __init__(self, path: Path, opener: Opener = File) -> None:
+    def __init__(self, path: Path, opener: Opener = File, overrides: Overrides = NO_OVERRIDES) -> None:
         self.path = self.config_path = path
         self.keys, self.tensors = read_set(path, opener)
         with config_errors(path):
             fields = config_fields(self.keys, self.tensors, path.name)
-        self.family, self.config, self.fields = parse_config(fields, path)
+        self.family, self.config, self.fields = overrides.parse(fields, path)
         self.text = self.config.get_text_config()
         self.entries = {name: tensor.entry for name, tensor in self.tensors.items()}
         self.skippable = {name: rule for name in self.tensors if (rule := self.rule_to_skip(name))}

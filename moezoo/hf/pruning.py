@@ -1,0 +1,85 @@
+"""Removes experts from a loaded model."""
+
+from collections.abc import Mapping, Sequence
+from operator import index
+from typing import Any
+
+from torch import Tensor, nn
+
+from moezoo.formats.editing import take_matrices
+from moezoo.formats.weights import Weight
+from moezoo.layers import Experts, Linear, MoE, Router
+from moezoo.loaders.plan import blocks_of
+
+
+def prune_experts(model: Any, keep: Mapping[int, Sequence[int]] | int, routing: Any = None) -> None:
+    """Keeps only some experts of each layer, in place. They are numbered again, in their old order.
+
+    Args:
+        keep: {layer: ids}, which leaves other layers whole; or how many of each layer's busiest, by `routing`.
+        routing: what `record_routing` recorded.
+    """
+    if isinstance(keep, Mapping) == (routing is not None):
+        raise ValueError("pass keep={layer: ids}, or a number as keep with routing=, a record of record_routing")
+    layers = {number: block.mlp for number, block in enumerate(blocks_of(model)) if hasattr(block.mlp, "router")}
+    chosen = {}
+    for layer, ids in (keep if isinstance(keep, Mapping) else routing.most_used(keep)).items():
+        if layer not in layers:
+            raise ValueError(f"keep names layer {layer!r}, but the layers with experts are {list(layers)}")
+        chosen[layer] = _checked(layers[layer], layer, ids)
+    if model.ranks:
+        raise ValueError("a model that is split among ranks cannot be pruned; prune it in one process and save it")
+    for layer, ids in chosen.items():
+        _prune(layers[layer], ids)
+    if layers:
+        _record_counts(model, {layer: mlp.experts.count for layer, mlp in layers.items()})
+    model.replayer = None  # or its captures would keep the old weights
+
+
+def _checked(mlp: Any, layer: int, given: Sequence[int]) -> list[int]:
+    router, experts = mlp.router, mlp.experts
+    if (type(mlp), type(router), type(experts)) != (MoE, Router, Experts) or any(
+        type(matrix) is not Linear for matrix in experts.children()
+    ):
+        raise ValueError(f"layer {layer}'s experts have been replaced, placed or adapted; prune before that")
+    try:
+        ids = sorted(map(index, given))
+    except TypeError:
+        raise ValueError(f"keep must give layer {layer} a list of expert ids, not {given!r}") from None
+    if len(set(ids)) < len(ids) or not all(0 <= expert < experts.count for expert in ids):
+        raise ValueError(f"keep must name distinct experts from 0 to {experts.count - 1}, not {ids} for layer {layer}")
+    sizes = {sum(expert * router.groups // experts.count == group for expert in ids) for group in range(router.groups)}
+    has_losers = router.top_groups < router.groups
+    if len(ids) % router.groups or (has_losers and (len(sizes) > 1 or min(sizes) < 2)):
+        raise ValueError(f"layer {layer} routes in {router.groups} groups; keep as many of each, and at least two")
+    if len(ids) // router.groups * router.top_groups < router.top_k:
+        raise ValueError(f"layer {layer} chooses {router.top_k} experts for a token, so {len(ids)} are too few")
+    return ids
+
+
+def _prune(mlp: Any, ids: list[int]) -> None:
+    def taken(tensor: Tensor) -> Tensor:
+        rows = tensor.detach()[ids]
+        return nn.Parameter(rows, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else rows
+
+    for matrix in (mlp.router, *mlp.experts.children()):
+        is_float = matrix.raw.is_floating_point()
+        matrix.store(Weight.of(taken(matrix.raw)) if is_float else take_matrices(matrix.stored, ids))
+        for name in ("bias", "selection_bias"):
+            if getattr(matrix, name, None) is not None:
+                setattr(matrix, name, taken(getattr(matrix, name)))
+    mlp.experts.count = len(ids)
+
+
+def _record_counts(model: Any, counts: dict[int, int]) -> None:
+    """The usual field has the largest layer's count, and `experts_per_layer` any that differ from it."""
+    config = model.config.get_text_config()
+    field = "n_routed_experts" if hasattr(config, "n_routed_experts") else "num_local_experts"
+    draft = config.num_hidden_layers
+    exceptions = getattr(config, "experts_per_layer", None) or {}
+    if model.origin.has_draft and draft not in counts:  # it is not loaded, and will be saved as it is
+        counts[draft] = exceptions.get(str(draft), getattr(config, field))
+    most = max(count for layer, count in counts.items() if layer < draft)
+    setattr(config, field, most)
+    if exceptions or any(count != most for count in counts.values()):
+        config.experts_per_layer = {str(layer): count for layer, count in counts.items() if count != most}
