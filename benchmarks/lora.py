@@ -1,6 +1,7 @@
 """A LoRA step on 512 tokens of Granite against PEFT on transformers, and decode with an adapter."""
 
 import time
+import timeit
 from functools import partial
 from statistics import median
 
@@ -38,14 +39,23 @@ def train(engine: str, targets: list[str] | str = ATTENTION) -> tuple[float, flo
     return time.perf_counter() - start, memory("VmHWM") / 2**30
 
 
+@torch.enable_grad()
+def product_seconds(dtype: torch.dtype) -> float:
+    x, weight = torch.randn(512, 1024, dtype=dtype, requires_grad=True), torch.randn(1024, 1024, dtype=dtype)
+    return min(timeit.repeat(lambda: (x @ weight.T).sum().backward(), number=1, repeat=3))
+
+
 if __name__ == "__main__":
     print_machine()
     setups = {
         "moezoo int8": ["int8"],
         "transformers float32": ["float32"],
-        "transformers bfloat16": ["bfloat16"],
         "moezoo int8, experts too": ["int8", "all-linear"],
     }
+    slowdown = product_seconds(torch.bfloat16) / product_seconds(torch.float32)
+    print(f"PyTorch's products, forward and back, take {slowdown:.3g} times as long in bfloat16 as in float32")
+    if slowdown < 3:  # without the CPU's support, a step takes minutes
+        setups["transformers bfloat16"] = ["bfloat16"]
     steps = alternate({name: partial(in_new_process, train, *setup) for name, setup in setups.items()}, 3)
     for name, runs in steps.items():
         seconds, peaks = map(list, zip(*runs, strict=True))
