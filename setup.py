@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,27 +18,37 @@ OP_FLAGS = ["-O2", "-g0", "-ffreestanding", "-fno-math-errno", "-fno-stack-prote
 
 NO_COMPILER = """moezoo could not compile its kernels: {error}
 
-They need GCC or Clang with OpenMP, and Python's headers (Debian, Ubuntu: apt install build-essential python3-dev).
+They need GCC 11 or Clang 14 or later, and Python's headers (Debian, Ubuntu: apt install build-essential python3-dev).
 To install without kernels and run in plain PyTorch, set MOEZOO_NO_KERNELS=1 and repeat the command."""
 
+os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")  # or a Mac's Python may ask for two at once
 
-def isa_flags() -> dict[str, list[str]]:
+
+def isa_flags(macros: list[str]) -> dict[str, list[str]]:
     """From the table in dispatch.c, so that the compiler may use only the features that are checked at run time."""
     flags: dict[str, list[str]] = {"portable": []}
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        for name, features in re.findall(r"X86_ISA\((\w+),([^)]+)\)", (SOURCES / "dispatch.c").read_text()):
-            flags[name] = [f"-m{feature.lower().replace('_', '-')}" for feature in re.findall(r"\w+", features)]
+    for architecture, name, needs in re.findall(r"(X86|ARM)_ISA\((\w+),([^)]+)\)", (SOURCES / "dispatch.c").read_text()):
+        features = re.findall(r"[a-z]\w*", needs.lower())
+        if architecture == "X86" and "__x86_64__" in macros:
+            flags[name] = [f"-m{feature.replace('_', '-')}" for feature in features]
+        if architecture == "ARM" and "__aarch64__" in macros:
+            flags[name] = ["+".join(["-march=armv8.2-a", *features])] if features else []
     return flags
 
 
 class BuildKernels(build_ext):
     def build_extension(self, extension: Extension) -> None:
-        flags = isa_flags()
         try:
+            probe = [*self.compiler.compiler_so, "-dM", "-E", "-x", "c", os.devnull]
+            macros = subprocess.check_output(probe, text=True).split()
+            if "__linux__" in macros and "__clang__" not in macros:  # only there is it the OpenMP that torch has
+                extension.extra_compile_args.append("-fopenmp")
+                extension.extra_link_args.append("-fopenmp")
+            flags = isa_flags(macros)
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 extension.extra_objects = list(pool.map(self.compile_isa, flags, flags.values()))
             super().build_extension(extension)
-        except (CCompilerError, ExecError, PlatformError, OSError) as error:
+        except (CCompilerError, ExecError, PlatformError, OSError, subprocess.CalledProcessError) as error:
             sys.exit(NO_COMPILER.format(error=error))
 
     def compile_isa(self, isa: str, flags: list[str]) -> str:
@@ -52,13 +63,14 @@ def extensions() -> list[Extension]:
 
     native = Extension(
         "moezoo.kernels._native",
-        ["moezoo/kernels/_native.pyx", str(SOURCES / "dispatch.c"), str(SOURCES / "host.c")],
+        ["moezoo/kernels/_native.pyx", *(str(SOURCES / name) for name in ("dispatch.c", "host.c", "ranks.c"))],
         include_dirs=[str(SOURCES)],
         depends=sorted(map(str, SOURCES.iterdir())),
-        extra_compile_args=["-O2", "-g0", "-fopenmp"],
-        extra_link_args=["-fopenmp"],
+        extra_compile_args=["-O2", "-g0"],
+        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        py_limited_api=True,
     )
     return cythonize([native], build_dir="build")
 
 
-setup(ext_modules=extensions(), cmdclass={"build_ext": BuildKernels})
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildKernels}, options={"bdist_wheel": {"py_limited_api": "cp311"}})

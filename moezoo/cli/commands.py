@@ -37,8 +37,10 @@ CacheDtype = Annotated[str, Option(metavar="auto|float32|float16|int8", help="Ho
 Backend = Annotated[str, Option(metavar="auto|native|torch", help="The CPU kernels, or plain PyTorch.")]
 Device = Annotated[str, Option(help="The torch device.")]
 GpuExperts = Annotated[int | None, Option(min=0, help="Experts of each layer on the device; the rest stay on the CPU.")]
+GpuPrefillThreshold = Annotated[int | None, Option(min=1, help="From so many prompt tokens, stream experts to the device.")]
+DynamicExperts = Annotated[bool, Option("--dynamic-experts", help="The device's experts follow the routing.")]
 Mtp = Annotated[bool, Option("--mtp", help="Draft with GLM's own draft layer.")]
-ExpertParallel = Annotated[bool, Option("--expert-parallel", help="Under torchrun, share the experts.")]
+ExpertParallel = Annotated[bool, Option("--expert-parallel", help="Under torchrun, share each layer.")]
 System = Annotated[str | None, Option(help="A system message.")]
 Think = Annotated[bool | None, Option("--think/--no-think", help="Whether a model that can reason does so.")]
 Effort = Annotated[str | None, Option(metavar="low|medium|high", help="How long GPT-OSS reasons.")]
@@ -69,6 +71,8 @@ def generate(
     cache_dtype: CacheDtype = "auto",
     device: Device = "cpu",
     gpu_experts: GpuExperts = None,
+    gpu_prefill_threshold: GpuPrefillThreshold = None,
+    dynamic_experts: DynamicExperts = False,
     mtp: Mtp = False,
     expert_parallel: ExpertParallel = False,
     as_json: Json = False,
@@ -78,6 +82,7 @@ def generate(
 
     decoding = text.Decoding(max_new_tokens, temperature, top_p, top_k, seed, think, reasoning_effort)
     loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
+    loading |= dict(gpu_prefill_threshold=gpu_prefill_threshold, dynamic_experts=dynamic_experts)
     loading |= dict(mtp=mtp, expert_parallel=expert_parallel)
     text.generate(_named(model, gguf_file), text.read_prompt(prompt, file), system, raw, as_json, loading, decoding)
 
@@ -99,6 +104,8 @@ def chat(
     cache_dtype: CacheDtype = "auto",
     device: Device = "cpu",
     gpu_experts: GpuExperts = None,
+    gpu_prefill_threshold: GpuPrefillThreshold = None,
+    dynamic_experts: DynamicExperts = False,
     mtp: Mtp = False,
 ) -> None:
     """Hold a conversation, with the model's own sampling settings unless a flag gives others."""
@@ -106,6 +113,7 @@ def chat(
 
     decoding = text.Decoding(max_new_tokens, temperature, top_p, top_k, seed, think, reasoning_effort)
     loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
+    loading |= dict(gpu_prefill_threshold=gpu_prefill_threshold, dynamic_experts=dynamic_experts)
     text.chat(_named(model, gguf_file), system, loading | dict(mtp=mtp), decoding)
 
 
@@ -131,6 +139,8 @@ def serve(
     cache_dtype: CacheDtype = "auto",
     device: Device = "cpu",
     gpu_experts: GpuExperts = None,
+    gpu_prefill_threshold: GpuPrefillThreshold = None,
+    dynamic_experts: DynamicExperts = False,
     mtp: Mtp = False,
     expert_parallel: ExpertParallel = False,
 ) -> None:
@@ -152,6 +162,7 @@ def serve(
         reasoning_fields=("reasoning_content", "reasoning") if reasoning_field == "both" else (reasoning_field,),
     )
     loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
+    loading |= dict(gpu_prefill_threshold=gpu_prefill_threshold, dynamic_experts=dynamic_experts)
     serve(_named(model, gguf_file), host, port, loading | dict(mtp=mtp, expert_parallel=expert_parallel), settings)
 
 
@@ -262,21 +273,20 @@ def bench(
     prompt_tokens: Annotated[int, Option(min=1, help="The length of the timed prefill.")] = 512,
     new_tokens: Annotated[int, Option(min=1, help="The length of the timed decode.")] = 64,
     repeats: Annotated[int, Option(min=1)] = 3,
+    isas: Annotated[bool, Option("--isas", help="Time every instruction set that this machine can run.")] = False,
     as_json: Json = False,
 ) -> None:
     """Measure prefill, decode and memory."""
-    from moezoo.cli.tables import bench_rows
+    from moezoo.cli.tables import bench_rows, isa_rows
     from moezoo.harness import speed
     from moezoo.kernels.threads import limit_torch_threads
 
     limit_torch_threads()
-    facts = speed.bench(
-        moezoo.from_pretrained(_named(model, gguf_file), quantize=quantize, backend=backend),
-        prompt_tokens,
-        new_tokens,
-        repeats,
-    )
-    _show(facts, bench_rows(facts), as_json)
+    if isas and backend == "torch":
+        raise ValueError("--isas times the kernels, so it cannot go with --backend torch")
+    loaded = moezoo.from_pretrained(_named(model, gguf_file), quantize=quantize, backend="native" if isas else backend)
+    facts = (speed.bench_isas if isas else speed.bench)(loaded, prompt_tokens, new_tokens, repeats)
+    _show(facts, (isa_rows if isas else bench_rows)(facts), as_json)
 
 
 @app.command()

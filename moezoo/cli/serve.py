@@ -6,7 +6,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from moezoo.cli.text import open_tokenizer
+from moezoo.cli.text import advise_on_numa, open_tokenizer
 from moezoo.hf.pretrained import from_pretrained
 from moezoo.loaders.memory import gibibytes
 from moezoo.parallel.ranks import own_rank
@@ -19,6 +19,7 @@ SIGNALS = signal.SIGINT, signal.SIGTERM
 def serve(name: str, host: str, port: int, loading: dict[str, Any], settings: Settings) -> None:
     listener = None if loading["expert_parallel"] and own_rank() else bind(host, port)
     tokenizer = open_tokenizer(name, loading)
+    advise_on_numa("serve", loading)
     service = Service(from_pretrained(name, **loading), tokenizer, settings)
     if listener is None:  # the first rank says when to stop
         for number in SIGNALS:

@@ -45,5 +45,13 @@ def bench_rows(facts: dict[str, Any]) -> list[tuple[str, Any]]:
     return rows
 
 
+def isa_rows(facts: dict[str, Any]) -> list[tuple[str, Any]]:
+    rows = [("machine", f"{facts['cpu']}, {facts['threads']} threads"), ("tokens/s", f"{'prefill':>8} {'decode':>8}")]
+    for isa, own in facts["isas"].items():
+        speeds = f"{own['prefill_tokens_per_second']:8.1f} {own['decode_tokens_per_second']:8.1f}"
+        rows.append((isa, speeds + ("  in use" if isa == facts["isa"] else "")))
+    return rows
+
+
 def _count(count: int) -> str:
     return f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.1f} M" if count >= 1e6 else f"{count:,}"

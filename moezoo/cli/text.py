@@ -16,6 +16,7 @@ from moezoo.harness.speed import Clock
 from moezoo.hf.options import cache_type, storage_options
 from moezoo.hf.pretrained import from_pretrained, load_tokenizer
 from moezoo.kernels.threads import limit_torch_threads
+from moezoo.parallel import numa
 from moezoo.parallel.ranks import local_ranks
 from moezoo.text.chat import Conversation, ReplyStreamer, room_after
 from moezoo.text.replies import Piece, ToolCall
@@ -109,6 +110,11 @@ def open_tokenizer(name: str, loading: dict[str, Any]) -> Any:
     return load_tokenizer(name)
 
 
+def advise_on_numa(command: str, loading: dict[str, Any]) -> None:
+    if not loading["expert_parallel"] and loading["device"] == "cpu" and (line := numa.advice(command)):
+        print(line, file=sys.stderr)
+
+
 def generate(
     name: str, prompt: str, system: str | None, raw: bool, as_json: bool, loading: dict[str, Any], decoding: Decoding
 ) -> None:
@@ -123,6 +129,7 @@ def generate(
     messages = [Message("user", prompt)] if system is None else [Message("system", system), Message("user", prompt)]
     text = prompt if raw else template.render(Chat(messages, variables=decoding.variables))
     ids = torch.tensor([template.vocabulary.encode(text, add_special_tokens=raw)])
+    advise_on_numa("generate", loading)
     model = from_pretrained(name, **loading)
     is_first_rank = model.ranks is None or model.ranks.rank == 0
     printer = Printer(silent=as_json or not is_first_rank)

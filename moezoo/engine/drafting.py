@@ -141,7 +141,7 @@ class DraftLayerDrafter:
     def choose(self, hidden: Tensor, vocabulary: int) -> Tensor:
         """The best of the first so many tokens. The whole head can cost more than the draft layer."""
         head = self.model.lm_head
-        if vocabulary < head.shape[0] and is_plain(head):
+        if vocabulary < head.shape[0] and is_plain(head) and not self.model.ranks:
             logits = run_with(head.kernels, head_linear, hidden, head, 0, vocabulary)
         else:
             logits = head(hidden)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moezoo.engine.batch import Joined
 from moezoo.engine.inputs import checked_ids, checked_number, checked_whole, refuse_media_tokens
-from moezoo.engine.prompt import PREFILL_CHUNK, Prompt
+from moezoo.engine.prompt import Prompt, prefill_chunk
 from moezoo.engine.request import NO_EXTRAS, Feed, Request
 from moezoo.engine.sampling import Sampler
 from moezoo.engine.steady import Steady
@@ -29,7 +29,7 @@ class Engine:
         if not hasattr(model, "replayer"):
             raise ValueError(f"Engine needs a model from moezoo.from_pretrained, not a {type(model).__name__}")
         self._model = model
-        self._chunk = checked_whole("prefill_chunk_size", prefill_chunk_size, least=1) or PREFILL_CHUNK
+        self._chunk = checked_whole("prefill_chunk_size", prefill_chunk_size, least=1) or prefill_chunk(model)
         self._requests: list[Request] = []
         self._joined: Joined | None = None  # of the last pass
         self._steady: Steady | None = None
@@ -53,7 +53,7 @@ class Engine:
     ) -> Request:
         """Queues a prompt. docs/generation.md gives the defaults."""
         model = self._model
-        ids = checked_ids(_one_row(token_ids), model.lm_head.shape[0]).to(model.device, copy=True)
+        ids = checked_ids(_one_row(token_ids), model.vocabulary).to(model.device, copy=True)
         refuse_media_tokens(ids, model.refused_input)
         new_tokens = checked_whole("max_new_tokens", max_new_tokens, least=1) or 256
         ends = _end_tokens(model.generation_config.eos_token_id if eos_token_id is None else eos_token_id)

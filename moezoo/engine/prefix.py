@@ -133,6 +133,8 @@ class Prefixes:
         self.entries.remove(entry)
         if ids is not None and entry.length:
             entry.finish(ids)
+            if self.model.ranks:  # all must evict alike
+                entry.nbytes = int(self.model.ranks.largest(entry.nbytes))
             self.entries.append(entry)
             self.evict()
 
@@ -162,6 +164,9 @@ class Sizes:
                 if state.window is None:
                     self.per_token += GROWTH * token
                 self.fixed += token * (SPARE_SLOTS + (state.window or 0)) * (SNAPSHOTS + 2 if state.window else 1)
+        if model.ranks:
+            self.fixed = int(model.ranks.largest(self.fixed))
+            self.per_token = model.ranks.largest(self.per_token)
 
     def of(self, tokens: int) -> int:
         return math.ceil(self.fixed + self.per_token * tokens)

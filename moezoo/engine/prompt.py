@@ -8,6 +8,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 PREFILL_CHUNK = 2048  # prompt tokens in a pass: enough to keep 256 experts busy, with activations of a few hundred MiB
+STREAMED_CHUNK = 4096  # likewise, where each pass copies every expert to a device
+
+
+def prefill_chunk(model: Any) -> int:
+    threshold = model.gpu_prefill_threshold
+    return PREFILL_CHUNK if threshold is None else max(STREAMED_CHUNK, threshold)
 
 
 @dataclass

@@ -147,12 +147,15 @@ class Request:
                 self.cache.stop_recording()
         self.cache = None
 
+    def agreed(self, token: Tensor) -> Tensor:
+        """The first rank's draw. Unlike CPUs round the probabilities differently."""
+        return self.ranks.from_first(token.float()).long() if self.ranks and self.sampler.sample else token
+
     def _choose(self, out: Any, place: int | None) -> Tensor:
         """Adds one token to each row. `place` picks its logits out of a pass that also checked drafts."""
         logits = out.logits[:, place or 0].to(self.ids.device)
         token, scores = self.sampler(self.ids, logits.clone() if "logits" in self.outputs else logits)
-        if self.ranks and self.sampler.sample:  # unlike CPUs round the probabilities differently
-            token = self.ranks.from_first(token.float()).long()
+        token = self.agreed(token)
         if self.pad_token is not None and any(self.finished):
             token = token.masked_fill(token.new_tensor(self.finished, dtype=torch.bool), self.pad_token)
         if self.outputs:

@@ -45,6 +45,8 @@ class Lane:
         cached_ids = torch.from_numpy(self.cached_buffer[:, :length])
         self.cache.token_ids, self.cache.lengths = cached_ids, [length]  # at once, for an interrupt
         token = self.request.sampler.one(self.ids, scores)
+        if self.request.ranks:
+            token = int(self.request.agreed(torch.tensor([token])))
         self.buffer[0, length] = token
         ids = torch.from_numpy(self.buffer[:, : length + 1])
         self.request.extend(ids, [token])
@@ -67,7 +69,7 @@ class Steady:
     @classmethod
     def of(cls, model: Any, requests: list[Request], joined: Joined | None) -> Self | None:
         """None unless the next step would be such a one."""
-        if not 0 < len(requests) <= FEW_TOKENS or model.ranks or not model.model.kernels:
+        if not 0 < len(requests) <= FEW_TOKENS or not model.model.kernels:
             return None
         if not (model.replayer and model.replayer.survey.is_untouched and model.replayer.idle):
             return None

@@ -22,8 +22,12 @@ class Float(Format):
             raise OverflowError(f"values too large for dtype {self.name}; use bfloat16 or float32")
         return Weight.of(cast.contiguous())
 
-    def dequantize(self, weight: Weight) -> Tensor:
-        return weight.data.float()
+    def dequantize(self, weight: Weight, dtype: torch.dtype) -> Tensor:
+        return weight.data.to(dtype)
+
+    def row_parts(self, weight: Weight, span: slice) -> dict[str, Tensor] | None:
+        """A parameter is made contiguous at its first use, so a stack would be copied after all."""
+        return {"data": weight.data[span]} if len(weight.shape) == 2 else None
 
     def rows(self, weight: Weight, ids: Tensor) -> Tensor:
         return weight.data[ids].float()

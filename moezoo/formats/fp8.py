@@ -20,7 +20,7 @@ class Fp8(Quantized):
         return {"data": PartLayout(shape, (torch.uint8,)), "scales": PartLayout(grid, (torch.float32,))}
 
     def decode(self, blocks: Blocks) -> Tensor:
-        return blocks.codes.view(torch.float8_e4m3fn).float() * blocks.scales
+        return blocks.codes.view(torch.float8_e4m3fn).to(blocks.scales.dtype) * blocks.scales
 
     def encode(self, values: Tensor, block: tuple[int, int]) -> Codes:
         rows, cols = values.shape
@@ -40,6 +40,12 @@ class Fp8(Quantized):
             return Codes(self.name, weight.data, weight.scales, weight.block)
         height, width = weight.block
         return Codes(self.name, weight.data[rows], weight.scales[rows // height], (1, width))
+
+    def row_parts(self, weight: Weight, span: slice) -> dict[str, Tensor] | None:
+        assert weight.scales is not None
+        height = weight.block[0]
+        scales = weight.scales[..., span.start // height : ceil(span.stop / height), :]
+        return None if span.start % height else {"data": weight.data[..., span, :], "scales": scales}
 
     def take_rows(self, weight: Weight, rows: Tensor | None) -> Codes:
         """Rows that share a scale go on sharing it."""

@@ -24,7 +24,7 @@ class Symmetric(KQuant):
 
     def decode(self, blocks: Blocks) -> Tensor:
         scales = blocks.scales * blocks.subscales.view(torch.int8)
-        return (blocks.codes.float() - (1 << (self.code_bits - 1))) * scales.repeat_interleave(16, -1)
+        return (blocks.codes.to(scales.dtype) - (1 << (self.code_bits - 1))) * scales.repeat_interleave(16, -1)
 
 
 class WithMinimums(KQuant):

@@ -18,7 +18,7 @@ class Nvfp4(Panels):
     foreign_error = 0.3
 
     def decode(self, blocks: Blocks) -> Tensor:
-        scales = blocks.scales * blocks.subscales.view(torch.float8_e4m3fn).float()
+        scales = blocks.scales * blocks.subscales.view(torch.float8_e4m3fn).to(blocks.scales.dtype)
         return scales.new_tensor(FP4_VALUES)[blocks.codes.int()] * scales.repeat_interleave(16, -1)
 
 

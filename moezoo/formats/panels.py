@@ -98,6 +98,12 @@ class Panels(Quantized):
         parts: dict[str, Any] = {name: part[index] for name, part in _factors(weight).items()}
         return Codes(self.name, codes, block=weight.block, order=weight.order, **parts)
 
+    def row_parts(self, weight: Weight, span: slice) -> dict[str, Tensor] | None:
+        if span.start % STRIP or (span.stop % STRIP and span.stop < weight.shape[-2]):
+            return None
+        panels = slice(span.start // PANEL, round_up(span.stop, STRIP) // PANEL)
+        return {name: part[..., panels, :, :] for name, part in (_factors(weight) | {"data": weight.data}).items()}
+
     def around_columns(self, weight: Weight, span: slice) -> tuple[Weight, slice]:
         width = weight.block[1]
         start = span.start - span.start % width
@@ -125,8 +131,9 @@ class Integers(Panels):
         }
 
     def decode(self, blocks: Blocks) -> Tensor:
-        zero = blocks.zeros / self.zero_steps if blocks.zeros.numel() else 1 << (self.code_bits - 1)
-        return (blocks.codes.float() - zero) * blocks.scales
+        dtype = blocks.scales.dtype
+        zero = blocks.zeros.to(dtype) / self.zero_steps if blocks.zeros.numel() else 1 << (self.code_bits - 1)
+        return (blocks.codes.to(dtype) - zero) * blocks.scales
 
 
 class Narrow(Integers, Quantizer):

@@ -52,7 +52,7 @@ class Blocks(NamedTuple):
     """A matrix, cut into the blocks that share a scale. A part that it lacks has no elements."""
 
     codes: Tensor  # uint8 [out, block, input]
-    scales: Tensor  # float32 [out, block, 1]
+    scales: Tensor  # [out, block, 1], in the type that the values are to have
     mins: Tensor  # likewise
     zeros: Tensor  # uint8 [out, block, 1]
     subscales: Tensor  # uint8 [out, block, byte]
@@ -80,8 +80,8 @@ class Codes:
         """uint8 [out, in]"""
         return split_pairs(self.codes) if self.paired else self.codes
 
-    def values(self) -> Tensor:
-        """float32 [out, in], in the model's input order."""
+    def values(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """[out, in], in the model's input order."""
         rows, cols = self.shape
         format = quantized_format(self.format)
         width = min(self.block[1], round_up(cols, GROUP))
@@ -89,10 +89,10 @@ class Codes:
         def cut(part: Tensor | None, size: int) -> Tensor:
             return self.codes[:0] if part is None else pad_to(part, 1, size).unflatten(1, (-1, size))
 
-        scales = self.scales.float()[torch.arange(rows, device=self.codes.device) // self.block[0]]
+        scales = self.scales.to(dtype)[torch.arange(rows, device=self.codes.device) // self.block[0]]
         subscales = cut(self.subscales, width // GROUP * format.subscale_bytes)
         blocks = Blocks(
-            cut(self.unpaired(), width), cut(scales, 1), cut(self.mins, 1).float(), cut(self.zeros, 1), subscales
+            cut(self.unpaired(), width), cut(scales, 1), cut(self.mins, 1).to(dtype), cut(self.zeros, 1), subscales
         )
         values = format.decode(blocks).flatten(1)[:, :cols]
         return values if self.order is None else values[:, self.order.argsort()]
@@ -179,9 +179,15 @@ class Weight:
         """A view of one quantised matrix that holds these stored columns' whole scale groups, and their place in it."""
         return quantized_format(self.format).around_columns(self, span)
 
-    def dequantize(self) -> Tensor:
-        """float32, in the logical shape."""
-        return FORMATS[self.format].dequantize(self)
+    def row_view(self, span: slice) -> "Weight | None":
+        """These rows of each matrix with no copy, if the layout allows."""
+        parts = FORMATS[self.format].row_parts(self, span)
+        shape = *self.shape[:-2], span.stop - span.start, self.shape[-1]
+        return None if parts is None else Weight(self.format, shape, block=self.block, **self.parts | parts)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """In the logical shape. Only in float32 are the values exact."""
+        return FORMATS[self.format].dequantize(self, dtype)
 
     def rows(self, ids: Tensor) -> Tensor:
         """ids [...] -> float32 [..., in]"""
@@ -211,7 +217,11 @@ class Format(ABC):
         """The parts that a `Weight` may have, in memory and on disk. Raises ValueError for an impossible block."""
 
     @abstractmethod
-    def dequantize(self, weight: Weight) -> Tensor: ...
+    def dequantize(self, weight: Weight, dtype: torch.dtype) -> Tensor: ...
+
+    @abstractmethod
+    def row_parts(self, weight: Weight, span: slice) -> dict[str, Tensor] | None:
+        """Views of the parts that hold these rows, which the kernels can take as they are."""
 
     @abstractmethod
     def rows(self, weight: Weight, ids: Tensor) -> Tensor: ...
@@ -235,7 +245,7 @@ class Quantized(Format):
 
     @abstractmethod
     def decode(self, blocks: Blocks) -> Tensor:
-        """-> float32, like the codes"""
+        """-> like the codes, in the scales' type"""
 
     @abstractmethod
     def pack(self, matrix: Codes) -> Weight:
@@ -248,10 +258,10 @@ class Quantized(Format):
         """float32 [out, in] by plain rounding, in a publisher's format for which `assign` has no other way."""
         return None
 
-    def dequantize(self, weight: Weight) -> Tensor:
+    def dequantize(self, weight: Weight, dtype: torch.dtype) -> Tensor:
         if len(weight.shape) == 3:
-            return torch.stack([self.dequantize(weight[index]) for index in range(weight.shape[0])])
-        return self.unpack(weight, None).values()
+            return torch.stack([self.dequantize(weight[index], dtype) for index in range(weight.shape[0])])
+        return self.unpack(weight, None).values(dtype)
 
     def rows(self, weight: Weight, ids: Tensor) -> Tensor:
         return self.unpack(weight, ids.flatten()).values().view(*ids.shape, weight.shape[1])

@@ -1,6 +1,8 @@
 """Timing through the public `generate`, and the limits of the machine to compare it with."""
 
+import platform
 import resource
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +14,9 @@ import torch
 from torch import Tensor
 
 from moezoo.formats.weights import allocate
+from moezoo.kernels.isas import extension
 from moezoo.layers import Experts, MoE, Router
+from moezoo.layers.base import use_kernels
 from moezoo.ops.dispatch import Kernels
 
 
@@ -98,18 +102,19 @@ def bytes_per_token(model: Any) -> int:
 
 
 def peak_memory() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def cpu_name() -> str:
     path = Path("/proc/cpuinfo")
     lines = path.read_text().splitlines() if path.exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "unknown")
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
 
 
 def bench(model: Any, prompt_tokens: int, new_tokens: int, repeats: int) -> dict[str, Any]:
     """Decode starts from an empty context."""
-    vocabulary = model.lm_head.shape[0]
+    vocabulary = model.vocabulary
     kernels = model.model.kernels
     time_generate(model, random_prompt(vocabulary, min(prompt_tokens, 64)), 2)  # touches the weights and the threads
     prefills = []
@@ -134,3 +139,24 @@ def bench(model: Any, prompt_tokens: int, new_tokens: int, repeats: int) -> dict
         memory_bandwidth_bytes_per_second=bandwidth,
         decode_share_of_bandwidth=bandwidth and median(decodes) * bytes_per_token(model) / bandwidth,
     )
+
+
+def bench_isas(model: Any, prompt_tokens: int, new_tokens: int, repeats: int) -> dict[str, Any]:
+    """They take turns. Portable C is left out beside any other, since on a large model it would take hours."""
+    chosen = model.model.kernels
+    usable = extension().usable_isas()
+    runs: dict[str, list[tuple[float, float]]] = {isa: [] for isa in usable if isa != "portable" or isa == chosen.isa}
+    try:
+        for seed in range(repeats):
+            for isa, speeds in runs.items():
+                use_kernels(model, Kernels(chosen.exact, isa))
+                time_generate(model, random_prompt(model.vocabulary, min(prompt_tokens, 64)), 4)  # records a step
+                prefill = time_generate(model, random_prompt(model.vocabulary, prompt_tokens, seed), 1)
+                decode = time_generate(model, random_prompt(model.vocabulary, 1, seed), new_tokens + 1)
+                speeds.append((prefill.prefill_speed, decode.decode_speed or 0.0))
+    finally:
+        use_kernels(model, chosen)
+    names = "prefill_tokens_per_second", "decode_tokens_per_second"
+    medians = {isa: dict(zip(names, map(median, zip(*own, strict=True)), strict=True)) for isa, own in runs.items()}
+    sizes = dict(threads=chosen.threads(), prompt_tokens=prompt_tokens, new_tokens=new_tokens)
+    return dict(cpu=cpu_name(), isa=chosen.isa, **sizes, isas=medians)

@@ -16,7 +16,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from moezoo.engine.drafting import MTP_DRAFTS, make_drafter
 from moezoo.engine.inputs import checked_ids, checked_whole, refuse_media_tokens, refuse_other_arguments
 from moezoo.engine.loop import Engine
-from moezoo.engine.prompt import PREFILL_CHUNK, Prompt, joined_outputs
+from moezoo.engine.prompt import Prompt, joined_outputs, prefill_chunk
 from moezoo.engine.request import Request
 from moezoo.engine.sampling import Sampler
 from moezoo.layers import Cache
@@ -48,7 +48,7 @@ class Decoding(GenerationMixin):
             self.ranks.share_random_state(self.device)
         prompt = kwargs.get("input_ids") if inputs is None else inputs
         if prompt is not None:
-            refuse_media_tokens(checked_ids(prompt, self.lm_head.shape[0]), self.refused_input)
+            refuse_media_tokens(checked_ids(prompt, self.vocabulary), self.refused_input)
         if kwargs.get("use_mtp"):  # transformers' default is meant for a whole assistant model
             given = (kwargs.get("generation_config") or self.generation_config).num_assistant_tokens
             if not given and "num_assistant_tokens" not in kwargs:
@@ -79,7 +79,7 @@ class Decoding(GenerationMixin):
         cache = model_kwargs.get("cache")
         options = _output_options(generation_config, model_kwargs)
         options |= dict(cache=cache, use_cache=cache is not None, logits_to_keep=1)
-        chunk = prompt.slots if cache is None else generation_config.prefill_chunk_size or PREFILL_CHUNK
+        chunk = prompt.slots if cache is None else generation_config.prefill_chunk_size or prefill_chunk(self)
         starts = range(0 if cache is None else cache.length, prompt.slots, chunk)
         passes = [self(**prompt.inputs(input_ids, s, min(s + chunk, prompt.slots)), **options) for s in starts]
         return joined_outputs(passes)

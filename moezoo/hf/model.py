@@ -23,13 +23,14 @@ from moezoo.hf.losses import Frozen, balancing_loss, next_token_loss
 from moezoo.hf.passes import Passes, Wanted
 from moezoo.layers import Cache, Embedding
 from moezoo.layers.base import as_ours
-from moezoo.layers.linear import Matrix
+from moezoo.layers.linear import Matrix, vocabulary_of
 from moezoo.loaders.names import Names
 from moezoo.loaders.save import SHARD_BYTES, Origin, save
 from moezoo.loaders.state import under_our_names
 from moezoo.models import Network
 from moezoo.models.family import Family, find_family
 from moezoo.parallel.ranks import Ranks
+from moezoo.parallel.vocabulary import HeadShare
 
 
 @dataclass
@@ -73,6 +74,7 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
         self.refused_input = family.refused_input(config)
         self.replayer: Replayer | None = None
         self.ranks: Ranks | None = None
+        self.gpu_prefill_threshold: int | None = None
         self.all_tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"} if self.tied else {}
 
     def forward(
@@ -100,12 +102,15 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
             bool(self._or_configured("output_attentions", output_attentions)),
             padding=labels is not None,
         )
+        if wanted.attentions and self.ranks:
+            raise ValueError("output_attentions cannot be used with expert_parallel: a rank has only some of the heads")
         if self.training and self._or_configured("use_cache", use_cache) is False:
             use_cache = False
         given = past_key_values if cache is None else cache
         results = self._pass(input_ids, attention_mask, position_ids, given, inputs_embeds, use_cache, wanted)
-        # From the first rank, so that rounding on unlike CPUs cannot part the ranks.
-        logits = self.ranks.from_first(results.last) if self.ranks else results.last
+        logits = results.last
+        if self.ranks and type(self.lm_head) is not HeadShare:  # so that rounding on unlike CPUs cannot part the ranks
+            logits = self.ranks.from_first(logits)
         loss = None if labels is None else next_token_loss(logits, labels, kwargs.get("num_items_in_batch"))
         aux_loss = None
         if results.router_logits and not torch.compiler.is_compiling():
@@ -118,6 +123,10 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
             logits = logits.as_subclass(Frozen) if self.training else logits
         out = Output(loss, logits, *results[1:], aux_loss)
         return out.to_tuple() if return_dict is False else out
+
+    @property
+    def vocabulary(self) -> int:
+        return vocabulary_of(self.lm_head)
 
     def _or_configured(self, name: str, given: Any) -> Any:
         if given is not None:

@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 
+from moezoo.engine.inputs import checked_whole
 from moezoo.formats import FLOAT_FORMATS, dtype_name
 from moezoo.formats.quantize import QUANTIZERS
 from moezoo.kernels.isas import KernelsMissing
 from moezoo.loaders.hub import HubOptions
 from moezoo.loaders.load import Storage
 from moezoo.ops.dispatch import Kernels
-from moezoo.parallel.placement import GpuExperts
+from moezoo.parallel.placement import GpuExperts, Placement
+from moezoo.parallel.streaming import stream_budget
 
 
 def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
@@ -35,7 +37,8 @@ def flag(name: str, value: Any) -> bool:
 def storage_options(quantize: Any, dtype: Any) -> Storage:
     dtype = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
     formats = quantize.split("+") if isinstance(quantize, str) else []
-    if not (0 < len(formats) <= 3 and set(formats) <= QUANTIZERS.keys()):
+    are_known = all(name in QUANTIZERS or (place and name == "bfloat16") for place, name in enumerate(formats))
+    if not (0 < len(formats) <= 3 and are_known):
         try:
             one_of("quantize", quantize, (None, *QUANTIZERS))
         except ValueError as error:
@@ -99,6 +102,17 @@ def expert_choice(value: Any) -> GpuExperts | None:
     raise ValueError(f"gpu_experts must be None, a number from 0 up, or {{layer: expert ids}}, not {value!r}")
 
 
+def placement(gpu_experts: Any, threshold: Any, dynamic: Any) -> Placement:
+    """A threshold alone leaves every expert on the CPU."""
+    experts = expert_choice(gpu_experts)
+    threshold = checked_whole("gpu_prefill_threshold", threshold, least=1)
+    if flag("dynamic_experts", dynamic) and not experts:
+        raise ValueError("dynamic_experts needs gpu_experts, to say how many experts the device holds")
+    if threshold:
+        stream_budget()
+    return Placement(0 if threshold and experts is None else experts, threshold, bool(dynamic))
+
+
 def epsilon(name: str, value: Any) -> float | None:
     if value is not None and (
         isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf
@@ -111,7 +125,7 @@ def choose_kernels(backend: Any, exact: bool, uses_cpu: bool) -> Kernels | None:
     backend = one_of("backend", backend, ("auto", "native", "torch"))
     if backend == "native" and not uses_cpu:
         raise ValueError("backend='native' runs on the CPU; with another device, use 'auto' or pass gpu_experts")
-    if backend == "torch" or not uses_cpu:
+    if backend == "torch":
         return None
     try:
         return Kernels(exact)

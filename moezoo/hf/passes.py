@@ -13,6 +13,7 @@ from moezoo.engine.inputs import checked_ids, refuse_other_arguments
 from moezoo.engine.maps import placed_maps
 from moezoo.layers import Cache
 from moezoo.layers.cache import UNKNOWN
+from moezoo.layers.linear import vocabulary_of
 from moezoo.models.decoder import Decoder, Replay
 from moezoo.ops.dispatch import active_kernels, run_with
 
@@ -103,7 +104,8 @@ class Passes:
 
     def _run(self, ids: Tensor, embeds: Tensor | None, batch: Batch, wanted: Wanted, recomputes: bool) -> Results:
         """From a replay of `run`, where there can be one."""
-        replayer = self.current_replayer() if active_kernels() and self.lm_head and not recomputes else None
+        may_replay = active_kernels() and self.lm_head and ids.is_cpu and not recomputes
+        replayer = self.current_replayer() if may_replay else None
         trace: list[Tensor] | None = [] if wanted.hidden_states and wanted.hidden_states != -1 else None
         routing: list[Tensor] | None = [] if wanted.router_logits else None
         maps: list[list[Tensor]] | None = [] if wanted.attentions else None
@@ -139,10 +141,13 @@ class Passes:
         outer = (self.model,) if self.lm_head is None else (self.model, self.lm_head)
         if replayer is None or replayer.survey.outer != outer or not replayer.survey.holds():
             replayer = Replayer(self.model.layers, outer)
-            if self.model.kernels:
+            if self.model.kernels and self._is_on_cpu():
                 replayer.survey.watch()
             self.replayer = replayer
         return replayer
+
+    def _is_on_cpu(self) -> bool:
+        return next(self.model.parameters()).is_cpu
 
     def takes_any_layout(self) -> bool:
         """Whether one row may hold many sequences."""
@@ -150,12 +155,12 @@ class Passes:
 
     def _checked_input(self, input_ids: Tensor | None, embeds: Tensor | None) -> tuple[Tensor, Tensor | None]:
         embedding = self.model.embed_tokens
-        vocabulary, width = embedding.shape
+        width = embedding.shape[1]
         device = embedding.raw.device
         if (input_ids is None) == (embeds is None):
             raise ValueError("pass either input_ids or inputs_embeds")
         if embeds is None:
-            return checked_ids(input_ids, vocabulary).to(device), None
+            return checked_ids(input_ids, vocabulary_of(embedding)).to(device), None
         if embeds.ndim != 3 or embeds.shape[2] != width or not embeds.numel():
             raise ValueError(f"inputs_embeds must be [batch, token, {width}], not {list(embeds.shape)}")
         return torch.full(embeds.shape[:2], UNKNOWN, device=device), embeds.to(device, torch.float32)

@@ -26,8 +26,11 @@ from moezoo.loaders.plan import build
 from moezoo.loaders.save import Origin
 from moezoo.loaders.settings import settings_of
 from moezoo.loaders.summary import check_download
+from moezoo.ops.dispatch import Kernels
+from moezoo.parallel.heads import split_mixers
 from moezoo.parallel.placement import GpuExperts, place, shared_feed_forwards
 from moezoo.parallel.ranks import CompleteOutput, Ranks
+from moezoo.parallel.vocabulary import split_vocabulary
 
 
 @also_named(pretrained_model_name_or_path="name_or_folder")
@@ -41,6 +44,8 @@ def from_pretrained(
     cache_dtype: str | torch.dtype | None = "auto",
     device: str | int | torch.device | None = "cpu",
     gpu_experts: GpuExperts | None = None,
+    gpu_prefill_threshold: int | None = None,
+    dynamic_experts: bool | None = False,
     expert_parallel: bool | None = False,
     mtp: bool | None = False,
     latent_norm_eps: float | None = None,
@@ -59,13 +64,15 @@ def from_pretrained(
     Args:
         quantize: "int8", "int6", "int5", "int4" or "int3" quantises while loading. None keeps the weights as published.
             Attention and the head get "int8", unless a second format follows, as in "int4+int5". A third is the head's.
-        backend: "native" (the CPU kernels), "torch" (plain PyTorch), or "auto": native on a CPU.
+        backend: "native" (the CPU kernels), "torch" (plain PyTorch), or "auto": the fast forms on any device.
         exact: float32 activations and cache throughout, for comparisons.
-        dtype: how unquantised weights are held. Arithmetic is always float32.
+        dtype: how unquantised weights are held. Layers always pass on float32.
         cache_dtype: "float32", "float16" or "int8". "auto" is float16 on the kernels without `exact`.
         device: where the model runs.
         gpu_experts: how many experts of each layer, or {layer: ids}, go to `device`. The rest stay on the CPU.
-        expert_parallel: under torchrun, share the experts and MLPs among the ranks.
+        gpu_prefill_threshold: in a pass of so many tokens or more, the CPU's experts are streamed to `device`.
+        dynamic_experts: the experts on `device` follow the routing.
+        expert_parallel: under torchrun, share each layer among the ranks.
         mtp: also load GLM's draft layer, for `generate(use_mtp=True)`.
         latent_norm_eps: the epsilon of latent attention's two norms. By default the config's rms_norm_eps.
         revision, cache_dir, token, local_files_only, subfolder, gguf_file, force_download, config: as in transformers.
@@ -79,11 +86,12 @@ def from_pretrained(
     own = stock_options.translate(others, dict(quantize=quantize, dtype=dtype, device=device))
     storage = replace(options.storage_options(own["quantize"], own["dtype"]), widen=own["widen"])
     target = options.usable_device(own["device"])
-    gpu_experts = options.expert_choice(gpu_experts)
+    placement = options.placement(gpu_experts, gpu_prefill_threshold, dynamic_experts)
     mtp = options.flag("mtp", mtp)
     latent_norm_eps = options.epsilon("latent_norm_eps", latent_norm_eps)
     on_cpu = target.type == "cpu"
-    kernels = options.choose_kernels(backend, options.flag("exact", exact), on_cpu or gpu_experts is not None)
+    uses_cpu = on_cpu or placement.experts is not None
+    kernels = options.choose_kernels(backend, options.flag("exact", exact), uses_cpu)
     cache_type = options.cache_type(cache_dtype)
     hub = options.hub_options(revision, cache_dir, token, local_files_only, subfolder, gguf_file, force_download)
     overrides = Overrides(stock_options.config_fields(config, hub), others)
@@ -91,7 +99,7 @@ def from_pretrained(
 
     named = find(name_or_folder, hub)
     if is_adapted := has_adapter(named.path):
-        if ranks or gpu_experts is not None:
+        if ranks or placement.experts is not None:
             raise ValueError("an adapter cannot go with expert_parallel or gpu_experts; merge it and save the model")
         check_adapter(named.path)
     location = find_base(named, hub)
@@ -109,7 +117,10 @@ def from_pretrained(
     widened = [item for item in items if storage.dtype == "auto" and not item.is_quantizable]
     dtypes = {item.name: item.entries[0].dtype for item in widened if item.format in FLOAT_FORMATS}
     shared = list(shared_feed_forwards(network))
-    items = place(network, items, storage, gpu_experts, *((ranks.rank, ranks.size) if ranks else (0, 1)))
+    items = place(network, items, storage, placement.loaded_there(network), *((ranks.rank, ranks.size) if ranks else (0, 1)))
+    if ranks and ranks.size > 1:
+        items, mixers = split_mixers(network, split_vocabulary(network, items, ranks), ranks)
+        shared += mixers
 
     # The host's other ranks are about to take as much.
     in_memory = [item for item in items if on_cpu or item.on_cpu] * (ranks.on_this_host if ranks else 1)
@@ -118,14 +129,18 @@ def from_pretrained(
     for item in progress(items, "Loading", show=not ranks or ranks.rank == 0):
         load_item(item, storage, torch.device("cpu") if item.on_cpu else target)
     network.tie()
+    placement.start(network, target)
+    if kernels and {storage.format_of(item) for item in items if item.in_feed_forward} <= {*FLOAT_FORMATS, "fp8"}:
+        kernels = Kernels(kernels.exact, packed=False)
     use_kernels(network, kernels)
     network.model.cache_dtype = cache_type
-    network.requires_grad_(kernels is None and ranks is None)
+    network.requires_grad_((kernels is None or not uses_cpu) and ranks is None)
 
     config.name_or_path = os.fspath(name_or_folder) + (f":{gguf_file}" if gguf_file else "")
     remembered = checkpoint.path, checkpoint.fields, settings, carried, dtypes, settings_of(network)
     origin = Origin(*remembered, checkpoint.has_draft, None if checkpoint.carries else checkpoint)
     model = model_class(checkpoint.family.model_type)(network, checkpoint.family, config, generation_config, origin)
+    model.gpu_prefill_threshold = placement.threshold
     if ranks:
         for name in shared:
             model.get_submodule(name).register_forward_hook(CompleteOutput(ranks))

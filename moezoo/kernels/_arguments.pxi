@@ -47,6 +47,10 @@ cdef class Array:
                 raise ValueError(f"{self.name} must be contiguous along its last axis, and not reversed")
         return self
 
+    cdef Py_ssize_t step(self) noexcept:
+        """In bytes, from one matrix of a stack to the next."""
+        return self.view.strides[0] if self.view.ndim and self.view.shape[0] > 1 else self.view.len
+
     cdef Py_ssize_t rows_of(self, Py_ssize_t width) except -1:
         """How many vectors of this width the array holds along its last axis."""
         if width < 1 or self.size(-1) != width:
@@ -78,6 +82,19 @@ cdef Array array(object source, str name, str types, bint strided=False):
 cdef Array optional(object source, str name, str types, tuple shape):
     """An absent array has a NULL buffer."""
     return Array.__new__(Array) if source is None else array(source, name, types).expect(shape)
+
+
+cdef Array stack_part(object source, str name, str types, tuple shape):
+    """Each matrix is contiguous. There may be gaps between them, as in a rank's rows of a mapped stack."""
+    cdef Array result = array(source, name, types, strided=True).expect(shape)
+    cdef Py_ssize_t size = result.view.itemsize
+    for axis in range(result.view.ndim - 1, 0, -1):
+        if result.view.shape[axis] > 1 and result.view.strides[axis] != size:
+            raise ValueError(f"{name} must be contiguous")
+        size *= result.view.shape[axis]
+    if result.step() < size or result.step() % result.view.itemsize:
+        raise ValueError(f"{name} must be contiguous")
+    return result
 
 
 cdef dict FUNCTIONS = {
@@ -141,26 +158,25 @@ cdef class Matrix:
             self.data = array(data, "weight", FLOAT_TYPES[format], strided=True)
             self.data.expect((count, rows, cols)).with_plain_rows()
         elif format == "fp8":
-            self.data = array(data, "weight", "B").expect((count, rows, cols))
-            self.scales = array(scales, "scales", FLOAT32)
-            self.scales.expect((count, ceil_div(rows, scale_rows), self.c.row_scales))
+            self.data = stack_part(data, "weight", "B", (count, rows, cols))
+            self.scales = stack_part(scales, "scales", FLOAT32, (count, ceil_div(rows, scale_rows), self.c.row_scales))
         else:
             self.hold_packed(format, data, scales, scale_format, zeros, mins, subscales, codebook)
         self.bias = optional(bias, "bias", FLOAT32, (count, rows))
-        self.c.data, self.c.data_step = <uint8_t *>self.data.view.buf, self.data.view.len // count
-        self.c.scales, self.c.scale_step = <uint8_t *>self.scales.view.buf, self.scales.view.len // count
-        self.c.zeros, self.c.zero_step = <uint8_t *>self.zeros.view.buf, self.zeros.view.len // count
-        self.c.subscales, self.c.subscale_step = <uint8_t *>self.subscales.view.buf, self.subscales.view.len // count
+        self.c.data, self.c.data_step = <uint8_t *>self.data.view.buf, self.data.step()
+        self.c.scales, self.c.scale_step = <uint8_t *>self.scales.view.buf, self.scales.step()
+        self.c.zeros, self.c.zero_step = <uint8_t *>self.zeros.view.buf, self.zeros.step()
+        self.c.subscales, self.c.subscale_step = <uint8_t *>self.subscales.view.buf, self.subscales.step()
         self.c.mins, self.c.codebook = <uint8_t *>self.mins.view.buf, <uint32_t *>self.codebook.view.buf
         self.c.bias = self.bias.floats()
-        self.c.row_bytes = self.c.data_step // (self.data.size(1) * (MZ_PANEL if self.c.format >= MZ_INT8 else 1))
+        self.c.row_bytes = self.data.view.len // count // self.data.size(1) // (1 if format == "fp8" else MZ_PANEL)
         if format in FLOAT_TYPES:  # perhaps a view, such as the gate half of a stack of gate and up
             self.c.data_step, self.c.row_bytes = self.data.view.strides[0], self.data.view.strides[1]
 
     cdef hold_packed(self, str format, data, scales, str scale_format, zeros, mins, subscales, codebook):
         cdef mz_layout layout = MZ_LAYOUTS[<int>self.c.format]
         panels, groups = ceil_div(self.c.rows, MZ_STRIP) * MZ_STRIP // MZ_PANEL, ceil_div(self.c.cols, MZ_GROUP)
-        self.data = array(data, "weight", "B").expect((self.count, panels, groups * layout.lines, MZ_PANEL * 4))
+        self.data = stack_part(data, "weight", "B", (self.count, panels, groups * layout.lines, MZ_PANEL * 4))
         if format != "mxfp4":
             fixed = "float32" if format == "nvfp4" else "float16" if self.c.format > MZ_NVFP4 else scale_format
             if scale_format not in FLOAT_TYPES or scale_format != fixed:
@@ -168,13 +184,15 @@ cdef class Matrix:
             self.c.scale_format = FORMATS[scale_format]
         grid = (self.count, panels, self.c.row_scales, MZ_PANEL)
         types = "B" if format == "mxfp4" else FLOAT_TYPES[scale_format]
-        self.scales = array(scales, "scales", types).expect(grid)
-        self.zeros = optional(zeros, "zeros", "B", grid)
+        self.scales = stack_part(scales, "scales", types, grid)
+        if zeros is not None:
+            self.zeros = stack_part(zeros, "zeros", "B", grid)
         if layout.has_mins:
-            self.mins = array(mins, "mins", types).expect(grid)
+            self.mins = stack_part(mins, "mins", types, grid)
+            if self.mins.step() != self.scales.step():
+                raise ValueError("mins must be spaced as the scales are")
         self.c.row_subscales = groups * layout.subscale_bytes
         if layout.subscale_bytes:
-            self.subscales = array(subscales, "subscales", "B")
-            self.subscales.expect((self.count, panels, self.c.row_subscales, MZ_PANEL))
+            self.subscales = stack_part(subscales, "subscales", "B", (*grid[:2], self.c.row_subscales, MZ_PANEL))
         if layout.index_bits:
             self.codebook = array(codebook, "codebook", "i").expect((4 + (1 << layout.index_bits),))

@@ -1,13 +1,5 @@
 # Making checked calls: one at a time, or a recorded run of them.
 
-cdef extern from "<omp.h>" nogil:
-    ctypedef enum omp_pause_resource_t: omp_pause_soft
-    int omp_pause_resource_all(omp_pause_resource_t kind)
-    double omp_get_wtime()
-
-cdef extern from "<pthread.h>":
-    int pthread_atfork(void (*prepare)() noexcept nogil, void *parent, void *child)
-
 ctypedef mz_status (*any_op)(mz_host *, const void *) noexcept nogil
 
 cdef struct Header:  # of a call, whose arguments follow it in memory
@@ -44,6 +36,13 @@ cdef close_host(mz_process_host *host, mz_status status):
         raise ValueError("a state in the cache is not of the kind that its op needs")
     if status == MZ_OVERFLOW:
         raise CacheOverflow
+    rank = host.awaited_rank
+    if status == MZ_RANK_STOPPED:
+        raise RankError(f"rank {rank} has stopped, so the model is incomplete; see its own output for the cause")
+    if status == MZ_RANK_SILENT:
+        raise RankError(f"rank {rank} did not answer within {host.timeout:g} s (MOEZOO_RANK_TIMEOUT)")
+    if status == MZ_RANK_UNLIKE:
+        raise RankError(f"rank {rank} has an input of another size; every rank must make the same calls")
 
 
 @cython.final
@@ -91,9 +90,9 @@ cdef class Recording:
         cdef Probe probe = Probe(open_host(1), &parts[0, 0], 0, len(parts))
         cdef Playback playback = Playback(&probe.host, self.calls, len(self.calls), MZ_OK)
         probe.host.base.run = run_timed
-        cdef double start = omp_get_wtime()
+        cdef double start = mz_seconds()
         play_calls(&playback)
-        seconds = omp_get_wtime() - start
+        seconds = mz_seconds() - start
         close_host(&probe.host, playback.status)
         return seconds, numpy.asarray(parts)[: probe.count]
 
@@ -110,13 +109,13 @@ cdef struct Probe:
 
 cdef void run_timed(mz_host *host, mz_task *function, const void *job, size_t tasks) noexcept nogil:
     cdef Probe *probe = <Probe *>host
-    cdef double start = omp_get_wtime()
+    cdef double start = mz_seconds()
     cdef size_t task
     for task in range(tasks):
         function(job, task, 0)
     if probe.count < probe.room:
         probe.parts[2 * probe.count] = tasks
-        probe.parts[2 * probe.count + 1] = omp_get_wtime() - start
+        probe.parts[2 * probe.count + 1] = mz_seconds() - start
         probe.count += 1
 
 
@@ -144,11 +143,3 @@ cdef bint can_join(const mz_linear *a, const mz_linear *b) noexcept:
         return False
     whole = a.head_rows == a.weight.rows and b.head_rows == b.weight.rows
     return whole and not (a.transposed or b.transposed or a.precise or b.precise)
-
-
-cdef void release_threads() noexcept nogil:
-    omp_pause_resource_all(omp_pause_soft)
-
-
-# A forked child has none of OpenMP's threads, and would wait for them for ever. Both sides start new ones.
-pthread_atfork(release_threads, NULL, NULL)

@@ -10,6 +10,7 @@ cdef extern from "kernels.h" nogil:
     const mz_layout MZ_LAYOUTS[]
     enum: MZ_BLOCK_BYTES, MZ_BLOCK_WORDS
     ctypedef enum mz_status: MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT, MZ_BAD_TOKEN, MZ_BAD_STATE, MZ_OVERFLOW
+        MZ_RANK_STOPPED, MZ_RANK_SILENT, MZ_RANK_UNLIKE
     ctypedef void mz_task(const void *job, size_t task, int thread) noexcept
     ctypedef struct mz_host:
         void (*run)(mz_host *, mz_task *, const void *job, size_t tasks) noexcept
@@ -53,6 +54,8 @@ cdef extern from "kernels.h" nogil:
         size_t tokens
         const int64_t *ids
         float *out
+        bint is_share
+        size_t first
     ctypedef struct mz_angles:
         size_t tokens, pairs
         float amplitude
@@ -212,9 +215,25 @@ cdef extern from "kernels.h" nogil:
         mz_status (*repack)(mz_host *, const mz_repack *) noexcept nogil
         mz_status (*limit)(mz_host *, const mz_limit *) noexcept nogil
     const mz_isa *mz_usable_isa(int index)
+    int mz_request_tiles()
+    ctypedef struct mz_parallel_for
+    int mz_borrow_threads(mz_parallel_for *parallel_for)
+    double mz_seconds()
     ctypedef struct mz_process_host:
         mz_host base
-        int stopped
+        int stopped, awaited_rank
+        double timeout
     mz_process_host mz_open_host(int threads, int (*interrupted)() except -1 nogil)
     void mz_with_team(mz_process_host *host, void (*body)(void *) noexcept nogil, void *context)
     void mz_close_host(mz_process_host *host)
+    ctypedef struct mz_ranks:
+        int rank, size, descriptor
+        double timeout
+        void *memory
+    ctypedef struct mz_rank_sum:
+        mz_ranks ranks
+        size_t rows, columns, start, width
+        const float *x
+        float *out
+    size_t mz_shared_bytes(int ranks)
+    mz_status mz_sum_over_ranks(mz_host *, const mz_rank_sum *)

@@ -7,31 +7,48 @@ from cpython.buffer cimport (
 )
 from cpython.dict cimport PyDict_Next, PyDict_Size
 from cpython.exc cimport PyErr_CheckSignals
-from cpython.list cimport PyList_GET_ITEM
+from cpython.list cimport PyList_GetItem
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
-from cpython.object cimport PyObject, PyTypeObject
+from cpython.object cimport PyObject
 from libc.math cimport INFINITY
 from libc.string cimport memset
 
+import gc
+
 import numpy
 
-from moezoo.errors import CacheOverflow
+from moezoo.errors import CacheOverflow, RankError
 
 include "_arguments.pxi"
 include "_calls.pxi"
 include "_packing.pxi"
+include "_ranks.pxi"
 include "_sequences.pxi"
 include "_snapshot.pxi"
 
 cdef object empty = numpy.empty, zeros = numpy.zeros, float32 = numpy.dtype("float32"), int64 = numpy.dtype("int64")
 
 
-def usable_isas():
-    """The instruction sets that this machine can run, slowest first."""
+def present_isas():
+    """The instruction sets that this CPU has, slowest first."""
     names = []
     while mz_usable_isa(len(names)):
         names.append(mz_usable_isa(len(names)).name.decode())
     return names
+
+
+def request_tiles():
+    return bool(mz_request_tiles())
+
+
+def usable_isas():
+    """Less any that the system refuses."""
+    return [name for name in present_isas() if name != "amx" or request_tiles()]
+
+
+def borrow_threads(size_t parallel_for):
+    """Takes the address of torch_parallel_for, or 0. Returns whether this build uses it."""
+    return bool(mz_borrow_threads(<mz_parallel_for *>parallel_for))
 
 
 cdef Array output(tuple shape):
@@ -52,7 +69,7 @@ cdef class Ops:
         names = usable_isas()
         if isa not in names:
             raise ValueError(f"this machine cannot run {isa!r} kernels; it can run {', '.join(names)}")
-        self.isa, self.exact, self.threads = mz_usable_isa(names.index(isa)), exact, threads
+        self.isa, self.exact, self.threads = mz_usable_isa(present_isas().index(isa)), exact, threads
 
     def start_recording(self):
         """From now on each call is also noted."""
@@ -135,10 +152,23 @@ cdef class Ops:
         choices = array(x, "x", FLOAT32).shape()[:-1] + (1,)
         return self.experts(x, zeros(choices, int64), zeros(choices, float32) + 1, gate, up, down, activation)
 
-    def lookup(self, ids, Matrix table not None):
-        """ids [...] -> those rows [..., cols]"""
+    def sum_over_ranks(self, x, SharedMemory shared not None, Py_ssize_t start, Py_ssize_t width):
+        """x [..., columns] stands at `start` in rows of `width`, among zeros. -> the ranks' sum of those rows"""
+        cdef Array part = array(x, "x", FLOAT32), out = output(part.shape()[:-1] + (width,))
+        cdef Py_ssize_t columns = part.size(-1)
+        if not 0 <= start <= width - columns:
+            raise ValueError(f"{columns} columns from {start} on do not fit in {width}")
+        cdef mz_rank_sum call = mz_rank_sum(
+            shared.c, part.rows_of(columns), columns, start, width, part.floats(), out.floats()
+        )
+        return self.run(<any_op>mz_sum_over_ranks, &call, sizeof(call), out, (part, shared))
+
+    def lookup(self, ids, Matrix table not None, first=None):
+        """ids [...] -> those rows [..., cols]. A share of a table starts at id `first`, and has zeros for the rest."""
         cdef Array given = array(ids, "ids", INT64), out = output(given.shape() + (table.c.cols,))
-        cdef mz_lookup call = mz_lookup(table.c, given.view.len // 8, <int64_t *>given.view.buf, out.floats())
+        cdef mz_lookup call = mz_lookup(
+            table.c, given.view.len // 8, <int64_t *>given.view.buf, out.floats(), first is not None, first or 0
+        )
         return self.run(<any_op>self.isa.lookup, &call, sizeof(call), out, (given, table))
 
     def angles(self, positions, frequencies, float amplitude):

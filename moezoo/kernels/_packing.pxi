@@ -1,6 +1,5 @@
 # Loading: reading a file, and the ops that make packed matrices. All write into arrays that the caller gives.
 
-from cython.parallel cimport prange
 from posix.unistd cimport pread
 
 cdef Py_ssize_t SMALLEST_READ = 1 << 16  # bytes for one thread
@@ -76,17 +75,30 @@ cdef run_repack(Ops ops, blocks, Py_ssize_t first_byte, moves, Py_ssize_t items,
     ops.run(<any_op>ops.isa.repack, &call, sizeof(call), out, (given, table))
 
 
+cdef struct Reading:
+    int descriptor
+    char *memory
+    Py_ssize_t offset, size, share
+    bint has_failed
+
+
+cdef void read_share(const void *job, size_t part, int thread) noexcept nogil:
+    cdef Reading *reading = <Reading *>job
+    cdef Py_ssize_t start = part * reading.share, count = min(reading.share, reading.size - start)
+    if pread(reading.descriptor, reading.memory + start, count, reading.offset + start) != count:
+        reading.has_failed = True
+
+
 def read_file(int descriptor, Py_ssize_t offset, buffer, int threads):
     """Each thread fills a share of the buffer. Returns whether all of it was filled."""
     cdef Array target = array(buffer, "buffer", "B")
     if target.view.readonly or not 0 <= offset < 1 << 62 or not 1 <= threads <= MZ_MAX_THREADS:
         raise ValueError(f"cannot read at {offset} on {threads} threads, or the buffer is not writable")
-    cdef char *memory = <char *>target.view.buf
     cdef Py_ssize_t size = target.view.len, share = max(ceil_div(size, threads), SMALLEST_READ)
-    cdef Py_ssize_t part, start, count, failures = 0
-    for part in prange(threads, nogil=True, num_threads=threads, schedule="static"):
-        start = part * share
-        count = min(share, size - start)
-        if count > 0:
-            failures += pread(descriptor, memory + start, count, offset + start) != count
-    return not failures
+    cdef size_t parts = ceil_div(size, share)
+    cdef Reading reading = Reading(descriptor, <char *>target.view.buf, offset, size, share, False)
+    cdef mz_process_host host = open_host(threads)
+    with nogil:
+        host.base.run(&host.base, read_share, &reading, parts)
+    close_host(&host, MZ_OK)
+    return not reading.has_failed

@@ -3,13 +3,10 @@
 
 cdef extern from *:
     """
-    #if PY_VERSION_HEX < 0x030C0000 /* every change of a dictionary gives it a new tag */
-    #define IS_UNCHANGED(dictionary, tag) (((PyDictObject *)(dictionary))->ma_version_tag == (tag))
-    #define TAG_OF(dictionary) (((PyDictObject *)(dictionary))->ma_version_tag)
-    #else
-    #define IS_UNCHANGED(dictionary, tag) 0
-    #define TAG_OF(dictionary) 0
-    #endif
+    /* In Python 3.11 alone, every change of a dictionary gives it a new tag, which is its fourth word. */
+    #define HAS_TAGS (Py_Version >> 16 == 0x030B && sizeof(void *) == 8)
+    #define TAG_OF(dictionary) (HAS_TAGS ? ((uint64_t *)(dictionary))[3] : 0)
+    #define IS_UNCHANGED(dictionary, tag) (HAS_TAGS && TAG_OF(dictionary) == (tag))
     """
     bint IS_UNCHANGED(PyObject *dictionary, uint64_t tag)
     uint64_t TAG_OF(PyObject *dictionary)
@@ -26,18 +23,19 @@ cdef class Snapshot:
 
     cdef list dictionaries
     cdef list items  # for each dictionary, its keys and values in turn; held, so that no address is used again
-    cdef uint64_t[::1] tags
+    cdef uint64_t[::1] addresses, tags
 
     def __cinit__(self, list owners not None):
-        self.dictionaries = [<dict>(<PyTypeObject *>x).tp_dict if isinstance(x, type) else x for x in owners]
+        self.dictionaries = [class_members(x) if isinstance(x, type) else x for x in owners]
         self.items = [[part for item in dict.items(dictionary) for part in item] for dictionary in self.dictionaries]
+        self.addresses = numpy.array(list(map(id, self.dictionaries)), "uint64")
         self.tags = numpy.array([TAG_OF(<PyObject *>dictionary) for dictionary in self.dictionaries], "uint64")
 
     def holds(self):
         cdef Py_ssize_t index, count = len(self.dictionaries)
         for index in range(count):
-            __builtin_prefetch(<char *>PyList_GET_ITEM(self.dictionaries, min(index + AHEAD, count - 1)) + 24)
-            if IS_UNCHANGED(PyList_GET_ITEM(self.dictionaries, index), self.tags[index]):
+            __builtin_prefetch(<char *>self.addresses[min(index + AHEAD, count - 1)] + 24)
+            if IS_UNCHANGED(<PyObject *>self.addresses[index], self.tags[index]):
                 continue
             if not has_items(self.dictionaries[index], self.items[index]):
                 return False
@@ -89,6 +87,11 @@ cdef class Image:
         return self.is_usable
 
 
+cdef dict class_members(kind):
+    """The dictionary behind the read-only view."""
+    return gc.get_referents(vars(kind))[0]
+
+
 cdef bint has_items(object dictionary, list items) except -1:
     cdef Py_ssize_t place = 0, done = 0
     cdef PyObject *key
@@ -96,7 +99,7 @@ cdef bint has_items(object dictionary, list items) except -1:
     if 2 * PyDict_Size(dictionary) != len(items):
         return False
     while PyDict_Next(dictionary, &place, &key, &value):
-        if key != PyList_GET_ITEM(items, done) or value != PyList_GET_ITEM(items, done + 1):
+        if key != PyList_GetItem(items, done) or value != PyList_GetItem(items, done + 1):
             return False
         done += 2
     return True

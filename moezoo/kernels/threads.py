@@ -24,9 +24,14 @@ def limit_torch_threads(local_ranks: int = 1) -> None:
     """Gives torch the kernels' count. Only the command line does this: a library should leave the setting alone."""
     if local_ranks > 1 and torch.get_num_threads() == 1:  # torchrun's default, meant for work on GPUs
         hardware_threads = 2 if read_words(Path("/sys/devices/system/cpu/smt/active")) == ["1"] else 1
-        cores = min(len(os.sched_getaffinity(0)) // hardware_threads, cpu_quota() or MAX_THREADS)
+        cores = min(len(usable_cpus()) // hardware_threads, cpu_quota() or MAX_THREADS)
         torch.set_num_threads(max(1, cores // local_ranks))
     torch.set_num_threads(thread_counter()())
+
+
+def usable_cpus() -> set[int]:
+    """Only Linux can limit a process to some of them."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def cpu_quota(root: Path = Path("/")) -> int | None:

@@ -144,6 +144,11 @@ class Linear(nn.Linear, Matrix):
         return ops.routed_linear(x, ids, self.stored, self.bias)
 
 
+def vocabulary_of(table: Any) -> int:
+    """Of an embedding table or a head. A rank holds only some of the rows."""
+    return getattr(table, "vocabulary", None) or table.shape[0]
+
+
 class Embedding(Matrix):
     def __init__(self, vocabulary: int, width: int) -> None:
         super().__init__(vocabulary, width)

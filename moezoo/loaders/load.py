@@ -48,7 +48,7 @@ class Storage:
         if item.in_feed_forward:
             return formats[0]
         # In Granite, an error in a value's weight costs ten times as much as one in a query's, and they are few.
-        if len(formats) == 1 or item.makes_values:
+        if len(formats) == 1 or (item.makes_values and formats[1] in QUANTIZERS):
             return QUANTIZERS[formats[0]].outside_feed_forward or formats[0]
         return formats[-1] if isinstance(item.module, Embedding | Head) else formats[1]
 
@@ -56,7 +56,7 @@ class Storage:
         return self.format_for(item, item.format)
 
     def maps(self, item: Item) -> bool:
-        return item.packed is not None and item.is_whole and item.is_matrix and self.format_of(item) == item.format
+        return item.is_matrix and self.format_of(item) == item.format and item.can_map
 
     def size(self, item: Item, stored: str) -> float:
         """In bytes."""

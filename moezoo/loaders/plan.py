@@ -63,6 +63,10 @@ class Item:
         return True
 
     @property
+    def can_map(self) -> bool:
+        return self.packed is not None
+
+    @property
     def entries(self) -> list[Entry]:
         return list(self.packed.parts.values()) if self.packed else [e for piece in self.pieces for e in piece.entries]
 

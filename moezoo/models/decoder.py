@@ -85,11 +85,12 @@ class Decoder(Layer):
 
     def new_step(self, positions: Tensor, past: int = 0, mask: Tensor | None = None) -> Step:
         """positions [batch, token]; mask [batch, past + token]"""
-        rounds = self.kernels is not None and not self.kernels.exact and positions.is_cpu
+        rounds = self.kernels is not None and not self.kernels.exact
+        narrow = torch.float16 if positions.is_cpu else torch.bfloat16
         rotation = self.rope(positions) if self.rope else None
         if self.cache_dtype == torch.int8:
-            return Step(past, mask, rotation, torch.float16, quantizes_cache=True)
-        return Step(past, mask, rotation, self.cache_dtype or (torch.float16 if rounds else torch.float32))
+            return Step(past, mask, rotation, narrow, quantizes_cache=True)
+        return Step(past, mask, rotation, self.cache_dtype or (narrow if rounds else torch.float32))
 
     @also_named(lowered="replay")
     def forward(

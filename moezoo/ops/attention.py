@@ -1,7 +1,10 @@
 """Causal grouped-query attention of each sequence over its own stored keys, the new ones included."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
-from einops import einsum
+from einops import einsum, rearrange
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
@@ -11,6 +14,7 @@ from moezoo.ops.store import TokenBuffer
 
 QUERY_CHUNK = 128  # tokens scored at a time, so that memory grows linearly with the prompt
 GATHER_VALUES = 1 << 22  # of selected keys, copied at a time
+Product = Callable[[Tensor, Tensor, Tensor, Tensor, float, Tensor | None], Tensor]  # as `_attend`
 KeysAndValues = tuple[Tensor, Tensor]  # [kv_head, key, width] each
 
 
@@ -46,8 +50,10 @@ def attend(
     sinks: Tensor | None,
     window: int | None,
     selection: Tensor | None,
+    product: Product | None = None,
 ) -> Tensor:
     """If the step collects attention maps, it gets each sequence's."""
+    product = product or _attend
     layout = step.layout(q)
     selections = [None] * len(held) if selection is None else layout.split(selection)
     maps = []
@@ -58,9 +64,9 @@ def attend(
             by_group = maps[-1][..., span.end - v.shape[1] :].unflatten(0, (len(v), -1))
             outputs.append(_weighted_sum(by_group[None], v[None])[0])
         elif selected is None:
-            outputs.append(attend_causally(queries, k, v, span, scale, sinks, window))
+            outputs.append(attend_causally(queries, k, v, span, scale, sinks, window, product))
         else:
-            outputs.append(attend_selected(queries, k, v, span, scale, sinks, selected))
+            outputs.append(attend_selected(queries, k, v, span, scale, sinks, selected, product))
     if maps:
         step.attentions.append(maps)  # type: ignore[attr-defined]
     return layout.join(outputs)
@@ -97,25 +103,68 @@ def _(
     return layout.unpack(torch.from_numpy(out))
 
 
+@attention.on_device
+def _(
+    dtype: torch.dtype,
+    q: Tensor,
+    keys: TokenBuffer,
+    values: TokenBuffer,
+    step: Sequences,
+    scale: float,
+    *,
+    value_width: int | None = None,
+    sinks: Tensor | None = None,
+    window: int | None = None,
+    selection: Tensor | None = None,
+) -> object:
+    layout = step.layout(q)
+    if layout.hides_tokens or wants_maps(step):
+        return NotImplemented
+    held = [_held(keys, values, index, span, value_width) for index, span in enumerate(layout.spans)]
+    if sinks is None and window is None and selection is None and _are_whole(layout.spans, held):
+        return layout.join([_causal(own.to(dtype), *kv, scale) for own, kv in zip(layout.split(q), held, strict=True)])
+    return attend(q, held, step, scale, sinks, window, selection, partial(_fused, dtype))
+
+
+def _are_whole(spans: list[Span], held: list[KeysAndValues]) -> bool:
+    """torch's fused attention then needs no mask."""
+    return all(span.count and not span.past for span in spans) and held[0][0].shape == held[0][1].shape
+
+
+def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """One whole sequence, in q's type. q [token, head, width] -> float32 like it"""
+    inputs = (tensor.to(q.dtype)[None] for tensor in (q.transpose(0, 1), k, v))
+    return scaled_dot_product_attention(*inputs, is_causal=True, scale=scale, enable_gqa=True)[0].transpose(0, 1).float()
+
+
+def _fused(
+    dtype: torch.dtype, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, sinks: Tensor | None
+) -> Tensor:
+    """As `_attend`. A group's heads become more queries, since not every device's kernel takes groups with a mask."""
+    tokens = q.shape[1]
+    queries = rearrange(q.to(dtype), "b t (kv g) w -> b kv (g t) w", kv=k.shape[1])
+    mask = visible.repeat(1, q.shape[2] // k.shape[1], 1)[:, None]
+    if sinks is not None:  # one more key, of zeros, whose logit comes from the mask
+        k, v = (pad(held, (0, 0, 0, 1)) for held in (k, v))
+        logits = sinks.view(k.shape[1], -1).repeat_interleave(tokens, 1)[..., None].expand(len(q), -1, -1, 1)
+        mask = torch.cat([torch.zeros_like(logits).where(mask, -torch.inf), logits], -1).to(dtype)
+    out = scaled_dot_product_attention(queries, k.to(dtype), v.to(dtype), mask, scale=scale)
+    return rearrange(out, "b kv (g t) w -> b t (kv g) w", t=tokens).float()
+
+
 @attention.with_gradients
 def _(
     kernels: Kernels, q: Tensor, keys: TokenBuffer, values: TokenBuffer, step: Sequences, scale: float, **others: object
 ) -> object:
     """torch's fused attention keeps no scores. It needs whole sequences, and has no second derivative."""
     layout = step.layout(q)
-    is_plain = all(value is None for value in others.values()) and keys.form.shape == values.form.shape
-    if not (is_plain and getattr(step, "is_training", False)) or wants_maps(step):
+    if any(value is not None for value in others.values()) or not getattr(step, "is_training", False):
         return NotImplemented
-    if any(span.past or not span.count for span in layout.spans):
+    held = [_held(keys, values, index, span, None) for index, span in enumerate(layout.spans)]
+    if wants_maps(step) or not _are_whole(layout.spans, held):
         return NotImplemented
-    outputs = []
-    for index, (span, queries) in enumerate(zip(layout.spans, layout.split(q), strict=True)):
-        k, v = (_kept(held[None]) for held in _held(keys, values, index, span, None))
-        own = scaled_dot_product_attention(
-            queries.transpose(0, 1)[None], k, v, is_causal=True, scale=scale, enable_gqa=True
-        )
-        outputs.append(own[0].transpose(0, 1))
-    return layout.join(outputs)
+    sequences = zip(layout.split(q), held, strict=True)
+    return layout.join([_causal(own, _kept(k), _kept(v), scale) for own, (k, v) in sequences])
 
 
 def attention_map(
@@ -135,7 +184,7 @@ def attention_map(
 
 
 def attend_causally(
-    q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float, sinks: Tensor | None, window: int | None
+    q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float, sinks: Tensor | None, window: int | None, product: Product
 ) -> Tensor:
     """One sequence. q [token, head, width]; k and v [kv_head, key, width] end with the same tokens."""
     slots = torch.arange(k.shape[1], device=q.device)
@@ -149,13 +198,13 @@ def attend_causally(
         visible = (age >= 0) & (age < window)  # [token, key]
         if span.visible is not None:
             visible = visible & span.visible[span.end - len(slots) : span.end][seen]
-        outputs.append(_attend(queries[None], k[None, :, seen], v[None, :, seen], visible[None], scale, sinks)[0])
+        outputs.append(product(queries[None], k[None, :, seen], v[None, :, seen], visible[None], scale, sinks)[0])
         start = stop
     return torch.cat(outputs)
 
 
 def attend_selected(
-    q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float, sinks: Tensor | None, selection: Tensor
+    q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float, sinks: Tensor | None, selection: Tensor, product: Product
 ) -> Tensor:
     """Each token becomes a sequence of its own, made of the keys that it selected. No other key is read."""
     count = max(1, GATHER_VALUES // (selection.shape[1] * k.shape[0] * k.shape[2]))
@@ -168,7 +217,7 @@ def attend_selected(
         if span.visible is not None:
             used = used & span.visible[positions]
         own_k, own_v = (held[:, positions].transpose(0, 1) for held in (k, v))
-        outputs.append(_attend(queries[:, None], own_k, own_v, used[:, None], scale, sinks)[:, 0])
+        outputs.append(product(queries[:, None], own_k, own_v, used[:, None], scale, sinks)[:, 0])
     return torch.cat(outputs)
 
 

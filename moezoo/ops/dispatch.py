@@ -1,9 +1,9 @@
-"""The one place that chooses between an op's PyTorch definition and its native form."""
+"""The one place that chooses between an op's PyTorch definition, its native form and its form for a device."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar, copy_context
-from functools import update_wrapper
+from functools import cache, update_wrapper
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
@@ -29,6 +29,7 @@ class Op(Generic[P, R]):
         self.definition = definition
         self.native_form: Callable[..., Any] | None = None
         self.gradient_form: Callable[..., Any] | None = None
+        self.device_form: Callable[..., Any] | None = None
 
     def native(self, form: Form) -> Form:
         """`form` takes the kernels, then the op's arguments. It returns NotImplemented for what it cannot do."""
@@ -40,6 +41,11 @@ class Op(Generic[P, R]):
         self.gradient_form = form
         return form
 
+    def on_device(self, form: Form) -> Form:
+        """The same, for any other device when no gradient is wanted. `form` takes the type for products first."""
+        self.device_form = form
+        return form
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         kernels = active_kernels()
         if kernels is None:
@@ -49,6 +55,8 @@ class Op(Generic[P, R]):
         result = NotImplemented
         if self.gradient_form and _are_on_cpu(args) and not torch._C._are_functorch_transforms_active():
             result = self.gradient_form(kernels, *args, **kwargs)
+        elif self.device_form and not _needs_gradients((*args, *kwargs.values())):
+            result = self.device_form(kernels.device_dtype, *args, **kwargs)
         return self.definition(*args, **kwargs) if result is NotImplemented else result
 
 
@@ -58,14 +66,17 @@ class Kernels:
     Native forms reach the extension only through here, so that `engine.recorder` can stand in and take notes.
     """
 
-    def __init__(self, exact: bool = False, isa: str | None = None) -> None:
+    def __init__(self, exact: bool = False, isa: str | None = None, packed: bool = True) -> None:
+        """`packed` says whether the weights will mostly be integer codes, which may suit another instruction set."""
         self.exact = exact
-        self.isa = isa or choose_isa()
+        self.packed = packed
+        self.isa = isa or choose_isa(packed)
+        self.device_dtype = torch.float32 if exact else torch.bfloat16
         self.threads = thread_counter()
         self.ops = extension().Ops(self.isa, exact, self.threads)
 
     def __reduce__(self) -> tuple:
-        return Kernels, (self.exact,)  # a copy may wake on another CPU
+        return Kernels, (self.exact, None, self.packed)  # a copy may wake on another CPU
 
     def run(self, op: Op[..., R], args: tuple, kwargs: dict[str, object]) -> R:
         result = op.native_form(self, *args, **kwargs) if op.native_form else NotImplemented
@@ -110,8 +121,14 @@ def run_with(kernels: Kernels | None, function: Callable[P, R], *args: P.args, *
         return function(*args, **kwargs)
     context = copy_context()
     context.run(_ACTIVE.set, kernels)
-    with _without_autocast("cpu"), _without_autocast("cuda"):  # activations are float32
+    with _without_autocast("cpu"), _without_autocast(_accelerator()):  # activations are float32
         return context.run(function, *args, **kwargs)
+
+
+@cache
+def _accelerator() -> str:
+    device = torch.accelerator.current_accelerator()
+    return device.type if device and torch.amp.is_autocast_available(device.type) else "cpu"
 
 
 def _without_autocast(device: str) -> AbstractContextManager:
@@ -120,7 +137,11 @@ def _without_autocast(device: str) -> AbstractContextManager:
 
 def needs_torch(*arguments: object) -> bool:
     """A native form runs on the CPU and has no gradients."""
-    return not _are_on_cpu(arguments) or (torch.is_grad_enabled() and any(map(_requires_grad, arguments)))
+    return not _are_on_cpu(arguments) or _needs_gradients(arguments)
+
+
+def _needs_gradients(arguments: tuple) -> bool:
+    return torch.is_grad_enabled() and any(map(_requires_grad, arguments))
 
 
 def _are_on_cpu(arguments: tuple) -> bool:

@@ -50,7 +50,7 @@ def latent_attention(
     layout = step.layout(q_nope)
     if layout.tokens <= TOKEN_CHUNK:
         return absorbed(q_nope, q_rope, latents, base, step, scale, selection, updates)
-    if selection is None and not updates and expanding_pays(layout, q_nope.shape[2], base):
+    if q_nope.is_cpu and selection is None and not updates and expanding_pays(layout, q_nope.shape[2], base):
         sequences = zip(layout.split(q_nope), layout.split(q_rope), latents.rows, layout.spans, strict=True)
         return layout.join(
             [expanded_by_heads(nope, rope, row, base, span, scale) for nope, rope, row, span in sequences if span.count]

@@ -1,6 +1,7 @@
 """Products with a weight matrix in any format."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from einops import einsum
@@ -41,6 +42,15 @@ def _(kernels: Kernels, x: Tensor, matrix: Matrix, index: int | None = None, pre
     return torch.from_numpy(kernels.ops.linear(array(x), handle_of(kernels, matrix), index or 0, precise))
 
 
+@linear.on_device
+def _(dtype: torch.dtype, x: Tensor, matrix: Matrix, index: int | None = None, precise: bool = False) -> object:
+    if matrix.raw.dtype == torch.float32:  # such as a router
+        return NotImplemented
+    weight = matrix.stored if index is None else matrix.stored[index]
+    out = functional.linear(x.to(dtype), weight.dequantize(dtype)).float()
+    return out if matrix.bias is None else out + (matrix.bias if index is None else matrix.bias[index])
+
+
 @linear.with_gradients
 def _(kernels: Kernels, x: Tensor, matrix: Matrix, index: int | None = None, precise: bool = False) -> object:
     if index is not None or needs_torch(matrix) or matrix.raw.dtype == torch.float32:
@@ -72,9 +82,20 @@ def head_linear(x: Tensor, matrix: Matrix, start: int, stop: int, transposed: bo
     x [..., head, in] -> [..., head, stop - start], or the reverse if `transposed`.
     """
     rows = torch.arange(matrix.stored.shape[0], device=x.device).view(x.shape[-2], -1)[:, start:stop]
+    return _on_values(partial(_by_head, transposed=transposed), x, matrix.stored, rows)
+
+
+def _by_head(x: Tensor, values: Tensor, transposed: bool) -> Tensor:
     given, result = ("row", "col") if transposed else ("col", "row")
-    pattern = f"... head {given}, head row col -> ... head {result}"
-    return _on_values(lambda x, values: einsum(x, values, pattern), x, matrix.stored, rows)
+    return einsum(x, values, f"... head {given}, head row col -> ... head {result}")
+
+
+@head_linear.on_device
+def _(dtype: torch.dtype, x: Tensor, matrix: Matrix, start: int, stop: int, transposed: bool = False) -> object:
+    if matrix.raw.dtype == torch.float32:
+        return NotImplemented
+    values = matrix.stored.dequantize(dtype).unflatten(0, (x.shape[-2], -1))[:, start:stop]
+    return _by_head(x.to(dtype), values, transposed).float()
 
 
 @head_linear.native
@@ -85,13 +106,16 @@ def _(kernels: Kernels, x: Tensor, matrix: Matrix, start: int, stop: int, transp
 
 
 @Op
-def embedding(ids: Tensor, matrix: Matrix) -> Tensor:
-    """ids [...] -> those rows [..., in]"""
-    return matrix.stored.rows(ids)
+def embedding(ids: Tensor, matrix: Matrix, first: int | None = None) -> Tensor:
+    """ids [...] -> those rows [..., in]. A share of a table starts at id `first`, and has zeros for the rest."""
+    if first is None:
+        return matrix.stored.rows(ids)
+    rows = (ids - first).clamp(0, matrix.stored.shape[0] - 1)
+    return matrix.stored.rows(rows).where((rows == ids - first)[..., None], 0)
 
 
 @embedding.native
-def _(kernels: Kernels, ids: Tensor, matrix: Matrix) -> object:
+def _(kernels: Kernels, ids: Tensor, matrix: Matrix, first: int | None = None) -> object:
     if ids.numel() > FEW_ROWS or ids.dtype != torch.int64 or matrix.order is not None:
         return NotImplemented
-    return torch.from_numpy(kernels.ops.lookup(array(ids), handle_of(kernels, matrix)))
+    return torch.from_numpy(kernels.ops.lookup(array(ids), handle_of(kernels, matrix), first))

@@ -32,9 +32,14 @@ class Matrix(Protocol):
 _HANDLES = WeakIdKeyDictionary()  # by the weight's tensor, so that a handle never keeps a replaced weight alive
 
 
-def is_fusable(module: nn.Module) -> bool:
+def is_bare(module: nn.Module) -> bool:
     """Whether an op may use a projection's weight in place of calling it."""
-    return getattr(module, "only_multiplies", False) and is_plain(module) and module._buffers["order"] is None
+    return getattr(module, "only_multiplies", False) and is_plain(module)
+
+
+def is_fusable(module: nn.Module) -> bool:
+    """Whether a kernel may too."""
+    return is_bare(module) and module._buffers["order"] is None
 
 
 def is_composable(module: nn.Module) -> bool:

@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from moezoo.ops.dispatch import Kernels, Op, array, needs_torch
 from moezoo.ops.elementwise import sigmoid, silu
-from moezoo.ops.matrices import handle_of, is_composable, is_fusable
+from moezoo.ops.grouped import Groups
+from moezoo.ops.matrices import handle_of, is_bare, is_composable, is_fusable
 from moezoo.ops.plain import is_ours
 from moezoo.ops.streams import mix_streams
 
@@ -90,6 +91,29 @@ def _(
         return _unfused(kernels, x, ids, weights, count, gate, up, down, activation)
     out = kernels.ops.experts(array(x), array(ids.long()), array(weights.float()), *handles, activation)
     return torch.from_numpy(out)
+
+
+@experts.on_device
+def _(
+    dtype: torch.dtype,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    count: int,
+    gate: Projection,
+    up: Projection,
+    down: Projection,
+    activation: Activation,
+) -> object:
+    """The choices are sorted by expert, so that each projection is one grouped product."""
+    if not (_is_ours(activation) and all(map(is_bare, (gate, up, down)))) or not ids.numel():
+        return NotImplemented
+    chosen, order = ids.flatten().sort()
+    groups = Groups(chosen, count, x.device)
+    rows = x.to(dtype)[order.to(x.device) // ids.shape[1]]
+    hidden = activation(groups.multiply(rows, gate), groups.multiply(rows, up))
+    results = groups.multiply(hidden, down)[order.argsort().to(x.device)].unflatten(0, ids.shape)
+    return (results * weights[..., None]).sum(1)
 
 
 @experts.with_gradients

@@ -16,6 +16,11 @@ def _(kernels: Kernels, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return torch.from_numpy(kernels.ops.norm(array(x), array(weight), None, eps, False))
 
 
+@rms_norm.on_device
+def _(dtype: torch.dtype, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], weight, eps)
+
+
 @Op
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return functional.layer_norm(x, weight.shape, weight, bias, eps)

@@ -5,7 +5,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from moezoo.kernels.threads import read_words
+from moezoo.kernels.threads import read_words, usable_cpus
 
 NODES = Path("/sys/devices/system/node")
 
@@ -16,9 +16,17 @@ def node_cpus(nodes: Path = NODES) -> list[set[int]]:
     for path in sorted(nodes.glob("node[0-9]*/cpulist"), key=lambda path: int(path.parent.name.removeprefix("node"))):
         spans = [span.split("-") for word in read_words(path) for span in word.split(",")]  # such as 0-15,32-47
         found.append(
-            {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)} & os.sched_getaffinity(0)
+            {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)} & usable_cpus()
         )
     return [cpus for cpus in found if cpus]
+
+
+def advice(command: str, nodes: Path = NODES) -> str | None:
+    """For a command that runs as one process."""
+    if (count := len(node_cpus(nodes))) < 2:
+        return None
+    launcher = f"torchrun --standalone --nproc-per-node {count} -m moezoo {command}"
+    return f"note: to use the memory of all {count} NUMA nodes, run {launcher} ... --expert-parallel"
 
 
 def bind_to_node(local_rank: int, local_ranks: int, nodes: Path = NODES) -> set[int] | None:

@@ -5,80 +5,22 @@ Ranks split every MLP and every expert along its inner width, so all are busy wh
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import ceil
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from moezoo.formats import FLOAT_FORMATS, GROUP, Codes
 from moezoo.layers import Experts, GatedMLP, MoE
 from moezoo.layers.mlp import Gated
 from moezoo.loaders.load import Storage
 from moezoo.loaders.names import children_called
 from moezoo.loaders.plan import Item, blocks_of
 from moezoo.models import Network
+from moezoo.parallel.portion import Portion, share_of
 from moezoo.parallel.split_experts import NoShare, SplitExperts, SplitMoE
+from moezoo.parallel.streaming import Streamer, stream_budget
 
 GpuExperts = int | Mapping[int, Sequence[int]]
-
-
-@dataclass
-class Portion(Item):
-    """Some experts of a gate, up or down tensor, or some of their inner channels."""
-
-    whole: Any = None  # the Item that this is a portion of
-    experts: Sequence[int] | None = None
-    inner: slice | None = None
-    reads_inner: bool = False  # the inner channels are its inputs, as for down, and not its outputs
-    ordered_by: Item | None = None  # a down matrix whose activation order decides which channels belong together
-
-    @property
-    def is_whole(self) -> bool:
-        return False
-
-    def stored_name(self, index: int) -> str:
-        return self.whole.stored_name(index if self.experts is None else self.experts[index])
-
-    def channels(self, expert: int | None) -> Tensor:
-        assert self.inner
-        down = self.ordered_by and self.ordered_by.read_matrix(expert)
-        order = down.order if isinstance(down, Codes) else None
-        return torch.arange(self.inner.start, self.inner.stop) if order is None else order[self.inner].long()
-
-    def read_matrix(self, index: int | None, rows: Tensor | None = None) -> Tensor | Codes:
-        expert = index if self.experts is None or index is None else self.experts[index]
-        if self.inner is None or not self.reads_inner:
-            return self.whole.read_matrix(expert, self.channels(expert) if self.inner else None)
-        if self.whole.packed and self.format not in FLOAT_FORMATS and self.whole.mapping.order is None:
-            weight = self.whole.mapping if expert is None else self.whole.mapping[expert]
-            view, span = weight.around_columns(self.inner)
-            return view.unpack().take_columns(span)
-        matrix = self.whole.read_matrix(expert)  # a row is shorter than a few pages, so its parts cannot be read apart
-        if not isinstance(matrix, Codes):
-            return matrix[:, self.inner]
-        return (
-            matrix.take_columns(self.inner)
-            if matrix.order is None or self.ordered_by
-            else matrix.values()[:, self.inner]
-        )
-
-    def read_floats(self) -> Tensor:
-        bias = self.whole.read_floats()
-        if self.inner and self.reads_inner:
-            bias = bias * (self.inner.start == 0)  # the ranks' results are summed, so only one adds it
-        elif self.inner and bias.ndim == 1:
-            bias = bias[self.channels(None)]
-        elif self.inner:
-            bias = torch.stack([row[self.channels(expert)] for expert, row in enumerate(bias)])
-        return bias if self.experts is None else bias[list(self.experts)]
-
-
-def inner_share(width: int, rank: int, ranks: int) -> slice:
-    """Whole groups, so that a rank quantises its weights and inputs exactly as one process would."""
-    groups = ceil(width / GROUP)
-    start, stop = (min(width, GROUP * ceil(groups * r / ranks)) for r in (rank, rank + 1))
-    return slice(start, stop)
 
 
 def device_experts(network: Network, wanted: GpuExperts) -> dict[nn.Module, list[int]]:
@@ -99,6 +41,36 @@ def device_experts(network: Network, wanted: GpuExperts) -> dict[nn.Module, list
     return {experts: list(chosen.get(layer, ())) for layer, experts in layers.items()}
 
 
+@dataclass(frozen=True)
+class Placement:
+    """`from_pretrained`'s options about experts beside a device."""
+
+    experts: GpuExperts | None
+    threshold: int | None
+    is_dynamic: bool
+
+    def loaded_there(self, network: Network) -> dict[nn.Module, list[int]]:
+        """Experts that may be swapped are loaded on the CPU, and copied from there."""
+        chosen = {} if self.experts is None else device_experts(network, self.experts)
+        return {
+            experts: [] if self.is_dynamic and len(ids) < cast(Experts, experts).count else ids
+            for experts, ids in chosen.items()
+        }
+
+    def start(self, network: Network, device: torch.device) -> None:
+        """Once the weights are loaded."""
+        streamer = Streamer(self.threshold, stream_budget()) if self.threshold else None
+        for layer, block in enumerate(blocks_of(network)):
+            split = getattr(block.mlp, "experts", None)
+            if not isinstance(split, SplitExperts) or self.experts is None:
+                continue
+            ids = range(self.experts) if isinstance(self.experts, int) else self.experts.get(layer, ())
+            if self.is_dynamic and ids and split.on_device is None:
+                split.follow_routing(list(ids), device)
+            if streamer and layer < len(network.model.layers):  # the draft layer does not follow in the same pass
+                split.stream_through(streamer)
+
+
 def shared_feed_forwards(network: Network) -> dict[str, nn.Module]:
     """Those that ranks split: a sum over the ranks completes each one's output. A user's own kinds stay whole."""
 
@@ -111,10 +83,14 @@ def shared_feed_forwards(network: Network) -> dict[str, nn.Module]:
 
 
 def place(
-    network: Network, items: list[Item], storage: Storage, gpu_experts: GpuExperts | None, rank: int, ranks: int
+    network: Network,
+    items: list[Item],
+    storage: Storage,
+    on_device: dict[nn.Module, list[int]],  # from `device_experts`
+    rank: int,
+    ranks: int,
 ) -> list[Item]:
     """Replaces the network's feed-forward modules with this process's portions, and returns the new plan."""
-    on_device = {} if gpu_experts is None else device_experts(network, gpu_experts)
     split = {part for mlp in shared_feed_forwards(network).values() for part in mlp.modules()} if ranks > 1 else set()
     plan = {item.name: item for item in items}
     for path, module in list(network.named_modules()):
@@ -122,7 +98,7 @@ def place(
             continue
         names = (f"{path}.{matrix}_proj.{tensor}" for matrix in ("gate", "up", "down") for tensor in ("weight", "bias"))
         parts = {name.removeprefix(f"{path}."): plan.pop(name) for name in names if name in plan}
-        inner = inner_share(module.gate_proj.shape[-2], rank, ranks) if module in split else None
+        inner = share_of(module.gate_proj.shape[-2], rank, ranks) if module in split else None
         replacement, portions = _replacement(module, parts, storage, inner, on_device.get(module))
         network.set_submodule(path, replacement)
         plan |= {f"{path}.{index}": portion for index, portion in enumerate(portions)}
@@ -172,9 +148,6 @@ def _portion(
     portions: list[Item] = []
     for name, item in parts.items():
         matrix = smaller.get_submodule(name.partition(".")[0])
-        own: Any = vars(item) | dict(module=matrix, shape=tuple(getattr(matrix, item.attribute).shape))
-        reads_inner = item.module is down.module
-        portions.append(
-            Portion(**own, whole=item, experts=experts, inner=inner, reads_inner=reads_inner, ordered_by=ordered_by)
-        )
+        choice = dict(experts=experts, inner=inner, reads_inner=item.module is down.module, ordered_by=ordered_by)
+        portions.append(Portion.of(item, matrix, getattr(matrix, item.attribute).shape, **choice))
     return smaller, portions

@@ -5,28 +5,25 @@ import fcntl
 import json
 import mmap
 import os
-import platform
 import secrets
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from moezoo.errors import RankError
-from moezoo.ops.dispatch import Op
+from moezoo.kernels.isas import KernelsMissing, extension
+from moezoo.ops.dispatch import Kernels, Op, array
 from moezoo.ops.plain import OpHook
 from moezoo.parallel.numa import bind_to_node
 
 DEFAULT_TIMEOUT = 120.0  # seconds that a rank waits for the others at one layer
 LOADING_TIMEOUT = timedelta(hours=6)  # ranks on different disks finish loading far apart
-SLOT_FLOATS = 1 << 18
 
 
 def local_ranks() -> int:
@@ -51,7 +48,8 @@ class Ranks:
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
-        self.shared: SharedSum | None = None
+        self.shared: object = None
+        self._ops: Any = None
         with _rank_errors():
             self.patient = dist.new_group(backend="gloo", timeout=LOADING_TIMEOUT)
             self.group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.timeout))
@@ -60,8 +58,7 @@ class Ranks:
 
     def meet(self) -> None:
         """Waits until every rank has loaded. If all can open one file in memory, they will sum through it."""
-        # Plain stores publish the data in order only on x86.
-        willing = platform.machine() == "x86_64" and os.environ.get("MOEZOO_SHARED_MEMORY", "1") != "0"
+        willing = os.environ.get("MOEZOO_SHARED_MEMORY", "1") != "0"
         token = torch.tensor([secrets.randbits(62)])
         shared = None
         with _rank_errors():
@@ -70,8 +67,9 @@ class Ranks:
             try:
                 for turn in (self.rank == 0, self.rank > 0):  # the first rank creates the file
                     if turn and willing:
-                        with suppress(OSError):
-                            shared = SharedSum(path, self.rank, self.size, self.timeout)
+                        with suppress(OSError, KernelsMissing):
+                            self._ops = extension().Ops("portable", True, lambda: 1)
+                            shared = _shared_memory(path, self.rank, self.size, self.timeout)
                     opened = torch.tensor([int(shared is not None)])
                     dist.all_reduce(opened, group=self.patient)
             finally:
@@ -79,18 +77,27 @@ class Ranks:
                     path.unlink(missing_ok=True)
         self.shared = shared if int(opened) == self.size else None
 
-    def sum(self, part: Tensor) -> Tensor:
-        """Every rank gets the same bits."""
+    def sum(self, part: Tensor, start: int = 0, width: int | None = None) -> Tensor:
+        """Every rank gets the same bits. With `width`, part [..., columns] stands at `start` among zeros."""
         if part.requires_grad:
             raise ValueError(
                 "gradients cannot flow between ranks; run under torch.no_grad(), or without expert_parallel"
             )
-        if self.shared:
-            return torch.from_numpy(self.shared.sum(part.numpy(force=True))).to(part.device)
-        total = part.to("cpu", copy=True).contiguous()
+        width = width or part.shape[-1]
+        if self.shared and self._ops:
+            return torch.from_numpy(self._ops.sum_over_ranks(array(part), self.shared, start, width)).to(part.device)
+        total = torch.zeros(*part.shape[:-1], width, device="cpu")
+        total[..., start : start + part.shape[-1]] = part.cpu()
         with _rank_errors():
             dist.all_reduce(total, group=self.group)
         return total.to(part.device)
+
+    def largest(self, value: float) -> float:
+        """For sizes that decide what every rank does next, where the ranks' shares differ."""
+        held = torch.tensor([value], dtype=torch.float64, device="cpu")
+        with _rank_errors():
+            dist.all_reduce(held, dist.ReduceOp.MAX, group=self.patient)
+        return float(held)
 
     def from_first(self, values: Tensor) -> Tensor:
         return self.sum(values if self.rank == 0 else torch.zeros_like(values))
@@ -112,9 +119,15 @@ class Ranks:
 
 
 @Op
-def sum_over_ranks(part: Tensor, ranks: Ranks) -> Tensor:
-    """It has no native form, so a replay calls it."""
-    return ranks.sum(part)
+def sum_over_ranks(part: Tensor, ranks: Ranks, start: int = 0, width: int | None = None) -> Tensor:
+    return ranks.sum(part, start, width)
+
+
+@sum_over_ranks.native
+def _(kernels: Kernels, part: Tensor, ranks: Ranks, start: int = 0, width: int | None = None) -> object:
+    if not ranks.shared:
+        return NotImplemented
+    return torch.from_numpy(kernels.ops.sum_over_ranks(array(part), ranks.shared, start, width or part.shape[-1]))
 
 
 class CompleteOutput(OpHook):
@@ -127,65 +140,15 @@ class CompleteOutput(OpHook):
         return sum_over_ranks(output, self.ranks)
 
 
-class SharedSum:
-    """A sum over one host's ranks in microseconds, where gloo takes a millisecond.
-
-    Each rank writes its part and then its count of rounds. Two slots a rank alternate, so that a part is not
-    overwritten while a slower rank still reads it. A rank also locks one byte of the file, until it dies.
-    """
-
-    def __init__(self, path: Path, rank: int, size: int, timeout: float) -> None:
-        self.rank = rank
-        self.size = size
-        self.timeout = timeout
-        self.round = 0
-        self.file = open(path, "x+b" if rank == 0 else "r+b", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
-        length = size * (64 + 2 * SLOT_FLOATS * 4)
-        os.posix_fallocate(self.file.fileno(), 0, length)  # a full /dev/shm fails here, and not with a bus error later
-        memory = mmap.mmap(self.file.fileno(), length)
-        self.counters = np.frombuffer(memory, np.int64, size * 8).reshape(size, 8)  # a cache line each: round, 2 sizes
-        self.slots = np.frombuffer(memory, np.float32, offset=size * 64).reshape(2, size, SLOT_FLOATS)
-        fcntl.lockf(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
-
-    def sum(self, part: np.ndarray) -> np.ndarray:
-        flat = part.reshape(-1)
-        total = np.empty(part.size, np.float32)
-        for start in range(0, part.size, SLOT_FLOATS):
-            self.round += 1
-            piece = flat[start : start + SLOT_FLOATS]
-            side = self.round % 2
-            slots = self.slots[side, :, : len(piece)]
-            slots[self.rank] = piece
-            self.counters[self.rank, 1 + side] = part.size
-            self.counters[self.rank, 0] = self.round
-            for rank in range(self.size):
-                self.wait_for(rank)
-                if self.counters[rank, 1 + side] != part.size:
-                    raise RankError(f"rank {rank} has an input of another size; every rank must make the same calls")
-            slots.sum(0, out=total[start : start + SLOT_FLOATS])
-        return total.reshape(part.shape)
-
-    def wait_for(self, rank: int) -> None:
-        start = time.monotonic()
-        while self.counters[rank, 0] < self.round:
-            waited = time.monotonic() - start
-            if waited < 0.005:
-                os.sched_yield()
-                continue
-            time.sleep(0.0002)
-            if self.has_ended(rank) and self.counters[rank, 0] < self.round:
-                raise RankError(
-                    f"rank {rank} has stopped, so the model is incomplete; see its own output for the cause"
-                )
-            if waited > self.timeout:
-                raise RankError(f"rank {rank} did not answer within {self.timeout:g} s (MOEZOO_RANK_TIMEOUT)")
-
-    def has_ended(self, rank: int) -> bool:
-        try:
-            fcntl.lockf(self.file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
-        except OSError:
-            return False
-        return True
+def _shared_memory(path: Path, rank: int, size: int, timeout: float) -> object:
+    """For csrc/ranks.c. The first rank creates the file."""
+    length = extension().shared_bytes(size)
+    file = open(path, "x+b" if rank == 0 else "r+b", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+    if rank == 0:
+        file.write(bytes(length))  # a full /dev/shm fails here, and not with a bus error later
+        file.flush()
+    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)  # until this process ends
+    return extension().SharedMemory(mmap.mmap(file.fileno(), length), file, rank, size, timeout)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moezoo.engine.loop import Engine, stop_at
 from moezoo.engine.prefix import Prefixes, Sizes
+from moezoo.engine.prompt import prefill_chunk
 from moezoo.engine.request import Feed, Request
 from moezoo.engine.reusing import ReusingRequest
 from moezoo.errors import RankError
@@ -161,6 +162,9 @@ class Scheduler(Engine):
 
     def _prompt_feeds(self, reading: list[Request]) -> dict[Request, Feed]:
         """The shortest first, so that a question need not wait for a book. But the oldest gets half of the step."""
+        threshold = self._model.gpu_prefill_threshold
+        if threshold and sum(map(_unread, reading)) >= threshold:  # in small steps it would never reach the device
+            self._chunk = prefill_chunk(self._model)
         feeds = {}
         budget = self._chunk
         for request in sorted(reading, key=_unread):

@@ -68,7 +68,7 @@ class Service:
         self.settings = settings
         self.template = Template(tokenizer)
         self.vocabulary = self.template.vocabulary
-        self.size = model.lm_head.shape[0]
+        self.size = model.vocabulary
         self.end_tokens = self.template.end_tokens(model.generation_config.eos_token_id)
         self.sampling: dict[str, Any] = dict(temperature=1.0) | checkpoint_sampling(model.generation_config)
         self.matchers = Matchers(tokenizer, self.size, self.end_tokens)
@@ -167,8 +167,8 @@ def _capacity(model: Any, sizes: Sizes, settings: Settings) -> Capacity:
 
 
 def _spare_memory(model: Any) -> int:
-    if model.device.type == "cuda":
-        return torch.cuda.mem_get_info(model.device)[0]
+    if free := free_memory(model.device):
+        return free
     available = available_memory() or 8 << 30
     # Mapped weights count as available, but a cache that pushed them out would slow every step.
     mapped = model.get_memory_footprint() if model.origin.path and (model.origin.path / PACKED_INDEX).exists() else 0

@@ -83,7 +83,7 @@ INLINE attention_space *open_space(const int rounded, const attention_job *job, 
     space->words = round_up(ceil_div(space->width, word_values(rounded)), LANES);
     space->sum_stride = job->sum_stride;
     space->queries = (float *)(space + 1);
-    space->sums = space->queries + round_up(count, VECTOR_QUERIES) * space->words;
+    space->sums = space->queries + round_up(count, ROUNDS_ON_TILES ? 16 : VECTOR_QUERIES) * space->words;
     space->keys = space->sums + count * job->sum_stride;
     space->values = space->keys + KEY_BLOCK * space->words;
     return space;
@@ -185,6 +185,9 @@ static void finish_share(const attention_job *job, const attention_work *work, c
 
 /* A float32 cache was chosen for its precision, so it keeps float32 arithmetic too. */
 INLINE int rounds_to_bf16(const attention_job *job, const attention_part *part) {
+#ifdef HAS_TILES /* Intel's vectors gain nothing from the rounding */
+    if (part->keys->count < TILE_TOKENS) return 0;
+#endif
     return CAN_ROUND && !job->call->exact && job->call->width >= ROUNDING_WIDTH &&
            part->count * job->group >= ROUNDING_QUERIES && part->keys->held.format != MZ_FLOAT32 &&
            part->values->held.format != MZ_FLOAT32;
@@ -202,8 +205,17 @@ static void attention_task(const void *context, size_t index, int thread) {
     work.origin = max_size(part->keys->first, part->values->first); /* two windows slide one at a time */
     work.keys = rows_from(part->keys, work.kv_head, work.origin);
     work.values = rows_from(part->values, work.kv_head, work.origin);
-    if (rounds_to_bf16(job, part)) attend_share(1, job, &work, thread);
-    else attend_share(0, job, &work, thread);
+    if (rounds_to_bf16(job, part)) {
+#ifdef HAS_TILES
+        open_tiles(TILE_ROW_BYTES);
+        attend_share(1, job, &work, thread);
+        close_tiles();
+#else
+        attend_share(1, job, &work, thread);
+#endif
+    } else {
+        attend_share(0, job, &work, thread);
+    }
     finish_share(job, &work, (const attention_space *)(job->spaces + thread * job->space_bytes));
 }
 

@@ -5,15 +5,12 @@
    Scores count in powers of two. */
 #pragma once
 #include "attention_quads.h"
+#include "attention_tiles.h"
 #include "formats.h"
 
 enum {
     QUERY_BLOCK = 192,               /* share the cost of converting a block of keys */
-    QUERY_TILE = 24,                 /* go from scores to sums together, in L1 */
-    KEY_BLOCK = 128,                 /* at most */
-    KEY_STEP = 2 * QUAD,             /* a block is padded to whole steps */
-    SUM_STRIP = SUM_VECTORS * LANES, /* channels of the values */
-    TILE_LANES = QUERY_TILE * QUAD,  /* from one quad of keys to the next, among the scores */
+    KEY_STEP = 2 * QUAD,             /* the keys of a quad of rounded words */
 };
 
 /* One thread's work in hand. Each of the lists for queries has a quad for each. */
@@ -45,6 +42,9 @@ INLINE block_rows skip_rows(block_rows rows, size_t count) {
     return rows;
 }
 
+/* A block is padded to whole steps of so many keys. */
+INLINE size_t key_padding(const int rounded) { return rounded && ROUNDS_ON_TILES ? 32 : KEY_STEP; }
+
 INLINE size_t word_bytes(mz_format format) { return format == MZ_FLOAT16 ? 2 : 4; }
 
 /* 2^x for x <= 0, and exactly 0 below -126.5. The relative error is below 3e-7 or, if `rough`, 6e-5. */
@@ -67,6 +67,12 @@ INLINE void place_query(const int rounded, attention_space *space, size_t index,
         const vi words =
             words_along(rounded, load_floats_upto(MZ_FLOAT32, (const uint8_t *)query, c, space->width) * scale,
                         load_floats_upto(MZ_FLOAT32, (const uint8_t *)query, c + LANES, space->width) * scale);
+#ifdef HAS_TILES
+        if (rounded) {
+            place_tile_words(space->queries, space->words, index, word, words);
+            continue;
+        }
+#endif
         UNROLLED (int i = 0; i < LANES; i += QUAD)
             __builtin_memcpy(out + (word + i) * VECTOR_QUERIES, (const int32_t *)&words + i, QUAD_BYTES);
     }
@@ -119,7 +125,7 @@ INLINE void convert_held_values(const int rounded, mz_format format, attention_s
 /* Turns the listed rows into words. The last is repeated to fill a step; no query sees those copies. */
 INLINE void convert_block(const int rounded, attention_space *space, mz_format key_format, mz_format value_format,
                           size_t depth, block_rows *keys, block_rows *values) {
-    for (; depth % KEY_STEP; depth++) {
+    for (; depth % key_padding(rounded); depth++) {
         space->key_rows[depth] = space->key_rows[depth - 1];
         space->value_rows[depth] = space->value_rows[depth - 1];
     }
@@ -259,14 +265,29 @@ INLINE void sum_values(mz_format format, attention_space *space, size_t first, s
 /* Functions of their own, since inlined they are a tenth slower with AVX2 on Zen 4. */
 NOINLINE void score_block(mz_format format, attention_space *space, size_t first, size_t count, block_rows keys,
                           size_t depth) {
+#ifdef HAS_TILES
+    if (format == MZ_BFLOAT16) {
+        prefetch(keys.ahead, keys.ahead_bytes);
+        score_on_tiles(space->queries + first * space->words, count, space->words, keys.data, depth, space->scores);
+    }
+#else
     if (CAN_ROUND && format == MZ_BFLOAT16) score_queries(MZ_BFLOAT16, space, first, count, keys, depth);
+#endif
     else if (format == MZ_FLOAT16) score_queries(MZ_FLOAT16, space, first, count, keys, depth);
     else score_queries(MZ_FLOAT32, space, first, count, keys, depth);
 }
 
 NOINLINE void sum_block(mz_format format, attention_space *space, size_t first, size_t count, block_rows values,
                         size_t rows) {
+#ifdef HAS_TILES
+    if (format == MZ_BFLOAT16) {
+        prefetch(values.ahead, values.ahead_bytes);
+        sum_on_tiles(space->scores, space->fades, count, values.data, values.strip_bytes, rows,
+                     space->sums + first * space->sum_stride, space->sum_stride);
+    }
+#else
     if (CAN_ROUND && format == MZ_BFLOAT16) sum_values(MZ_BFLOAT16, space, first, count, values, rows);
+#endif
     else if (format == MZ_FLOAT16) sum_values(MZ_FLOAT16, space, first, count, values, rows);
     else sum_values(MZ_FLOAT32, space, first, count, values, rows);
 }
@@ -281,8 +302,8 @@ INLINE void attend_block(mz_format format, attention_space *space, int32_t key, 
         const size_t count = min_size(QUERY_TILE, space->count - first);
         const int32_t from = space->starts[first * QUAD] - key, to = space->ends[(first + count - 1) * QUAD] - key;
         if (to <= 0 || from >= (int32_t)depth) continue;
-        const size_t skipped = from > 0 ? from / KEY_STEP * KEY_STEP : 0;
-        const size_t seen = round_up(min_size(to, depth), KEY_STEP) - skipped;
+        const size_t skipped = from > 0 ? from / key_padding(rounded) * key_padding(rounded) : 0;
+        const size_t seen = round_up(min_size(to, depth), key_padding(rounded)) - skipped;
         score_block(format, space, first, count, skip_rows(keys, skipped), seen);
         for (size_t lane = 0; lane < count * QUAD; lane += LANES)
             vf_store(space->fades + lane, softmax_step(rounded, space, first * QUAD + lane, space->scores + lane,

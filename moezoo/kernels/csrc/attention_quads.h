@@ -31,7 +31,11 @@ INLINE vf vf_sum_quads(const vf v[QUAD]) {
     return _mm256_shuffle_ps(low, high, 0x88) + _mm256_shuffle_ps(low, high, 0xdd);
 }
 #else
+#ifdef __aarch64__
+enum { SCORE_VECTORS = 6, SUM_QUERIES = 6, SUM_VECTORS = 4 }; /* 24 sums */
+#else
 enum { SCORE_VECTORS = 2, SUM_QUERIES = 4, SUM_VECTORS = 2 }; /* 8 sums */
+#endif
 INLINE vi vi_broadcast_quad(const void *p) { return vi_load(p); }
 INLINE vf vf_broadcast_halves(const void *p) { return vf_load_f16(p); }
 
@@ -41,6 +45,19 @@ INLINE vf vf_sum_quads(const vf v[QUAD]) {
     return vf_load(sums);
 }
 #endif
+
+#ifdef HAS_TILES
+enum { ROUNDS_ON_TILES = 1 };
+#else
+enum { ROUNDS_ON_TILES = 0 };
+#endif
+
+enum {
+    QUERY_TILE = ROUNDS_ON_TILES ? 32 : 24, /* go from scores to sums together, in L1 */
+    KEY_BLOCK = 128,                        /* at most */
+    SUM_STRIP = SUM_VECTORS * LANES,        /* channels of the values */
+    TILE_LANES = QUERY_TILE * QUAD,         /* from one quad of keys to the next, among the scores */
+};
 
 /* The largest lane of each quad, in all four. */
 INLINE vf vf_max_quads(vf v) {

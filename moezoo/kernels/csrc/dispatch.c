@@ -7,9 +7,12 @@
 /* Slowest first. setup.py reads these rows: it compiles isa_<name>.c with -m<feature> for each of a row's features. */
 #define VECTOR_ISAS(X86_ISA)                                                                                           \
     X86_ISA(avx2, AVX | AVX2 | FMA | F16C)                                                                             \
+    X86_ISA(avx_vnni, AVX | AVX2 | FMA | F16C | AVXVNNI)                                                               \
     X86_ISA(avx512, AVX | AVX2 | FMA | F16C | AVX512F | AVX512BW | AVX512VL)                                           \
     X86_ISA(avx512_vnni, AVX | AVX2 | FMA | F16C | AVX512F | AVX512BW | AVX512VL | AVX512VNNI)                         \
-    X86_ISA(avx512_bf16, AVX | AVX2 | FMA | F16C | AVX512F | AVX512BW | AVX512VL | AVX512VNNI | AVX512BF16)
+    X86_ISA(avx512_bf16, AVX | AVX2 | FMA | F16C | AVX512F | AVX512BW | AVX512VL | AVX512VNNI | AVX512BF16)            \
+    X86_ISA(amx, AVX | AVX2 | FMA | F16C | AVX512F | AVX512BW | AVX512VL | AVX512VNNI | AVX512BF16 | AMX_TILE |        \
+                     AMX_BF16 | AMX_INT8)
 
 enum {
     AVX = 1 << 0,
@@ -21,6 +24,10 @@ enum {
     AVX512VL = 1 << 6,
     AVX512VNNI = 1 << 7,
     AVX512BF16 = 1 << 8,
+    AVXVNNI = 1 << 9,
+    AMX_TILE = 1 << 10,
+    AMX_BF16 = 1 << 11,
+    AMX_INT8 = 1 << 12,
 };
 
 typedef struct {
@@ -36,7 +43,7 @@ static inline registers cpuid(unsigned leaf, unsigned subleaf) {
 
 /* A feature counts if the CPU has it (CPUID) and the OS saves its registers (XCR0). */
 static unsigned machine_features(void) {
-    enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
+    enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6, TILE_STATE = 0x60000 };
     const registers leaf1 = cpuid(1, 0);
     const registers leaf7 = cpuid(7, 0);
     const registers leaf7_1 = leaf7.eax >= 1 ? cpuid(7, 1) : (registers){0};
@@ -47,6 +54,7 @@ static unsigned machine_features(void) {
         if (leaf7.ebx & bit_AVX2) features |= AVX2;
         if (leaf1.ecx & bit_FMA) features |= FMA;
         if (leaf1.ecx & bit_F16C) features |= F16C;
+        if (leaf7_1.eax & 1 << 4) features |= AVXVNNI;
     }
     if ((xcr0 & ZMM_STATE) == ZMM_STATE) {
         if (leaf7.ebx & bit_AVX512F) features |= AVX512F;
@@ -55,8 +63,43 @@ static unsigned machine_features(void) {
         if (leaf7.ecx & bit_AVX512VNNI) features |= AVX512VNNI;
         if (leaf7_1.eax & bit_AVX512BF16) features |= AVX512BF16;
     }
+    if ((xcr0 & TILE_STATE) == TILE_STATE) {
+        if (leaf7.edx & 1 << 24) features |= AMX_TILE;
+        if (leaf7.edx & 1 << 22) features |= AMX_BF16;
+        if (leaf7.edx & 1 << 25) features |= AMX_INT8;
+    }
     return features;
 }
+#elif defined(__aarch64__)
+/* For a row with features, setup.py passes -march=armv8.2-a+<feature>. */
+#define VECTOR_ISAS(ARM_ISA)                                                                                           \
+    ARM_ISA(neon, 0)                                                                                                   \
+    ARM_ISA(neon_dotprod, DOTPROD)                                                                                     \
+    ARM_ISA(neon_i8mm, DOTPROD | I8MM)
+
+enum { DOTPROD = 1 << 0, I8MM = 1 << 1 };
+
+#ifdef __linux__
+#include <sys/auxv.h>
+
+static unsigned machine_features(void) {
+    return (getauxval(AT_HWCAP) & 1 << 20 ? DOTPROD : 0) | (getauxval(AT_HWCAP2) & 1 << 13 ? I8MM : 0);
+}
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+
+static int has(const char *name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, NULL, 0) == 0 && value;
+}
+
+static unsigned machine_features(void) {
+    return (has("hw.optional.arm.FEAT_DotProd") ? DOTPROD : 0) | (has("hw.optional.arm.FEAT_I8MM") ? I8MM : 0);
+}
+#else
+static unsigned machine_features(void) { return 0; }
+#endif
 #else
 #define VECTOR_ISAS(ISA)
 

@@ -198,10 +198,11 @@ static void sum_task(const void *context, size_t task, int thread) {
 static void carve_experts(experts_job *job, arena *memory, int threads) {
     const mz_experts *call = &job->call;
     const size_t tokens = min_size(call->tokens, PASS_TOKENS), choices = tokens * call->top_k;
+    const size_t share = quotient(choices, call->experts);
     const token_form form =
-        common_form(form_for(&call->gate, call->exact, tokens), form_for(&call->up, call->exact, tokens));
+        common_form(form_for(&call->gate, call->exact, tokens, share), form_for(&call->up, call->exact, tokens, share));
     job->inputs = carve_tokens(memory, call->gate.cols, form, tokens);
-    job->hidden = carve_tokens(memory, call->down.cols, form_for(&call->down, call->exact, tokens), choices);
+    job->hidden = carve_tokens(memory, call->down.cols, form_for(&call->down, call->exact, tokens, share), choices);
     carve_sorting(job, memory, choices);
     if (choices <= FEW_CHOICES) {
         const size_t strips = ceil_div(call->gate.rows, MZ_STRIP);
@@ -209,7 +210,7 @@ static void carve_experts(experts_job *job, arena *memory, int threads) {
         job->halves = carve(memory, 2 * choices * strips * MZ_STRIP * sizeof(float));
         job->arrived = carve(memory, choices * strips);
     }
-    job->spaces = carve(memory, threads * sizeof(workspace));
+    job->spaces = carve_spaces(memory, threads, choices, max_size(call->gate.cols, call->down.cols));
 }
 
 static mz_status experts(mz_host *host, const mz_experts *call) {
@@ -226,6 +227,7 @@ static mz_status experts(mz_host *host, const mz_experts *call) {
         job.call.weights = call->weights + first * call->top_k;
         job.call.out = call->out + first * width;
         if (sort_choices(&job) != MZ_OK) return MZ_BAD_EXPERT;
+        forget_tokens(job.spaces, host->threads);
         fill_tokens(host, &job.inputs, call->x + first * width, job.call.tokens);
         const size_t strips = job.batch_count * ceil_div(call->gate.rows, MZ_STRIP);
         if (job.results) {

@@ -200,7 +200,7 @@ enum { STREAM_LEAD = LANES == 16 ? 4096 : 1536 };
    with arithmetic. So only that loop asks for every line, and a light one for every other.
    Skylake, which lacks VNNI, decodes 3 to 6% faster when every line is asked for, and into L1. */
 INLINE void prefetch_stream(const uint8_t *now, const size_t bytes, const int busy) {
-#ifdef HAS_BYTE_DOT
+#if defined(HAS_BYTE_DOT) && LANES == 16
     UNROLLED (size_t i = 0; i < bytes; i += busy ? 64 : 128) prefetch(now + STREAM_LEAD + i, 1);
 #else
     (void)busy;

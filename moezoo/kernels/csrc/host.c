@@ -1,11 +1,62 @@
-/* Threads and memory for the ops. OpenMP shares torch's pool, so the two never spin against each other. */
-#include <omp.h>
+/* Threads and memory for the ops. The threads are torch's, so the two never spin against each other. */
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "kernels.h"
+
+typedef void thread_body(void *context, int thread);
+
+#ifdef _OPENMP /* GCC's runtime, which torch has already loaded */
+#include <omp.h>
+#include <pthread.h>
+
+/* Always the whole team: libgomp ends and restarts threads when the size changes. */
+static void on_threads(int threads, thread_body *body, void *context) {
+#pragma omp parallel num_threads(threads)
+    body(context, omp_get_thread_num());
+}
+
+/* A forked child has none of OpenMP's threads, and would wait for them for ever. Both sides start new ones. */
+static void release_threads(void) { omp_pause_resource_all(omp_pause_soft); }
+__attribute__((constructor)) static void prepare_for_forks(void) { pthread_atfork(release_threads, NULL, NULL); }
+
+int mz_borrow_threads(mz_parallel_for *parallel_for) { return (void)parallel_for, 0; }
+#else /* a second OpenMP runtime would compete with torch's, and on macOS it aborts */
+static mz_parallel_for *torch_parallel_for;
+
+typedef struct {
+    thread_body *body;
+    void *context;
+} thread_call;
+
+/* With fewer threads than asked for, one gets several numbers. It takes the first; the others' tasks are stolen. */
+static void run_chunk(int64_t first, int64_t end, void *context) {
+    const thread_call *call = context;
+    (void)end;
+    call->body(call->context, (int)first);
+}
+
+static void on_threads(int threads, thread_body *body, void *context) {
+    if (torch_parallel_for) torch_parallel_for(0, threads, 1, run_chunk, &(thread_call){body, context});
+    else body(context, 0);
+}
+
+int mz_borrow_threads(mz_parallel_for *parallel_for) { return torch_parallel_for = parallel_for, 1; }
+#endif
+
+#if defined(__linux__) && defined(__x86_64__)
+#include <sys/syscall.h>
+
+int mz_request_tiles(void) {
+    enum { ARCH_REQ_XCOMP_PERM = 0x1023, TILE_DATA = 18 };
+    return syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, TILE_DATA) == 0;
+}
+#else
+int mz_request_tiles(void) { return 0; }
+#endif
 
 static const double POLL_SECONDS = 0.1;
 static const double TURN_SECONDS = 1e-3; /* under a time slice of Linux; see serve */
@@ -14,15 +65,21 @@ enum {
     SPINS = 1024,    /* between offers of the core to another thread */
 };
 
+double mz_seconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
 /* Read before every task, so the cheap clock that moves in ticks. */
 static double now(void) {
-    struct timespec time;
 #ifdef CLOCK_MONOTONIC_COARSE
+    struct timespec time;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
-#else
-    clock_gettime(CLOCK_MONOTONIC, &time);
-#endif
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+#else
+    return mz_seconds();
+#endif
 }
 
 /* Only the calling thread asks; the others see its answer. */
@@ -44,6 +101,9 @@ typedef struct {
 } lane;
 
 struct mz_team {
+    mz_process_host *host;
+    void (*body)(void *); /* of mz_with_team, with its context */
+    void *context;
     lane *lanes;
     int threads;
     atomic_int dismissed;
@@ -69,9 +129,10 @@ static size_t drain(mz_process_host *host, lane *from, int thread, int own) {
     return done;
 }
 
-static void work(mz_process_host *host, struct mz_team *team, int thread) {
+static void work(void *context, int thread) {
+    struct mz_team *team = context;
     for (int i = 0; i < team->threads; i++) {
-        const size_t done = drain(host, &team->lanes[(thread + i) % team->threads], thread, i == 0);
+        const size_t done = drain(team->host, &team->lanes[(thread + i) % team->threads], thread, i == 0);
         if (done) atomic_fetch_add_explicit(&team->done, done, memory_order_release);
     }
 }
@@ -90,23 +151,35 @@ static void share_out(struct mz_team *team, mz_task *function, const void *job, 
 static void wait_a_little(unsigned *spins) {
 #ifdef __x86_64__
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
 #endif
     if (++*spins % SPINS == 0) sched_yield();
 }
 
 /* A thread that is preempted while it holds tasks stalls the op for a whole time slice. So a worker offers its core
    between ops, when it holds none, before the OS would take it. If nobody wants the core, that is one system call. */
-static void serve(mz_process_host *host, struct mz_team *team, int thread) {
-    double turn_end = omp_get_wtime() + TURN_SECONDS;
+static void serve(struct mz_team *team, int thread) {
+    double turn_end = mz_seconds() + TURN_SECONDS;
     for (unsigned spins = 0; !atomic_load_explicit(&team->dismissed, memory_order_relaxed);) {
         const uint64_t range = atomic_load_explicit(&team->lanes[thread].range, memory_order_relaxed);
         if ((uint32_t)range == range >> 32) {
             wait_a_little(&spins);
             continue;
         }
-        work(host, team, thread), spins = 0;
-        if (omp_get_wtime() > turn_end) sched_yield(), turn_end = omp_get_wtime() + TURN_SECONDS;
+        work(team, thread), spins = 0;
+        if (mz_seconds() > turn_end) sched_yield(), turn_end = mz_seconds() + TURN_SECONDS;
     }
+}
+
+static void lead_or_serve(void *context, int thread) {
+    struct mz_team *team = context;
+    if (thread) {
+        serve(team, thread);
+        return;
+    }
+    team->body(team->context);
+    atomic_store_explicit(&team->dismissed, 1, memory_order_relaxed);
 }
 
 /* Runs `body` on the calling thread, inside one parallel region. Its ops then end when their tasks are done, whether
@@ -119,15 +192,9 @@ void mz_with_team(mz_process_host *host, void (*body)(void *), void *context) {
     }
     lane lanes[threads];
     for (int i = 0; i < threads; i++) atomic_init(&lanes[i].range, 0);
-    struct mz_team team = {.lanes = lanes, .threads = threads};
+    struct mz_team team = {.host = host, .body = body, .context = context, .lanes = lanes, .threads = threads};
     host->team = &team;
-#pragma omp parallel num_threads(threads)
-    if (omp_get_thread_num() == 0) {
-        body(context);
-        atomic_store_explicit(&team.dismissed, 1, memory_order_relaxed);
-    } else {
-        serve(host, &team, omp_get_thread_num());
-    }
+    on_threads(threads, lead_or_serve, &team);
     host->team = NULL;
 }
 
@@ -135,17 +202,15 @@ static void run_part(mz_process_host *host, mz_task *function, const void *job, 
     struct mz_team *team = host->team;
     if (team) {
         share_out(team, function, job, base, tasks);
-        work(host, team, 0);
+        work(team, 0);
         for (unsigned spins = 0; atomic_load_explicit(&team->done, memory_order_acquire) != team->given;)
             wait_a_little(&spins);
         return;
     }
     lane lanes[host->base.threads];
-    struct mz_team once = {.lanes = lanes, .threads = host->base.threads};
+    struct mz_team once = {.host = host, .lanes = lanes, .threads = host->base.threads};
     share_out(&once, function, job, base, tasks);
-    /* Always the whole team: libgomp ends and restarts threads when the size changes. */
-#pragma omp parallel num_threads(once.threads)
-    work(host, &once, omp_get_thread_num());
+    on_threads(once.threads, work, &once);
 }
 
 static void run(mz_host *base, mz_task *function, const void *job, size_t tasks) {
@@ -168,7 +233,7 @@ static void *reserve(mz_host *base, size_t bytes) {
 }
 
 mz_process_host mz_open_host(int threads, int (*interrupted)(void)) {
-    return (mz_process_host){{threads, run, reserve}, interrupted, now() + POLL_SECONDS, 0, NULL, 0, NULL};
+    return (mz_process_host){{threads, run, reserve}, interrupted, .next_poll = now() + POLL_SECONDS};
 }
 
 void mz_close_host(mz_process_host *host) { free(host->memory); }

@@ -8,13 +8,15 @@ static void lookup_task(const void *context, size_t task, int thread) {
     const size_t col = (task - token * strips) * MZ_STRIP;
     _Alignas(64) float values[MZ_STRIP];
     (void)thread;
-    expand_rows(&call->table, min_size((size_t)call->ids[token], call->table.rows - 1), col, 1, values);
+    const size_t row = (size_t)call->ids[token] - call->first;
+    const int is_held = row < call->table.rows;
+    if (is_held) expand_rows(&call->table, row, col, 1, values);
     for (size_t i = 0; i < MZ_STRIP && col + i < cols; i += LANES)
-        vf_store_upto(call->out + token * cols + col + i, vf_load(values + i), cols - col - i);
+        vf_store_upto(call->out + token * cols + col + i, is_held ? vf_load(values + i) : vf_set(0), cols - col - i);
 }
 
 static mz_status lookup(mz_host *host, const mz_lookup *call) {
-    for (size_t token = 0; token < call->tokens; token++)
+    for (size_t token = 0; token < call->tokens && !call->is_share; token++)
         if ((size_t)call->ids[token] >= call->table.rows) return MZ_BAD_TOKEN;
     const size_t tasks = call->tokens * ceil_div(call->table.cols, MZ_STRIP);
     run_light(host, lookup_task, call, tasks, tasks * MZ_STRIP * MZ_GROUP);

@@ -77,6 +77,8 @@ typedef struct {
     size_t tokens;
     const int64_t *ids; /* [tokens] */
     float *out;         /* [tokens, cols] */
+    int is_share;       /* of a larger table, from row `first` on. Other ids then give zeros */
+    size_t first;
 } mz_lookup;
 
 /* The cosine and sine of position * frequency, times the amplitude. */
@@ -280,8 +282,19 @@ typedef struct {
     float *out; /* keeps the work from being optimised away */
 } mz_limit;
 
+typedef enum {
+    MZ_OK,
+    MZ_NO_MEMORY,
+    MZ_BAD_EXPERT,
+    MZ_BAD_TOKEN,
+    MZ_BAD_STATE,
+    MZ_OVERFLOW,
+    MZ_RANK_STOPPED,
+    MZ_RANK_SILENT,
+    MZ_RANK_UNLIKE,
+} mz_status;
+
 /* The ops, compiled for one instruction set. */
-typedef enum { MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT, MZ_BAD_TOKEN, MZ_BAD_STATE, MZ_OVERFLOW } mz_status;
 typedef struct {
     const char *name;
     mz_status (*linear)(mz_host *, const mz_linear *);
@@ -312,7 +325,16 @@ typedef struct {
 /* The index-th instruction set that this CPU and OS can run, slowest first; NULL past the last. */
 const mz_isa *mz_usable_isa(int index);
 
-/* A host with OpenMP threads and heap memory. A long op calls `interrupted` now and then, on the calling thread;
+/* Linux kills a process that uses AMX's tiles without having been granted this. */
+int mz_request_tiles(void);
+
+/* Hands over torch_parallel_for. Returns whether this build needs it, having no OpenMP. */
+typedef int32_t mz_parallel_for(int64_t first, int64_t end, int64_t grain, void (*)(int64_t, int64_t, void *), void *);
+int mz_borrow_threads(mz_parallel_for *parallel_for);
+
+double mz_seconds(void);
+
+/* A host with torch's threads and heap memory. A long op calls `interrupted` now and then, on the calling thread;
    once that returns nonzero the remaining tasks are dropped, and the op's output is meaningless. */
 typedef struct {
     mz_host base;
@@ -322,10 +344,30 @@ typedef struct {
     void *memory;
     size_t memory_bytes;
     struct mz_team *team; /* inside mz_with_team, else NULL */
+    int awaited_rank;     /* with the next, what an error of a sum over ranks names */
+    double timeout;
 } mz_process_host;
 
 mz_process_host mz_open_host(int threads, int (*interrupted)(void));
 void mz_with_team(mz_process_host *host, void (*body)(void *), void *context);
 void mz_close_host(mz_process_host *host);
+
+/* The processes of one host, which have mapped one file. */
+typedef struct {
+    int rank, size, descriptor;
+    double timeout;
+    void *memory; /* of mz_shared_bytes */
+} mz_ranks;
+
+/* x stands in the columns from `start` on, among zeros. It needs an mz_process_host. */
+typedef struct {
+    mz_ranks ranks;
+    size_t rows, columns, start, width;
+    const float *x; /* [rows, columns] */
+    float *out;     /* [rows, width] */
+} mz_rank_sum;
+
+size_t mz_shared_bytes(int ranks);
+mz_status mz_sum_over_ranks(mz_host *host, const mz_rank_sum *call);
 
 #endif

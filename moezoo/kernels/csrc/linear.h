@@ -70,13 +70,13 @@ static void linear_task(const void *context, size_t task, int thread) {
 
 static void carve_linear(linear_job *job, arena *memory, int threads) {
     const mz_linear *call = job->call;
-    token_form form = form_for(&call->weight, call->exact || call->transposed, call->tokens);
+    token_form form = form_for(&call->weight, call->exact || call->transposed, call->tokens, call->tokens);
     for (const mz_linear *part = call; part->joined; part++)
-        form = common_form(form, form_for(&part[1].weight, call->exact, call->tokens));
+        form = common_form(form, form_for(&part[1].weight, call->exact, call->tokens, call->tokens));
     job->residuals = call->precise && form == AS_INT8 && call->tokens <= RESIDUAL_LIMIT && !call->weight.bias;
     if (call->precise && !job->residuals) form = AS_FLOAT32;
     job->inputs = carve_tokens(memory, input_width(call), form, call->tokens * call->heads * (1 + job->residuals));
-    job->spaces = carve(memory, threads * sizeof(workspace));
+    job->spaces = carve_spaces(memory, threads, call->tokens * (1 + job->residuals), input_width(call));
 }
 
 static void fill_residuals(const token_rows *rows, const float *x, size_t count) {

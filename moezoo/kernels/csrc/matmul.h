@@ -2,19 +2,23 @@
 #pragma once
 #include "matmul_bf16.h"
 #include "matmul_float.h"
+#include "matmul_tiles.h"
 #include "matmul_widened.h"
 
 enum { BLOCK = 192 }; /* tokens that share one pass over a strip; their inputs should stay in L2 */
 
 typedef enum { AS_FLOAT32, AS_INT8, AS_BFLOAT16 } token_form;
 
-/* The form in which a matrix reads a call's tokens. */
-INLINE token_form form_for(const mz_matrix *w, int exact, size_t tokens) {
+/* The form in which a matrix reads a call's tokens. Of a stack, a matrix gets `share` of them on average. */
+INLINE token_form form_for(const mz_matrix *w, int exact, size_t tokens, size_t share) {
+#ifdef HAS_TILES
+    if (!exact && (w->format == MZ_BFLOAT16 || w->format == MZ_FP8) && share >= TILE_TOKENS) return AS_BFLOAT16;
+#endif
 #ifdef HAS_PAIR_DOT /* a few tokens are bound by memory, and would gain nothing for the rounding */
     if (!exact && w->format == MZ_BFLOAT16 && tokens > DOT_LIMIT) return AS_BFLOAT16;
     if (!exact && w->format == MZ_FP8 && tokens > MZ_STRIP) return AS_BFLOAT16;
 #endif
-    (void)tokens;
+    (void)tokens, (void)share;
     return !exact && is_packed(w->format) ? AS_INT8 : AS_FLOAT32;
 }
 
@@ -77,7 +81,49 @@ typedef struct {
     float products[2][BLOCK * MZ_STRIP];
     uint8_t widened[WIDENED_BYTES];
     const void *tokens[BLOCK];
+#ifdef HAS_TILES
+    lined_group *lined; /* a copy of these tokens, kept while a thread's strips use the same ones: */
+    const void *lined_tokens[BLOCK];
+    size_t lined_count;
+#endif
 } workspace;
+
+/* Whenever rows of tokens are written again. */
+INLINE void forget_tokens(workspace *spaces, int threads) {
+#ifdef HAS_TILES
+    for (int thread = 0; thread < threads; thread++) spaces[thread].lined_count = 0;
+#endif
+    (void)spaces, (void)threads;
+}
+
+/* For up to `count` tokens at a time, of up to `cols` values. */
+static workspace *carve_spaces(arena *memory, int threads, size_t count, size_t cols) {
+    workspace *spaces = carve(memory, threads * sizeof(workspace));
+#ifdef HAS_TILES
+    const size_t rows = count < TILE_TOKENS ? 0 : round_up(min_size(count, BLOCK), TILE_ROWS);
+    for (int thread = 0; thread < threads; thread++) {
+        lined_group *lined = carve(memory, rows * ceil_div(cols, MZ_GROUP) * sizeof(lined_group));
+        if (spaces) spaces[thread].lined = lined, spaces[thread].lined_count = 0;
+    }
+#endif
+    (void)count, (void)cols;
+    return spaces;
+}
+
+#ifdef HAS_TILES
+INLINE void multiply_tiles(const mz_matrix *w, size_t row, token_form form, workspace *space, size_t count, float *out,
+                           const uint8_t *next) {
+    int is_lined = count == space->lined_count;
+    for (size_t t = 0; t < count; t++) {
+        is_lined = is_lined && space->lined_tokens[t] == space->tokens[t];
+        space->lined_tokens[t] = space->tokens[t];
+    }
+    space->lined_count = count;
+    if (!is_lined) line_up(space->tokens, count, ceil_div(w->cols, MZ_GROUP), form == AS_INT8, space->lined);
+    if (form == AS_INT8) multiply_int8_tiles(w, row, space->lined, count, out, (tile_group *)space->widened, next);
+    else multiply_bf16_tiles(w, row, space->lined, count, out, space->slice, next);
+}
+#endif
 
 INLINE void multiply_rounded(const mz_matrix *w, size_t row, workspace *space, size_t count, float *out,
                              const uint8_t *next) {
@@ -95,6 +141,10 @@ static void multiply(const mz_matrix *w, size_t row, token_form form, workspace 
         if (next.mins) prefetch(next.mins, MZ_STRIP * w->row_scales * scale_bytes(w));
         if (next.subscales) prefetch(next.subscales, MZ_STRIP * w->row_subscales);
     }
+#ifdef HAS_TILES
+    if (form != AS_FLOAT32 && count >= TILE_TOKENS) multiply_tiles(w, row, form, space, count, out, next.data);
+    else
+#endif
     if (form == AS_INT8) multiply_rounded(w, row, space, count, out, next.data);
 #ifdef HAS_PAIR_DOT
     else if (form == AS_BFLOAT16) multiply_bf16(w, row, space->tokens, count, out, space->slice, next.data);

@@ -40,6 +40,17 @@ INLINE void expand_pairs(mz_format format, const mz_matrix *w, size_t row, size_
         }
 }
 
+/* Expands as many columns as fill the slice and share `scales`, one for each row. Returns their padded count. */
+NOINLINE size_t expand_pair_slice(const mz_matrix *w, size_t row, size_t col, float *slice, float *scales) {
+    const int fp8 = w->format == MZ_FP8;
+    const size_t left = fp8 ? min_size(w->cols - col, w->scale_cols - col % w->scale_cols) : w->cols - col;
+    const size_t depth = round_up(min_size(2 * SLICE, left), MZ_GROUP);
+    for (size_t r = 0; r < MZ_STRIP; r++) scales[r] = fp8 ? block_scale(block_scales(w, row + r), scale_index(w, col)) : 1;
+    if (fp8) expand_pairs(MZ_FP8, w, row, col, depth, slice);
+    else expand_pairs(MZ_BFLOAT16, w, row, col, depth, slice);
+    return depth;
+}
+
 INLINE void pair_tile(const int count, const float *slice, size_t pairs, const void *const *tokens, size_t col,
                       const float *scales, float *out, const uint8_t *ahead, size_t ahead_bytes) {
     vf sums[FLOAT_TOKENS][2] = {0};
@@ -98,21 +109,14 @@ INLINE void pair_dot_strip(const mz_matrix *w, size_t row, const void *const *to
 /* out[t][r] = tokens[t] . w[row + r], for r < MZ_STRIP. */
 NOINLINE void multiply_bf16(const mz_matrix *w, size_t row, const void *const *tokens, size_t count, float *out,
                             float *slice, const uint8_t *next) {
-    const int fp8 = w->format == MZ_FP8;
-    if (!fp8 && count <= PAIR_DOT_LIMIT && w->cols % MZ_GROUP == 0) {
+    if (w->format != MZ_FP8 && count <= PAIR_DOT_LIMIT && w->cols % MZ_GROUP == 0) {
         pair_dot_strip(w, row, tokens, count, out, next);
         return;
     }
     const size_t tiles = ceil_div(count, FLOAT_TOKENS);
     for (size_t col = 0, depth; col < w->cols; col += depth) {
-        depth =
-            round_up(min_size(min_size(2 * SLICE, w->cols - col), fp8 ? w->scale_cols - col % w->scale_cols : w->cols),
-                     MZ_GROUP);
         float scales[MZ_STRIP];
-        for (size_t r = 0; r < MZ_STRIP; r++)
-            scales[r] = fp8 ? block_scale(block_scales(w, row + r), scale_index(w, col)) : 1;
-        if (fp8) expand_pairs(MZ_FP8, w, row, col, depth, slice);
-        else expand_pairs(MZ_BFLOAT16, w, row, col, depth, slice);
+        depth = expand_pair_slice(w, row, col, slice, scales);
         const size_t col_bytes = MZ_STRIP * float_bytes(w->format), rounds = depth / 2 / FLOAT_STEPS;
         const size_t share = round_up(ceil_div(2 * FLOAT_STEPS * col_bytes, tiles), 64);
         for (size_t tile = 0, first = 0, end, done = 0; tile < tiles; tile++, first = end, done += share * rounds) {

@@ -14,10 +14,15 @@ enum {
     FLOAT_STEPS = 4,   /* between prefetches */
 };
 
-INLINE void float_step(const int count, vf sums[][2], const float *slice, const float *const *x, size_t k) {
-    const vf low = vf_load(slice + k * MZ_STRIP), high = vf_load(slice + k * MZ_STRIP + LANES);
+/* Step k + i. With NEON, one load of a token serves four steps; tokens are padded, so it may pass `depth`. */
+INLINE void float_step(const int count, vf sums[][2], const float *slice, const float *const *x, size_t k, int i) {
+    const vf low = vf_load(slice + (k + i) * MZ_STRIP), high = vf_load(slice + (k + i) * MZ_STRIP + LANES);
     UNROLLED (int t = 0; t < count; t++) {
-        const vf input = vf_set(x[t][k]);
+#ifdef HAS_LANE_DOT
+        const vf input = vf_set(vf_load(x[t] + k)[i]);
+#else
+        const vf input = vf_set(x[t][k + i]);
+#endif
         sums[t][0] = vf_fma(low, input, sums[t][0]);
         sums[t][1] = vf_fma(high, input, sums[t][1]);
     }
@@ -35,9 +40,9 @@ INLINE void float_tile(const int count, const float *slice, size_t depth, const 
     size_t k = 0;
     for (; k + FLOAT_STEPS <= depth; k += FLOAT_STEPS, ahead += ahead_bytes) {
         prefetch(ahead, ahead_bytes);
-        UNROLLED (int i = 0; i < FLOAT_STEPS; i++) float_step(count, sums, slice, x, k + i);
+        UNROLLED (int i = 0; i < FLOAT_STEPS; i++) float_step(count, sums, slice, x, k, i);
     }
-    for (; k < depth; k++) float_step(count, sums, slice, x, k);
+    for (int i = 0; k + i < depth; i++) float_step(count, sums, slice, x, k, i);
     UNROLLED (int t = 0; t < count; t++)
         UNROLLED (int v = 0; v < 2; v++) {
             float *p = out + t * out_stride + v * LANES;

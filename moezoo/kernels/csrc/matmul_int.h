@@ -39,21 +39,34 @@ INLINE void round_group(const float *x, rounded_group *out) {
 #ifdef __x86_64__
 #define IN_REGISTER(v) "+v"(v)
 #define KEEP_IN_REGISTER(v) __asm__("" : IN_REGISTER(v))
+#elif defined(__aarch64__)
+#define IN_REGISTER(v) "+w"(v)
+#define KEEP_IN_REGISTER(v) __asm__("" : IN_REGISTER(v))
 #else
 #define IN_REGISTER(v) "+m"(v)
 #define KEEP_IN_REGISTER(v) (void)0
 #endif
 
+/* Whether the codes are below 64. */
+INLINE int has_small_codes(mz_format format) {
+    if (is_widened(format)) return format < MZ_CENTRED_32;
+    if (MZ_LAYOUTS[format].levels == MZ_FP4) return (int)FP4_ZERO < MIDDLE_CODE;
+    return code_bits(format) < 8 && MZ_LAYOUTS[format].levels != MZ_NONLINEAR;
+}
+
 /* Eight pairs of 5-bit products fit in 16 bits (8 * 128 * 31), and so do four of 6 bits. They widen only once. */
 #ifdef HAS_BYTE_DOT
 INLINE int sums_in_16_bits(mz_format format) { return (void)format, 0; }
 #else
-INLINE int sums_in_16_bits(mz_format format) {
-    if (is_widened(format)) return format < MZ_CENTRED_32;
-    return code_bits(format) < 8 && MZ_LAYOUTS[format].levels != MZ_NONLINEAR;
-}
-
+INLINE int sums_in_16_bits(mz_format format) { return has_small_codes(format); }
 INLINE vi vi_byte_dot(vi sum, vi u, vi s) { return sum + vi_widen(vi_pairs(u, s)); }
+#endif
+
+/* Where products are signed, a large code has its top bit flipped, which takes MIDDLE_CODE from it. */
+#ifdef BYTE_DOT_IS_SIGNED
+INLINE int is_flipped(mz_format format) { return !has_small_codes(format); }
+#else
+INLINE int is_flipped(mz_format format) { return (void)format, 0; }
 #endif
 
 /* The quads in one integer sum. */
@@ -61,11 +74,71 @@ INLINE int sum_quads(mz_format format) {
     return span_count(format) == 2 || (format == MZ_INT6 && sums_in_16_bits(format)) ? QUADS / 2 : QUADS;
 }
 
-INLINE vi add_quad(mz_format format, int quad, vi sum, vi weights, vi inputs) {
+INLINE vi add_quad(mz_format format, int quad, vi sum, vi weights, const int8_t *codes) {
+#ifdef HAS_LANE_DOT
+    return (void)format, vi_lane_dot(sum, weights, vi_load(codes + quad / 4 * 16), quad % 4);
+#else
+    const vi inputs = vi_broadcast(codes + 4 * quad);
+#ifdef HAS_BYTE_DOT
+    return (void)format, vi_byte_dot(sum, weights, inputs);
+#else
     if (!sums_in_16_bits(format)) return vi_byte_dot(sum, weights, inputs);
     const vi16 pairs = (vi16)sum + vi_pairs(weights, inputs);
     return (quad + 1) % sum_quads(format) ? (vi)pairs : vi_widen(pairs);
+#endif
+#endif
 }
+
+enum { MOST_VECTORS = PANEL_VECTORS > 2 ? PANEL_VECTORS : 2 }; /* of a tile's rows */
+
+/* Adds a span's products, from quad `start` on, to the sums of `count` tokens. */
+INLINE void add_quads(mz_format format, const int count, const int vectors, const group_place *places,
+                      const rounded_group *const *x, size_t group, int start, vi sums[][MOST_VECTORS]) {
+    UNROLLED (int quad = start; quad < start + sum_quads(format); quad++) {
+        vi weights[MOST_VECTORS];
+        UNROLLED (int v = 0; v < vectors; v++) {
+            weights[v] = load_codes(format, places[v].codes, quad) ^ (is_flipped(format) ? (int32_t)0x80808080 : 0);
+            KEEP_IN_REGISTER(weights[v]);
+        }
+        UNROLLED (int t = 0; t < count; t++)
+            UNROLLED (int v = 0; v < vectors; v++) {
+                vi sum = add_quad(format, quad, sums[t][v], weights[v], x[t][group].codes);
+                KEEP_IN_REGISTER(sum);
+                sums[t][v] = sum;
+            }
+    }
+}
+
+#ifdef HAS_BYTE_MATMUL
+/* The same, two quads and two tokens at a time. An odd token is paired with itself. */
+INLINE void add_quad_pairs(mz_format format, const int count, const int vectors, const group_place *places,
+                           const rounded_group *const *x, size_t group, int start, vi sums[][MOST_VECTORS]) {
+    vi blocks[INT_TOKENS / 2][MOST_VECTORS][2]; /* each is [2 rows][2 tokens] */
+    UNROLLED (int t = 0; t < count; t += 2)
+        UNROLLED (int v = 0; v < vectors; v++)
+            blocks[t / 2][v][0] = blocks[t / 2][v][1] = vzip1q_s32(sums[t][v], sums[t + (t + 1 < count)][v]);
+    UNROLLED (int quad = start; quad < start + sum_quads(format); quad += 2) {
+        vi weights[MOST_VECTORS][2];
+        UNROLLED (int v = 0; v < vectors; v++) {
+            const vi first = load_codes(format, places[v].codes, quad);
+            const vi second = load_codes(format, places[v].codes, quad + 1);
+            weights[v][0] = vzip1q_s32(first, second), weights[v][1] = vzip2q_s32(first, second);
+        }
+        UNROLLED (int t = 0; t < count; t += 2) {
+            const int8_t *first = x[t][group].codes, *second = x[t + (t + 1 < count)][group].codes;
+            const vi inputs = vi_halves(vi_load(first + quad / 4 * 16), vi_load(second + quad / 4 * 16), quad / 2 % 2);
+            UNROLLED (int v = 0; v < vectors; v++)
+                UNROLLED (int half = 0; half < 2; half++)
+                    blocks[t / 2][v][half] = vi_byte_matmul(blocks[t / 2][v][half], weights[v][half], inputs);
+        }
+    }
+    UNROLLED (int t = 0; t < count; t++)
+        UNROLLED (int v = 0; v < vectors; v++) {
+            const vi *both = blocks[t / 2][v];
+            sums[t][v] = t % 2 ? vuzp2q_s32(both[0], both[1]) : vuzp1q_s32(both[0], both[1]);
+        }
+}
+#endif
 
 /* Adds the integer sum that starts at `quad` to the total. */
 INLINE vf add_sum(mz_format format, const int centred, int quad, vi integers, factors f, const rounded_group *x,
@@ -74,6 +147,7 @@ INLINE vf add_sum(mz_format format, const int centred, int quad, vi integers, fa
                          : quad == 0                ? vf_set(x->minus_first_half)
                                                     : vf_set(x->minus_sum) - vf_set(x->minus_first_half);
     const vf sum = vi_to_float(integers);
+    if (is_flipped(format)) f.offset -= MZ_LAYOUTS[format].has_mins ? f.scale * (float)MIDDLE_CODE : vf_set(MIDDLE_CODE);
     if (MZ_LAYOUTS[format].has_mins) return vf_fma(vf_fma(f.offset, minus_sum, sum * f.scale), vf_set(x->scale), total);
     return vf_fma(centred ? sum : vf_fma(f.offset, minus_sum, sum), f.scale * x->scale, total);
 }
@@ -116,7 +190,6 @@ typedef struct {
 INLINE void int_tile(mz_format format, const int centred, const int count, const int streaming, const mz_matrix *w,
                      size_t row, const void *const *tokens, size_t first, float *out, const uint8_t *ahead,
                      size_t ahead_bytes) {
-    enum { MOST_VECTORS = PANEL_VECTORS > 2 ? PANEL_VECTORS : 2 };
     const int vectors = streaming ? PANEL_VECTORS : 2;
     const size_t groups = ceil_div(w->cols, MZ_GROUP);
     group_place at = first_group(w, row);
@@ -143,22 +216,13 @@ INLINE void int_tile(mz_format format, const int centred, const int count, const
         UNROLLED (int start = 0; start < QUADS; start += sum_quads(format)) {
             vi sums[INT_TOKENS][MOST_VECTORS];
             UNROLLED (int t = 0; t < count; t++)
-                UNROLLED (int v = 0; v < vectors; v++) sums[t][v] = vi_set(centred ? x[t][group].start : 0);
-            UNROLLED (int quad = start; quad < start + sum_quads(format); quad++) {
-                vi weights[MOST_VECTORS];
-                UNROLLED (int v = 0; v < vectors; v++) {
-                    weights[v] = load_codes(format, places[v].codes, quad);
-                    KEEP_IN_REGISTER(weights[v]);
-                }
-                UNROLLED (int t = 0; t < count; t++) {
-                    const vi inputs = vi_broadcast(x[t][group].codes + 4 * quad);
-                    UNROLLED (int v = 0; v < vectors; v++) {
-                        vi sum = add_quad(format, quad, sums[t][v], weights[v], inputs);
-                        KEEP_IN_REGISTER(sum);
-                        sums[t][v] = sum;
-                    }
-                }
-            }
+                UNROLLED (int v = 0; v < vectors; v++)
+                    sums[t][v] = vi_set(centred && !is_flipped(format) ? x[t][group].start : 0);
+#ifdef HAS_BYTE_MATMUL
+            if (count > STREAM_TOKENS) add_quad_pairs(format, count, vectors, places, x, group, start, sums);
+            else
+#endif
+                add_quads(format, count, vectors, places, x, group, start, sums);
             UNROLLED (int v = 0; v < vectors; v++) {
                 const factors f = load_factors(format, w, places[v], start * span_count(format) / QUADS);
                 UNROLLED (int t = 0; t < count; t++)

@@ -33,11 +33,12 @@ static void routed_task(const void *context, size_t task, int thread) {
 
 static void carve_routed(routed_job *job, arena *memory, int threads) {
     const mz_routed *call = job->call;
-    const token_form form = form_for(&call->stack, call->exact || call->transposed, call->choices / call->share);
+    const size_t tokens = call->choices / call->share;
+    const token_form form = form_for(&call->stack, call->exact || call->transposed, tokens, call->choices / call->count);
     const size_t cols = call->transposed ? call->stack.rows : call->stack.cols;
-    job->sorted.inputs = carve_tokens(memory, cols, form, call->choices / call->share);
+    job->sorted.inputs = carve_tokens(memory, cols, form, tokens);
     carve_sorting(&job->sorted, memory, call->choices);
-    job->sorted.spaces = carve(memory, threads * sizeof(workspace));
+    job->sorted.spaces = carve_spaces(memory, threads, call->choices, cols);
 }
 
 static mz_status routed(mz_host *host, const mz_routed *call) {

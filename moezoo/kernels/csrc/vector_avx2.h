@@ -1,10 +1,14 @@
-/* AVX2 with FMA and F16C: 16 registers of 256 bits. */
+/* AVX2 with FMA and F16C, with or without AVX-VNNI: 16 registers of 256 bits. */
 #pragma once
 #include <immintrin.h>
 #define LANES 8
 #define FLOAT_TOKENS 6 /* 12 sums, 2 weights, 1 input */
-#define INT_TOKENS 4   /* 8 integer sums, 2 weights, 1 input; the float sums wait on the stack */
 #define DOT_TOKENS 2   /* 8 sums, 4 weights, 1 input */
+#ifdef __AVXVNNI__
+#define INT_TOKENS 6 /* 12 integer sums, to hide a latency of 5 cycles on two ports; the float sums wait on the stack */
+#else
+#define INT_TOKENS 4 /* 8 integer sums, 2 weights, 1 input, and products */
+#endif
 #include "vector_types.h"
 
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
@@ -18,6 +22,11 @@ INLINE vi vi_load_i8(const uint8_t *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loa
 INLINE vi vi_load_u16(const uint8_t *p) { return (vi)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)p)); }
 INLINE vi16 vi_pairs(vi u, vi s) { return (vi16)_mm256_maddubs_epi16((__m256i)u, (__m256i)s); }
 INLINE vi vi_widen(vi16 pairs) { return (vi)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
+
+#ifdef __AVXVNNI__
+#define HAS_BYTE_DOT
+INLINE vi vi_byte_dot(vi sum, vi u, vi s) { return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)u, (__m256i)s); }
+#endif
 
 INLINE vf vf_load_fp8(const uint8_t *p) {
     const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64((const void *)p)), 7);

@@ -1,4 +1,4 @@
-/* AVX-512 F, BW and VL, with or without VNNI and BF16: 32 registers of 512 bits. */
+/* AVX-512 F, BW and VL, with or without VNNI, BF16 and AMX: 32 registers of 512 bits. */
 #pragma once
 #include <immintrin.h>
 #define LANES 16
@@ -37,6 +37,10 @@ INLINE vi vi_byte_dot(vi sum, vi u, vi s) { return (vi)_mm512_dpbusd_epi32((__m5
 #ifdef __AVX512BF16__
 #define HAS_PAIR_DOT
 INLINE vf vf_pair_dot(vf sum, vi a, vi b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#endif
+
+#if defined(__AMX_TILE__) || defined(__AMXTILE__)
+#define HAS_TILES
 #endif
 
 INLINE void vf_sum4(float *out, const vf v[4]) {

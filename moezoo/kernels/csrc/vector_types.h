@@ -2,7 +2,7 @@
 
    A vector_<isa>.h header sets LANES and the tile sizes, and adds what operators cannot say:
      vf_fma(a, b, c)             a * b + c
-     vf_min, vf_max(bound, x)    x if either is NaN
+     vf_min, vf_max(bound, x)    NaN if x is
      vf_load_f16(p)              LANES float16 values
      vf_load_fp8(p)              LANES E4M3 values over 256, which is their bits read as float16
      vi_fp8_as_f16(p)            the same for 2 * LANES values, left as float16
@@ -14,6 +14,7 @@
      vf_sum4(out, v)             out[i] = the sum of the lanes of v[i]
      vi_pairs(u, s)              unsigned bytes times signed bytes, neighbours added into 16 bits
      vi_widen(pairs)             neighbouring 16-bit values added into 32 bits
+     vi_byte_dot(sum, u, s)      with HAS_BYTE_DOT, in place of those two: both steps, added to the sum
      vi_lookup(table, index)     each byte, below 16, looked up in a 16-byte table
      vi_transpose(rows)          LANES x LANES, in place */
 #pragma once
