@@ -27,7 +27,9 @@ os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")  # or a Mac's 
 def isa_flags(macros: list[str]) -> dict[str, list[str]]:
     """From the table in dispatch.c, so that the compiler may use only the features that are checked at run time."""
     flags: dict[str, list[str]] = {"portable": []}
-    for architecture, name, needs in re.findall(r"(X86|ARM)_ISA\((\w+),([^)]+)\)", (SOURCES / "dispatch.c").read_text()):
+    for architecture, name, needs in re.findall(
+        r"(X86|ARM)_ISA\((\w+),([^)]+)\)", (SOURCES / "dispatch.c").read_text()
+    ):
         features = re.findall(r"[a-z]\w*", needs.lower())
         if architecture == "X86" and "__x86_64__" in macros:
             flags[name] = [f"-m{feature.replace('_', '-')}" for feature in features]
@@ -51,6 +53,13 @@ class BuildKernels(build_ext):
         except (CCompilerError, ExecError, PlatformError, OSError, subprocess.CalledProcessError) as error:
             sys.exit(NO_COMPILER.format(error=error))
 
+    def run(self) -> None:
+        """Python prefers a module for its own version to the abi3 one, so one that an older build left must go."""
+        for folder in (Path(), Path(self.build_lib)):
+            for stale in folder.glob("moezoo/kernels/_native.cpython-*"):
+                stale.unlink()
+        super().run()
+
     def compile_isa(self, isa: str, flags: list[str]) -> str:
         source = str(SOURCES / f"isa_{isa}.c")
         return self.compiler.compile([source], self.build_temp, extra_postargs=[*OP_FLAGS, *flags])[0]
@@ -73,4 +82,9 @@ def extensions() -> list[Extension]:
     return cythonize([native], build_dir="build")
 
 
-setup(ext_modules=extensions(), cmdclass={"build_ext": BuildKernels}, options={"bdist_wheel": {"py_limited_api": "cp311"}})
+if __name__ == "__main__":  # the tests import the flags
+    setup(
+        ext_modules=extensions(),
+        cmdclass={"build_ext": BuildKernels},
+        options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    )

@@ -173,6 +173,9 @@ def lookup_cases(ops, handle, format):
         (weight, values), ids = random_matrix(rng, format, 70, cols, variant), np.array([69, 0, 33, 33, 17])
         floor = 0 if weight.mins is None else np.abs(values).max()  # a minimum may all but cancel the product
         yield "lookup", ops.lookup(ids, handle(weight)), values[ids], 2e-7 * (np.abs(values[ids]) + floor)
+    share = values[[69, 0, 0, 0]] * np.array([[1], [1], [0], [0]])  # other ranks hold the last two
+    ids = np.array([169, 100, 99, 170])
+    yield "a rank's lookup", ops.lookup(ids, handle(weight), 100), share, 2e-7 * (np.abs(share) + floor)
 
 
 def swiglu(gate, up, activation):
@@ -660,7 +663,7 @@ def recurrent_cases(ops, handle):
 def format_cases(ops, handle, format, exact):
     sizes = itertools.cycle([(33, 70), (1, 1), (32, 128), (17, 31), (70, 161), (31, 32), (16, 546)])
     yield from linear_cases(
-        ops, handle, format, exact, [(tokens, *next(sizes)) for tokens in [*TILE_EDGES, 35, 40, 41, 193]]
+        ops, handle, format, exact, [(tokens, *next(sizes)) for tokens in [*TILE_EDGES, 32, 35, 40, 41, 193]]
     )
     yield from linear_cases(ops, handle, format, exact, [(1, 33, 546), (48, 70, 161), (2, 70, 1001), (13, 33, 96)])
     yield from linear_cases(ops, handle, format, exact, [(1, 1, 2100), (48, 1, 2100)])  # widened in two pieces

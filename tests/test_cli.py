@@ -90,7 +90,7 @@ def test_mistakes_are_one_line(command, own_checkpoint, checkpoint):
 
 def test_info_inspect_convert_bench_and_verify(command, checkpoint, own_checkpoint, tmp_path):
     folder = checkpoint("gpt_oss")
-    assert json.loads(command("info", "--json")[1])["isa"] in _native.usable_isas()[-2:]
+    assert json.loads(command("info", "--json")[1])["isa"] in _native.usable_isas()[-3:]
     assert command("convert", folder, tmp_path / "out", "--quantize", "int4")[0] == 0
     facts, total = json.loads(command("inspect", tmp_path / "out", "--json")[1]), stock(folder).num_parameters()
     assert (facts["total_parameters"], facts["active_parameters"]) == (

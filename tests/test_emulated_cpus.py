@@ -10,70 +10,90 @@ import sys
 import kernel_cases as cases
 import pytest
 from emulator import Guest
+from emulator.machines import Bochs, Qemu
 from helpers import need
+
+from moezoo.kernels.isas import ARM_ISAS, ISAS
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the x86 kernels are not built here")
 
 
-def bochs(version=2):
-    if version == 3:  # Debian 12's Bochs 2.7 lacks AVX512-BF16
-        if not os.environ.get("MOEZOO_BOCHS3"):
-            pytest.skip("the AVX512-BF16 kernels did not run: needs Bochs 3.0, named by MOEZOO_BOCHS3")
-        return [os.environ["MOEZOO_BOCHS3"]]
-    need(shutil.which("bochs"), "Bochs, to run the AVX-512 kernels")
-    banner = subprocess.run(["bochs", "--help"], capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    return ["bochs", "-rc", "continue.rc"] if "Emulator 2." in banner.stdout + banner.stderr else ["bochs"]
+FIRST_CPU_WITH = {
+    "avx_vnni": "arrow_lake",  # which has no AVX-512, and so catches that encoding of the same instruction
+    "avx512": "corei7_skylake_x",
+    "avx512_vnni": "tigerlake",
+    "avx512_bf16": "sapphire_rapids",
+    "amx": "sapphire_rapids",
+    "neon": "cortex-a53",
+    "neon_dotprod": "neoverse-n1",
+    "neon_i8mm": "max",
+}
+EACH_ISA = pytest.mark.parametrize("isa", FIRST_CPU_WITH)
+LATER_FORMATS = cases.FORMATS[len(cases.FIRST_FORMATS) :]
 
 
-def add_cases(guest, formats, make):
+@pytest.fixture
+def machine(tmp_path_factory):
+    shared = tmp_path_factory.getbasetemp()
+    shared = shared.parent if os.environ.get("PYTEST_XDIST_WORKER") else shared
+    return lambda model, isa: Qemu(model, isa, shared) if isa in ARM_ISAS else Bochs(model)
+
+
+def add_cases(guest, formats, make, modes=(True, False)):
     found = []
-    for guest.exact in (True, False):
+    for guest.exact in modes:
         found += [case for format in formats for case in make(guest, guest.handle, format, guest.exact)]
     return found
 
 
-EACH_CPU = pytest.mark.parametrize(
-    ("model", "isa", "version"),
-    [("corei7_skylake_x", "avx512", 2), ("tigerlake", "avx512_vnni", 2), ("sapphire_rapids", "avx512_bf16", 3)],
-)
-LATER_FORMATS = cases.FORMATS[len(cases.FIRST_FORMATS) :]
+def run_and_check(guest, results, folder, machine, isa):
+    force = isa if isa == "avx512_bf16" else None  # Bochs has no CPU with it and without AMX
+    assert guest.run(folder, machine(FIRST_CPU_WITH[isa], isa), force) == (isa, True)
+    cases.check(results)
 
 
-@EACH_CPU
-def test_every_op_and_format_in_bochs(tmp_path, model, isa, version):
-    command, guest = bochs(version), Guest()
-    results = add_cases(guest, cases.FIRST_FORMATS, cases.format_cases)
+def test_no_instruction_set_is_left_out():
+    assert {*FIRST_CPU_WITH, "portable", "avx2"} == set(ISAS)  # those two run in test_kernels.py
+
+
+@EACH_ISA
+def test_every_op_and_format(tmp_path, machine, isa):
+    guest = Guest()
+    modes = (True, False) if isa in ("avx512", "neon") else (False,)  # the others' exact paths are the same source
+    results = add_cases(guest, cases.FIRST_FORMATS, cases.format_cases, modes)
     results += add_cases(guest, LATER_FORMATS, cases.brief_format_cases)
     results += [case for make in cases.OTHER_CASES for case in make(guest, guest.handle)]
-    assert guest.run(tmp_path, command, model) == (isa, True)
-    cases.check(results)
+    run_and_check(guest, results, tmp_path, machine, isa)
 
 
 @pytest.mark.extended
-@EACH_CPU
-@pytest.mark.parametrize("third", range(3))
-def test_every_edge_of_the_other_formats_in_bochs(tmp_path, model, isa, version, third):
-    command, guest = bochs(version), Guest()
-    results = add_cases(guest, LATER_FORMATS[third::3], cases.format_cases)
-    assert guest.run(tmp_path, command, model) == (isa, True)
-    cases.check(results)
+@EACH_ISA
+@pytest.mark.parametrize("quarter", range(4))
+def test_every_edge_of_every_format(tmp_path, machine, isa, quarter):
+    guest = Guest()
+    run_and_check(guest, add_cases(guest, cases.FORMATS[quarter::4], cases.format_cases), tmp_path, machine, isa)
 
 
 @pytest.mark.parametrize(
-    ("model", "isa", "format", "finishes"),
+    ("model", "legal", "isa", "format"),
     [
-        ("corei7_haswell_4770", "avx2", "int8", True),
-        ("corei7_haswell_4770", "avx512", "float32", False),
-        ("corei7_skylake_x", "avx512_vnni", "int8", False),
-        ("tigerlake", "avx512_bf16", "bfloat16", False),
+        ("corei7_haswell_4770", "avx2", "avx_vnni", "int8"),
+        ("corei7_haswell_4770", "avx2", "avx512", "float32"),
+        ("corei7_skylake_x", "avx512", "avx512_vnni", "int8"),
+        ("tigerlake", "avx512_vnni", "avx512_bf16", "bfloat16"),
+        ("tigerlake", "avx512_vnni", "amx", "int8"),
+        ("cortex-a53", "neon", "neon_dotprod", "int8"),
+        ("neoverse-n1", "neon_dotprod", "neon_i8mm", "int8"),
     ],
 )
-def test_each_kernel_really_uses_its_instructions(tmp_path, model, isa, format, finishes):
-    """Forced on the CPU one step older, it must fault."""
-    command, guest = bochs(), Guest()
+def test_the_cpu_one_step_older_picks_a_legal_path_and_faults_on_the_newer(
+    tmp_path, machine, model, legal, isa, format
+):
+    older, guest = machine(model, isa), Guest()
+    assert guest.run(tmp_path, older) == (legal, True)
     guest.exact = False
     list(cases.linear_cases(guest, guest.handle, format, False, [(40, 32, 32)]))
-    assert guest.run(tmp_path, command, model, force=isa) == (isa, finishes)
+    assert guest.run(tmp_path, older, force=isa) == (isa, False)
 
 
 OLD_CPU_PROGRAM = """

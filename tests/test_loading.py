@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 import moezoo
 from moezoo import CheckpointError
 from moezoo.hf import options
-from moezoo.kernels import isas, threads
+from moezoo.kernels import _native, isas, threads
 from moezoo.loaders import memory
 from moezoo.loaders.config import read_config, read_generation_config
 from moezoo.loaders.convert import convert
@@ -430,7 +430,24 @@ def test_threads_respect_the_container(tmp_path, monkeypatch, membership, files,
 @pytest.mark.parametrize(("vendor", "expected"), [("GenuineIntel", "avx512_vnni"), ("AuthenticAMD", "avx512_bf16")])
 def test_bfloat16_products_are_the_default_only_where_they_are_faster(monkeypatch, vendor, expected):
     monkeypatch.setattr(isas, "read_words", lambda path: ["vendor_id", ":", vendor])
-    assert [isas.fastest(list(isas.ISAS[:count])) for count in range(1, 6)] == [*isas.ISAS[:4], expected]
+    vectors = ["portable", *isas.X86_ISAS[:-1]]
+    assert [isas.fastest(vectors[:count], True) for count in range(1, 7)] == [*vectors[:5], expected]
+
+
+@pytest.mark.parametrize(("vectors", "matrices"), [("avx512_vnni", "amx"), ("neon_dotprod", "neon_i8mm")])
+def test_a_timing_decides_between_matrix_instructions_and_vectors(monkeypatch, vectors, matrices):
+    assert all(0 < isas.product_seconds(isas.choose_isa(), packed) < 1 for packed in (True, False))
+    monkeypatch.setattr(isas, "product_seconds", lambda isa, packed: 1 + ((isa == matrices) == packed))
+    assert [isas.fastest(["portable", vectors, matrices], packed) for packed in (True, False)] == [vectors, matrices]
+
+
+@pytest.mark.parametrize("granted", [True, False])
+def test_amx_is_used_only_with_the_systems_permission(monkeypatch, granted):
+    monkeypatch.setattr(_native, "present_isas", lambda: ["portable", "avx512_vnni", "amx"])
+    monkeypatch.setattr(_native, "request_tiles", lambda: granted)
+    monkeypatch.setattr(isas, "product_seconds", lambda isa, packed: isa != "amx")
+    monkeypatch.delenv("MOEZOO_ISA", raising=False)
+    assert isas.choose_isa() == ("amx" if granted else "avx512_vnni")
 
 
 def test_every_instruction_set_has_a_name_a_row_and_a_source():

@@ -37,7 +37,9 @@ CacheDtype = Annotated[str, Option(metavar="auto|float32|float16|int8", help="Ho
 Backend = Annotated[str, Option(metavar="auto|native|torch", help="The CPU kernels, or plain PyTorch.")]
 Device = Annotated[str, Option(help="The torch device.")]
 GpuExperts = Annotated[int | None, Option(min=0, help="Experts of each layer on the device; the rest stay on the CPU.")]
-GpuPrefillThreshold = Annotated[int | None, Option(min=1, help="From so many prompt tokens, stream experts to the device.")]
+GpuPrefillThreshold = Annotated[
+    int | None, Option(min=1, help="From so many prompt tokens, stream experts to the device.")
+]
 DynamicExperts = Annotated[bool, Option("--dynamic-experts", help="The device's experts follow the routing.")]
 Mtp = Annotated[bool, Option("--mtp", help="Draft with GLM's own draft layer.")]
 ExpertParallel = Annotated[bool, Option("--expert-parallel", help="Under torchrun, share each layer.")]

@@ -9,11 +9,12 @@ cdef extern from "kernels.h" nogil:
         int lines, has_mins, subscale_bytes, index_bits
     const mz_layout MZ_LAYOUTS[]
     enum: MZ_BLOCK_BYTES, MZ_BLOCK_WORDS
-    ctypedef enum mz_status: MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT, MZ_BAD_TOKEN, MZ_BAD_STATE, MZ_OVERFLOW
+    ctypedef enum mz_status:
+        MZ_OK, MZ_NO_MEMORY, MZ_BAD_EXPERT, MZ_BAD_TOKEN, MZ_BAD_STATE, MZ_OVERFLOW
         MZ_RANK_STOPPED, MZ_RANK_SILENT, MZ_RANK_UNLIKE
     ctypedef void mz_task(const void *job, size_t task, int thread) noexcept
     ctypedef struct mz_host:
-        void (*run)(mz_host *, mz_task *, const void *job, size_t tasks) noexcept
+        void (*run)(mz_host *, mz_task *, const void *job, size_t tasks) noexcept nogil
     ctypedef struct mz_matrix:
         mz_format format, scale_format
         size_t rows, cols, row_bytes, scale_rows, scale_cols, row_scales, data_step, scale_step, zero_step

@@ -34,7 +34,8 @@ cdef class Snapshot:
     def holds(self):
         cdef Py_ssize_t index, count = len(self.dictionaries)
         for index in range(count):
-            __builtin_prefetch(<char *>self.addresses[min(index + AHEAD, count - 1)] + 24)
+            if index + AHEAD < count:
+                __builtin_prefetch(<char *>self.addresses[index + AHEAD] + 24)
             if IS_UNCHANGED(<PyObject *>self.addresses[index], self.tags[index]):
                 continue
             if not has_items(self.dictionaries[index], self.items[index]):

@@ -133,8 +133,9 @@ def _are_whole(spans: list[Span], held: list[KeysAndValues]) -> bool:
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """One whole sequence, in q's type. q [token, head, width] -> float32 like it"""
-    inputs = (tensor.to(q.dtype)[None] for tensor in (q.transpose(0, 1), k, v))
-    return scaled_dot_product_attention(*inputs, is_causal=True, scale=scale, enable_gqa=True)[0].transpose(0, 1).float()
+    q, k, v = (tensor.to(q.dtype)[None] for tensor in (q.transpose(0, 1), k, v))
+    out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    return out[0].transpose(0, 1).float()
 
 
 def _fused(
@@ -184,7 +185,14 @@ def attention_map(
 
 
 def attend_causally(
-    q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float, sinks: Tensor | None, window: int | None, product: Product
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    span: Span,
+    scale: float,
+    sinks: Tensor | None,
+    window: int | None,
+    product: Product,
 ) -> Tensor:
     """One sequence. q [token, head, width]; k and v [kv_head, key, width] end with the same tokens."""
     slots = torch.arange(k.shape[1], device=q.device)

@@ -83,7 +83,9 @@ def _delta_attention(mixer: DeltaAttention, share: Share, ranks: Ranks) -> Rows:
     width = mixer.head_shape[1]
     mixer.head_shape = _length(share.heads), width
     names = [*(f"{x}_{part}" for x in "qkv" for part in ("proj", "conv1d")), "f_b_proj", "g_b_proj", "dt_bias"]
-    return dict.fromkeys(names, channels(share.heads, width)) | dict(A_log=share.heads, b_proj=share.heads)
+    rows: Rows = dict.fromkeys(names, channels(share.heads, width))
+    rows.update(A_log=share.heads, b_proj=share.heads)
+    return rows
 
 
 def _mamba(mixer: Mamba2, share: Share, ranks: Ranks) -> Rows:

@@ -15,9 +15,7 @@ def node_cpus(nodes: Path = NODES) -> list[set[int]]:
     found = []
     for path in sorted(nodes.glob("node[0-9]*/cpulist"), key=lambda path: int(path.parent.name.removeprefix("node"))):
         spans = [span.split("-") for word in read_words(path) for span in word.split(",")]  # such as 0-15,32-47
-        found.append(
-            {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)} & usable_cpus()
-        )
+        found.append({cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)} & usable_cpus())
     return [cpus for cpus in found if cpus]
 
 

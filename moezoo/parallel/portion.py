@@ -26,7 +26,8 @@ class Portion(Item):
     @classmethod
     def of(cls, whole: Item, module: nn.Module, shape: Sequence[int], **choice: Any) -> Self:
         known = {field.name: getattr(whole, field.name) for field in fields(Item)}
-        return cls(**known | dict(module=module, shape=tuple(shape)), whole=whole, **choice)
+        known.update(module=module, shape=tuple(shape))
+        return cls(**known, whole=whole, **choice)
 
     @property
     def is_whole(self) -> bool:

@@ -1,7 +1,7 @@
 """For a long prompt, the CPU's experts visit the device a piece at a time. One is copied while the last is used."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from math import ceil
@@ -66,7 +66,7 @@ class Streamer:
         self.layers.append(experts)
         return len(self.layers) - 1
 
-    def visit(self, layer: int, device: torch.device) -> Iterator[tuple[slice, Experts]]:
+    def visit(self, layer: int, device: torch.device) -> Generator[tuple[slice, Experts], None, None]:
         """Each piece of a layer. The caller must have let go of one before it asks for the next."""
         pieces = self._pieces(layer)
         for piece, following in zip(pieces, [*pieces[1:], *self._pieces(layer + 1)[:1], None], strict=False):

@@ -13,6 +13,7 @@ from moezoo.engine.prefix import Sizes
 from moezoo.engine.sampling import checkpoint_sampling
 from moezoo.loaders.files import PACKED_INDEX
 from moezoo.loaders.memory import available_memory, gibibytes
+from moezoo.parallel.device import free_memory
 from moezoo.server.generation import Choice, Generation
 from moezoo.server.metrics import Metrics
 from moezoo.server.order import Order

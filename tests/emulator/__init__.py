@@ -1,4 +1,4 @@
-"""Runs the built extension's own object code on a CPU emulated by Bochs, with no operating system.
+"""Runs the kernels' object code on one of the emulated CPUs of machines.py.
 
 `Guest` has the methods of `_native.Ops`. Each adds a call to a C program and returns an array that `run` fills.
 """
@@ -18,27 +18,7 @@ from kernel_cases import held_width
 from moezoo.formats import FLOAT_FORMATS, FORMATS, dtype_name
 from moezoo.kernels import _native
 
-HERE = Path(__file__).parent
-HEADERS = HERE.parents[1] / "moezoo/kernels/csrc"
-PROGRAM, LIBRARY, DATA, SCRATCH = 0x100000, 0x400000, 0xC00000, 0x7000000  # rom.S jumps to the first; see guest.c
-RELATIVE, SYMBOLIC = 8, (1, 6, 7)  # relocation types
-
-
-def library_image():
-    """The extension as the dynamic linker would lay it out, and its symbols' addresses."""
-    with open(_native.__file__, "rb") as file:
-        elf, image = ELFFile(file), bytearray(DATA - LIBRARY)
-        for segment in elf.iter_segments("PT_LOAD"):
-            image[segment["p_vaddr"] : segment["p_vaddr"] + segment["p_filesz"]] = segment.data()
-        for section in elf.iter_sections("SHT_RELA"):
-            symbols = elf.get_section(section["sh_link"])
-            for entry in section.iter_relocations():
-                assert entry["r_info_type"] in (RELATIVE, *SYMBOLIC)
-                target = entry["r_addend"] + symbols.get_symbol(entry["r_info_sym"])["st_value"]
-                image[entry["r_offset"] : entry["r_offset"] + 8] = (LIBRARY + target).to_bytes(8, "little")
-        return image, {s.name: LIBRARY + s["st_value"] for s in elf.get_section_by_name(".dynsym").iter_symbols()} | {
-            s.name: LIBRARY + s["st_value"] for s in elf.get_section_by_name(".symtab").iter_symbols()
-        }
+from .machines import DATA, SCRATCH
 
 
 def literal(value):
@@ -157,8 +137,9 @@ class Guest:
         self.call(op, **fields, out=pointer)
         return out
 
-    def lookup(self, ids, table):
-        return self.call_for("lookup", (len(ids), table["cols"]), table=table, tokens=len(ids), ids=ids)
+    def lookup(self, ids, table, first=None):
+        share = dict(is_share=first is not None, first=first or 0)
+        return self.call_for("lookup", (len(ids), table["cols"]), table=table, tokens=len(ids), ids=ids, **share)
 
     def angles(self, positions, frequencies, amplitude):
         (cos, to_cos), (sin, to_sin) = (self.output(len(positions), len(frequencies)) for _ in range(2))
@@ -277,34 +258,15 @@ class Guest:
             out=self.filled(out),
         )  # fmt: skip
 
-    def run(self, folder, bochs, model, force=None):
+    def run(self, folder, machine, force=None):
         """Returns the name of the kernels that the dispatcher chose, and whether every call finished."""
-        library, symbols = library_image()
-        assert len(library) == DATA - LIBRARY and len(self.data) < SCRATCH - DATA
-        chosen = f"(const mz_isa *){symbols[f'mz_{force}']:#x}" if force else "best_isa()"
+        assert len(self.data) < SCRATCH - DATA
+        chosen = machine.isa_pointer(force) if force else "best_isa()"
         prints = [f"print_bytes({pointer}, {array.nbytes});" for array, pointer in self.outputs]
         (folder / "calls.h").write_text(
             "\n".join([f"const mz_isa *isa = {chosen};", "print_line(isa->name);", *self.calls, *prints])
         )
-        for command in [
-            f"gcc -O1 -ffreestanding -fno-stack-protector -nostdlib -static -no-pie -I. -I{HEADERS} {HERE}/guest.c "
-            f"-Wl,-T,{HERE}/guest.ld,--build-id=none,--defsym=mz_usable_isa={symbols['mz_usable_isa']:#x} -o guest.elf",
-            "objcopy -O binary guest.elf guest.bin",
-            f"gcc -c {HERE}/rom.S",
-            "objcopy -O binary -j .text rom.o rom.bin",
-        ]:
-            subprocess.run(command.split(), cwd=folder, check=True)
-        (folder / "image.bin").write_bytes(
-            (folder / "guest.bin").read_bytes().ljust(LIBRARY - PROGRAM, b"\0") + library + self.data
-        )
-        (folder / "continue.rc").write_text("c\n")
-        command = [*bochs, "-q", "-f", HERE / "bochsrc"]
-        environment = os.environ | dict(MODEL=model, TERM="dumb")
-        # Bochs exits with 1 even when all is well.
-        text = subprocess.run(
-            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=600
-        ).stdout
-        name, *lines = re.findall(r"@(\w*)\$", text.decode(errors="replace"))
+        name, *lines = re.findall(r"@(\w*)\$", machine.run(folder, self.data).decode(errors="replace"))
         finished = len(lines) == len(self.outputs) + 1 and lines[-1] == "finished"
         for (array, _), line in zip(self.outputs, lines, strict=False) if finished else ():
             array[...] = np.frombuffer(bytes.fromhex(line), array.dtype).reshape(array.shape)

@@ -1,9 +1,27 @@
-/* The emulated CPU's whole program: make the calls of calls.h, and print their results on Bochs's debug port. */
+/* The emulated CPU's whole program: make the calls of calls.h, and print their results as lines of text. */
 #include "kernels.h"
+
+#ifdef __x86_64__ /* in Bochs, which has loaded the data, and has a debug port */
+static void start(void) {}
 
 static void print_text(const char *text) {
     while (*text) __asm__ volatile("outb %0, $0xe9" ::"a"(*text++));
 }
+#else
+#include <stdio.h>
+#include <sys/mman.h>
+
+#include "others.h"
+
+static void start(void) {
+    enum { DATA = 0xC00000, END = 0x8000000 };
+    void *data = mmap((void *)DATA, END - DATA, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    fread(data, 1, END - DATA, fopen("data.bin", "rb"));
+    setvbuf(stdout, NULL, _IOLBF, 0);
+}
+
+static void print_text(const char *text) { fputs(text, stdout); }
+#endif
 
 static void print_line(const char *text) { print_text("@"), print_text(text), print_text("$\n"); }
 
@@ -40,6 +58,7 @@ static const mz_isa *best_isa(void) {
 
 __attribute__((section(".text.first"))) int main(void) {
     mz_host host = {2, run, reserve};
+    start();
 #include "calls.h"
     print_line("finished");
     return 0;
