@@ -3,20 +3,15 @@
 `Guest` has the methods of `_native.Ops`. Each adds a call to a C program and returns an array that `run` fills.
 """
 
-import os
 import re
-import subprocess
 from math import prod
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
-from elftools.elf.elffile import ELFFile
 from kernel_cases import held_width
 
 from moezoo.formats import FLOAT_FORMATS, FORMATS, dtype_name
-from moezoo.kernels import _native
 
 from .machines import DATA, SCRATCH
 

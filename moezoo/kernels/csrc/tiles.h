@@ -22,10 +22,13 @@ enum {
 #define TILE_PRODUCT(op, sums, left, right) __asm__ volatile(#op " %%tmm" #right ", %%tmm" #left ", %%tmm" #sums ::)
 
 typedef struct {
-    _Alignas(64) uint8_t palette, reserved[15];
+    _Alignas(64) uint8_t palette;
+    uint8_t reserved[15];
     uint16_t row_bytes[16];
     uint8_t rows[16];
 } tile_shapes;
+
+_Static_assert(sizeof(tile_shapes) == 64, "as ldtilecfg reads it");
 
 /* Tiles 0 to 3 hold sums, 4 and 5 are left, and 6 and 7 right, with `depth` bytes of inputs in a product. */
 #define TILE_SHAPES(depth)                                                                                             \
