@@ -11,10 +11,6 @@ import moezoo
 from moezoo.harness.speed import random_prompt, time_generate
 
 
-def expert_bytes(model: object) -> int:
-    return sum(tensor.nbytes for name, tensor in model.state_dict().items() if ".experts." in name)
-
-
 def compare(name: str) -> None:
     """The first rank also holds the whole model. While it times that, the other sleeps in a barrier."""
     import torch.distributed as dist
@@ -29,7 +25,7 @@ def compare(name: str) -> None:
                 values.append(time_generate(model, random_prompt(49000, 1), 33).decode_speed)
             dist.barrier()
     if alone:
-        print(f"a rank holds {expert_bytes(shared) / expert_bytes(alone):.1%} of the expert bytes")
+        print(f"a rank holds {shared.get_memory_footprint() / alone.get_memory_footprint():.1%} of the weights")
         for way, values in speeds.items():
             print(f"{way:7} decode {spread(values)} tokens/s, {median(values) / median(speeds['alone']):.2f} x")
 

@@ -6,6 +6,10 @@ import pytest
 import tiny
 import torch
 import transformers
+from quantized import quantized_pair
+
+from moezoo.loaders.convert import convert
+from moezoo.loaders.load import Storage
 
 transformers.logging.disable_progress_bar()
 if os.environ.get("PYTEST_XDIST_WORKER"):
@@ -46,3 +50,18 @@ def own_checkpoint(checkpoint, tmp_path_factory):
     return lambda family, **overrides: shutil.copytree(
         checkpoint(family, **overrides), tmp_path_factory.mktemp("own") / family
     )
+
+
+@pytest.fixture(scope="session")
+def every_format(checkpoint, tmp_path_factory):
+    """(folder, options) for each weight format, source layout and kind of feed-forward."""
+    glm, scratch = checkpoint("glm4_moe", moe_intermediate_size=160), tmp_path_factory.mktemp
+    jobs = [(checkpoint("gpt_oss", intermediate_size=128, mxfp4=mxfp4), {}) for mxfp4 in (True, False)]
+    jobs += [(glm, dict(dtype="bfloat16")), (glm, dict(quantize="int8")), (glm, dict(quantize="int4", backend="torch"))]
+    jobs += [
+        (quantized_pair(source, glm, scratch(source))[0], {})
+        for source in ("fp8-128", "fp8-channel", "gptq-v2", "gptq-ordered")
+    ]
+    convert(jobs[-1][0], converted := scratch("converted"), Storage())
+    convert(glm, int4 := scratch("int4"), Storage("int4"))
+    return [*jobs, (converted, {}), (int4, {}), (checkpoint("granitemoe"), dict(dtype="float16"))]

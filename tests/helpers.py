@@ -19,6 +19,8 @@ EXACT_BACKENDS = ["torch", "native"]
 
 
 def model_type(folder):
+    if Path(folder).is_file():
+        return None
     adapter = Path(folder) / "adapter_config.json"
     if not (Path(folder) / "config.json").exists() and adapter.exists():
         return model_type(json.loads(adapter.read_text())["base_model_name_or_path"])

@@ -157,7 +157,7 @@ def test_ranks_cut_blocks_of_256_anywhere(wide, tmp_path):
         shares = []
         for rank in range(5):
             network, items, _ = open_checkpoint(path).plan()
-            for item in place(network, items, Storage(), None, rank, 5):
+            for item in place(network, items, Storage(), {}, rank, 5):
                 load_item(item, Storage(), torch.device("cpu"))
             assert (
                 network.model.layers[0].mlp.experts.down_proj.format

@@ -117,9 +117,8 @@ def from_pretrained(
     widened = [item for item in items if storage.dtype == "auto" and not item.is_quantizable]
     dtypes = {item.name: item.entries[0].dtype for item in widened if item.format in FLOAT_FORMATS}
     shared = list(shared_feed_forwards(network))
-    items = place(
-        network, items, storage, placement.loaded_there(network), *((ranks.rank, ranks.size) if ranks else (0, 1))
-    )
+    rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
+    items = place(network, items, storage, placement.loaded_there(network), rank, size)
     if ranks and ranks.size > 1:
         items, mixers = split_mixers(network, split_vocabulary(network, items, ranks), ranks)
         shared += mixers

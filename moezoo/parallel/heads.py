@@ -126,6 +126,7 @@ KINDS: dict[type, Kind] = {
 def split_mixers(network: nn.Module, items: list[Item], ranks: Ranks) -> tuple[list[Item], list[str]]:
     """Returns the new plan, and the names of the mixers that were split. A user's own kinds stay whole."""
     plan = {item.name: item for item in items}
+    portions: dict[str, Item] = {}
     split = []
     for path, mixer in list(network.named_modules()):
         if not (kind := KINDS.get(type(mixer))):
@@ -141,9 +142,9 @@ def split_mixers(network: nn.Module, items: list[Item], ranks: Ranks) -> tuple[l
             owner, _, attribute = name.removeprefix(f"{path}.").rpartition(".")
             plan[name].module = mixer.get_submodule(owner)
             if (inner := kept.get(owner or attribute)) is not None:
-                plan[name] = _portion(plan[name], inner, reads_inner=owner == kind.output)
+                portions[name] = _portion(plan[name], inner, reads_inner=owner == kind.output)
         split.append(path)
-    return list(plan.values()), split
+    return [portions.get(item.name, item) for item in items], split
 
 
 def _portion(item: Item, inner: slice | Tensor, reads_inner: bool) -> Portion:
