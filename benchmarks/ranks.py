@@ -1,14 +1,17 @@
-"""Granite int8 on two ranks of one thread, against one process on one thread. An argument names another model."""
+"""Granite int8 on two ranks of one thread, against one process.  An argument names another model."""
 
 import os
 import subprocess
 import sys
 from statistics import median
 
+import torch
 from common import GRANITE, print_machine, spread
 
 import moezoo
 from moezoo.harness.speed import random_prompt, time_generate
+
+ROUNDS = 9
 
 
 def compare(name: str) -> None:
@@ -17,17 +20,20 @@ def compare(name: str) -> None:
 
     shared = moezoo.from_pretrained(name, quantize="int8", expert_parallel=True)
     alone = moezoo.from_pretrained(name, quantize="int8") if shared.ranks.rank == 0 else None
-    speeds, memory_sum = dict(alone=[], memory=[], gloo=[]), shared.ranks.shared
-    for _ in range(5):
-        for way, values in speeds.items():
-            shared.ranks.shared = memory_sum if way == "memory" else None
-            if model := alone if way == "alone" else shared:
-                values.append(time_generate(model, random_prompt(49000, 1), 33).decode_speed)
+    os.environ["MOEZOO_SHARED_MEMORY"] = "0"
+    over_gloo = moezoo.from_pretrained(name, quantize="int8", expert_parallel=True)
+    ways = {"one thread": alone, "two threads": alone, "two ranks": shared, "two ranks, gloo": over_gloo}
+    speeds = {way: [] for way in ways}
+    for _ in range(ROUNDS):
+        for way, model in ways.items():
+            torch.set_num_threads(2 if way == "two threads" else 1)
+            if model:
+                speeds[way].append(time_generate(model, random_prompt(49000, 1), 65).decode_speed)
             dist.barrier()
     if alone:
         print(f"a rank holds {shared.get_memory_footprint() / alone.get_memory_footprint():.1%} of the weights")
         for way, values in speeds.items():
-            print(f"{way:7} decode {spread(values)} tokens/s, {median(values) / median(speeds['alone']):.2f} x")
+            print(f"{way:15} decode {spread(values)} tokens/s, {median(values) / median(speeds['one thread']):.2f} x")
 
 
 if "RANK" in os.environ:

@@ -88,6 +88,13 @@ def test_mistakes_are_one_line(command, own_checkpoint, checkpoint):
         assert message in status and "\n" not in status and not out
 
 
+def test_bench_times_every_usable_instruction_set(command):
+    facts = json.loads(command("bench", "--isas", "--json", "--prompt-tokens", 8, "--new-tokens", 2, "--repeats", 1)[1])
+    assert set(facts["isas"]) | {"portable"} == set(_native.usable_isas())
+    assert all(speed > 0 for speeds in facts["isas"].values() for speed in speeds.values())
+    assert "name a model" in command("bench")[0]
+
+
 def test_info_inspect_convert_bench_and_verify(command, checkpoint, own_checkpoint, tmp_path):
     folder = checkpoint("gpt_oss")
     assert json.loads(command("info", "--json")[1])["isa"] in _native.usable_isas()[-3:]

@@ -268,7 +268,7 @@ def inspect(model: Model, gguf_file: GgufFile = None, as_json: Json = False) -> 
 
 @app.command()
 def bench(
-    model: Model,
+    model: Annotated[str | None, Argument(help="As for generate. Without one, --isas uses random weights.")] = None,
     gguf_file: GgufFile = None,
     quantize: Quantize = None,
     backend: Backend = "auto",
@@ -286,7 +286,14 @@ def bench(
     limit_torch_threads()
     if isas and backend == "torch":
         raise ValueError("--isas times the kernels, so it cannot go with --backend torch")
-    loaded = moezoo.from_pretrained(_named(model, gguf_file), quantize=quantize, backend="native" if isas else backend)
+    if model is not None:
+        loaded = moezoo.from_pretrained(
+            _named(model, gguf_file), quantize=quantize, backend="native" if isas else backend
+        )
+    elif isas:
+        loaded = speed.random_model(quantize or "int8")
+    else:
+        raise ValueError("name a model, or pass --isas to time the kernels on random weights")
     facts = (speed.bench_isas if isas else speed.bench)(loaded, prompt_tokens, new_tokens, repeats)
     _show(facts, (isa_rows if isas else bench_rows)(facts), as_json)
 

@@ -3,6 +3,7 @@
 import platform
 import resource
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AutoConfig
 
 from moezoo.formats.weights import allocate
+from moezoo.hf.pretrained import from_config, from_pretrained
 from moezoo.kernels.isas import extension
 from moezoo.layers import Experts, MoE, Router
 from moezoo.layers.base import use_kernels
@@ -139,6 +142,15 @@ def bench(model: Any, prompt_tokens: int, new_tokens: int, repeats: int) -> dict
         memory_bandwidth_bytes_per_second=bandwidth,
         decode_share_of_bandwidth=bandwidth and median(decodes) * bytes_per_token(model) / bandwidth,
     )
+
+
+def random_model(quantize: str) -> Any:
+    """Four of Granite's layers."""
+    sizes = dict(hidden_size=1024, intermediate_size=512, num_hidden_layers=4, vocab_size=8192)
+    counts = dict(num_attention_heads=16, num_key_value_heads=8, num_local_experts=32, num_experts_per_tok=8)
+    with tempfile.TemporaryDirectory() as folder:
+        from_config(AutoConfig.for_model("granitemoe", **sizes, **counts), dtype="bfloat16").save_pretrained(folder)
+        return from_pretrained(folder, quantize=quantize, backend="native")
 
 
 def bench_isas(model: Any, prompt_tokens: int, new_tokens: int, repeats: int) -> dict[str, Any]:
