@@ -9,8 +9,9 @@ import llama_cpp_tools as tools
 import pytest
 import torch
 import transformers
-from helpers import FAMILIES, GRANITE, assert_close, load_stock, prompt, python
+from helpers import FAMILIES, GRANITE, ROOT, assert_close, load_stock, prompt, python
 from test_gguf import TEXT
+from test_ranks import run_ranks
 
 import moezoo
 from moezoo.loaders.gguf.header import read_set
@@ -28,6 +29,17 @@ def test_todays_converter_gives_the_logits_of_the_source(tmp_path, family):
     epsilon = dict(latent_norm_eps=1e-6) if family in ("glm4_moe_lite", "glm_moe_dsa") else {}
     model = moezoo.from_pretrained(tmp_path, exact=True, **epsilon)
     assert_close(model(prompt()).logits, load_stock(folder)(prompt()).logits)
+
+
+def test_ranks_share_the_heads_of_a_split_latent_projection(tmp_path, monkeypatch):
+    monkeypatch.setitem(tools.SMALL, "glm4_moe_lite", tools.SMALL["glm4_moe_lite"] | dict(v_head_dim=32))
+    path = tools.convert(tools.small_checkpoint("glm4_moe_lite", tmp_path / "source"), tmp_path / "m.gguf")
+    for status, errors in run_ranks(2, ROOT / "tests/rank_worker.py", json.dumps([(str(path), {})]), tmp_path):
+        assert status == 0, errors[-3000:]
+    (rank,), alone = torch.load(tmp_path / "1.pt"), moezoo.from_pretrained(path, exact=True)
+    assert_close(rank["logits"], alone(prompt(2, 20)).logits)
+    name = "model.layers.0.self_attn.kv_b_proj.k_b.weight"
+    assert 2 * rank["bytes"][name] == alone.state_dict()[name].nbytes
 
 
 @pytest.mark.parametrize("rule", ["llama-bpe", "refact"])

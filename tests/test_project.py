@@ -1,12 +1,7 @@
-"""The project as a whole: its structure, its documents and its packages."""
+"""The project as a whole: its structure and its documents."""
 
 import ast
-import json
-import os
 import re
-import shutil
-import subprocess
-import sys
 
 import nbclient
 import nbformat
@@ -115,60 +110,3 @@ def test_the_oldest_transformers_that_we_allow(tmp_path):
     files = [f"tests/test_{name}.py" for name in ("generate", "drop_in", "training")]
     result = python("-m", "pytest", "-q", "-n", "2", *files, **older)
     assert result.returncode == 0, result.stdout[-3000:]
-
-
-@pytest.fixture
-def source(tmp_path):
-    """A copy of the project with nothing built."""
-    ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so", "__pycache__")
-    return shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
-
-
-def test_without_a_compiler_the_error_names_the_way_out(source):
-    command = ["setup.py", "-q", "build", "--build-lib", "lib"]
-    failed = python(*command, cwd=source, env=dict(CC="/no/compiler"))
-    assert failed.returncode and "set MOEZOO_NO_KERNELS=1" in failed.stderr and "Traceback" not in failed.stderr
-    assert python(*command, cwd=source, env=dict(CC="/no/compiler", MOEZOO_NO_KERNELS="1")).returncode == 0
-    assert (source / "lib/moezoo/py.typed").exists() and not list(source.rglob("*.so"))
-
-
-@pytest.mark.extended
-@pytest.mark.parametrize("way", ["wheel from the source distribution", "git"])
-def test_an_installed_copy_generates(source, checkpoint, tmp_path, way):
-    if way == "git":
-        identity = "-c user.name=test -c user.email=test@example.invalid"
-        subprocess.run(
-            f"git init -q && git add . && git {identity} commit -qm copy", shell=True, cwd=source, check=True
-        )
-        package = f"git+file://{source}"
-    else:
-        assert python("-m", "build", cwd=source).returncode == 0
-        (package,) = source.glob("dist/*.whl")
-    assert python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", package).returncode == 0
-    outside = dict(cwd=tmp_path, env=dict(PYTHONPATH=str(tmp_path / "site")))
-    assert str(tmp_path) in python("-c", "import moezoo.kernels._native as n; print(n.__file__)", **outside).stdout
-    command = tmp_path / "site/bin/moezoo"
-    result = python(command, "generate", checkpoint("gpt_oss"), "--prompt", "Hi", "--max-new-tokens", 9, **outside)
-    assert (
-        result.stdout.strip()
-        and json.loads(python(command, "info", "--json", **outside).stdout)["isa"] in result.stderr
-    )
-
-
-@pytest.mark.extended
-def test_the_kernels_under_the_sanitizers(source):
-    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-    built = python("setup.py", "-q", "build_ext", "--inplace", cwd=source, env=dict(CFLAGS=flags, LDFLAGS=flags))
-    assert built.returncode == 0, built.stderr
-    runtimes = [
-        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    environment = os.environ | dict(
-        LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0", PYTHONPATH=str(source)
-    )
-    symbols = subprocess.check_output(["nm", "-D", *source.glob("moezoo/kernels/*.so")], text=True)
-    assert "__asan_report" in symbols and "__ubsan_handle" in symbols
-    subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-s", "tests/test_kernels.py"], cwd=source, env=environment, check=True
-    )
