@@ -192,7 +192,9 @@ cdef class Ops:
         )
         return self.run(<any_op>self.isa.norm, &call, sizeof(call), out, (inputs, gains, offsets))
 
-    def combine(self, x, gain=1, offset=0, str function="identity", float low=-INFINITY, float high=INFINITY, into=None):
+    def combine(
+        self, x, gain=1, offset=0, str function="identity", float low=-INFINITY, float high=INFINITY, into=None
+    ):
         """clamp(function(x), low, high) * gain + offset, shaped like `into` or else like x. All may be views."""
         cdef Array inputs = operand(x, "x"), gains = operand(gain, "gain"), offsets = operand(offset, "offset")
         cdef Array out = output(inputs.shape()) if into is None else operand(into, "into")

@@ -25,7 +25,8 @@ INLINE void score_on_tiles(const float *queries, size_t count, size_t words, con
                 const size_t half = query / LANES * LANES;
                 const __m512i own = (__m512i)(order + (int32_t)(query - half));
                 const vf low = _mm512_permutex2var_ps(vf_load(&sums[key][half]), own, vf_load(&sums[key + 1][half]));
-                const vf high = _mm512_permutex2var_ps(vf_load(&sums[key + 2][half]), own, vf_load(&sums[key + 3][half]));
+                const vf high =
+                    _mm512_permutex2var_ps(vf_load(&sums[key + 2][half]), own, vf_load(&sums[key + 3][half]));
                 vf_store(scores + query * QUAD, _mm512_mask_blend_ps(0xcccc, low, high));
             }
     }

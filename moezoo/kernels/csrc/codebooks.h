@@ -48,7 +48,8 @@ INLINE void look_up_group(mz_format format, const mz_matrix *w, group_place at, 
         UNROLLED (int half = 0; half < indices / 4; half++)
             nibbles |= (vu)vi_load(entries[line * indices / 4 + half]) << 4 * half;
         UNROLLED (int half = 0; half < 2; half++)
-            out->quads[2 * line + half] = vi_lookup((const uint8_t *)w->codebook, (vi)(nibbles >> 4 * half & 0x0f0f0f0f));
+            out->quads[2 * line + half] =
+                vi_lookup((const uint8_t *)w->codebook, (vi)(nibbles >> 4 * half & 0x0f0f0f0f));
     }
     const vf scale = load_scales(format, w, w->scales, at.scale) * codebook_unit(format);
     UNROLLED (int span = 0; span < span_count(format); span++) {

@@ -146,7 +146,8 @@ INLINE vf load_scales(mz_format format, const mz_matrix *w, const uint8_t *scale
 }
 
 INLINE vf load_zeros(mz_format format, const mz_matrix *w, size_t index) {
-    if (MZ_LAYOUTS[format].levels != MZ_CODES) return vf_set(MZ_LAYOUTS[format].levels == MZ_FP4 ? FP4_ZERO : MIDDLE_CODE);
+    if (MZ_LAYOUTS[format].levels != MZ_CODES)
+        return vf_set(MZ_LAYOUTS[format].levels == MZ_FP4 ? FP4_ZERO : MIDDLE_CODE);
     if (format > MZ_INT3 || !w->zeros) return vf_set(1 << (code_bits(format) - 1));
     const vf zeros = vi_to_float(vi_load_u8(w->zeros + index));
     return format == MZ_INT8 ? zeros : zeros * (1.f / zero_steps(format));

@@ -45,7 +45,8 @@ NOINLINE size_t expand_pair_slice(const mz_matrix *w, size_t row, size_t col, fl
     const int fp8 = w->format == MZ_FP8;
     const size_t left = fp8 ? min_size(w->cols - col, w->scale_cols - col % w->scale_cols) : w->cols - col;
     const size_t depth = round_up(min_size(2 * SLICE, left), MZ_GROUP);
-    for (size_t r = 0; r < MZ_STRIP; r++) scales[r] = fp8 ? block_scale(block_scales(w, row + r), scale_index(w, col)) : 1;
+    for (size_t r = 0; r < MZ_STRIP; r++)
+        scales[r] = fp8 ? block_scale(block_scales(w, row + r), scale_index(w, col)) : 1;
     if (fp8) expand_pairs(MZ_FP8, w, row, col, depth, slice);
     else expand_pairs(MZ_BFLOAT16, w, row, col, depth, slice);
     return depth;

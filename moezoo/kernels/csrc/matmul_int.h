@@ -147,7 +147,8 @@ INLINE vf add_sum(mz_format format, const int centred, int quad, vi integers, fa
                          : quad == 0                ? vf_set(x->minus_first_half)
                                                     : vf_set(x->minus_sum) - vf_set(x->minus_first_half);
     const vf sum = vi_to_float(integers);
-    if (is_flipped(format)) f.offset -= MZ_LAYOUTS[format].has_mins ? f.scale * (float)MIDDLE_CODE : vf_set(MIDDLE_CODE);
+    if (is_flipped(format))
+        f.offset -= MZ_LAYOUTS[format].has_mins ? f.scale * (float)MIDDLE_CODE : vf_set(MIDDLE_CODE);
     if (MZ_LAYOUTS[format].has_mins) return vf_fma(vf_fma(f.offset, minus_sum, sum * f.scale), vf_set(x->scale), total);
     return vf_fma(centred ? sum : vf_fma(f.offset, minus_sum, sum), f.scale * x->scale, total);
 }
@@ -198,7 +199,8 @@ INLINE void int_tile(mz_format format, const int centred, const int count, const
     vf totals[INT_TOKENS][MOST_VECTORS];
     UNROLLED (int t = 0; t < count; t++) {
         x[t] = (const rounded_group *)tokens[t] + first;
-        UNROLLED (int v = 0; v < vectors; v++) totals[t][v] = first ? vf_load(out + t * MZ_STRIP + v * LANES) : vf_set(0);
+        UNROLLED (int v = 0; v < vectors; v++)
+            totals[t][v] = first ? vf_load(out + t * MZ_STRIP + v * LANES) : vf_set(0);
     }
     for (size_t group = 0; group < groups; group++, ahead += ahead_bytes) {
         if (streaming) {
@@ -248,7 +250,8 @@ INLINE void int_strip(mz_format format, const int centred, const mz_matrix *w, s
     }
     const size_t tiles = ceil_div(job.count, INT_TOKENS), groups = ceil_div(w->cols, MZ_GROUP);
     const size_t first_group = is_widened(format) ? job.first_group : 0;
-    const int fewest = format >= MZ_CENTRED_32 ? 1 : (INT_TOKENS + 1) / 2; /* tokens in a tile; no others are compiled */
+    /* Tokens in a tile; no others are compiled. */
+    const int fewest = format >= MZ_CENTRED_32 ? 1 : (INT_TOKENS + 1) / 2;
     /* The tiles share the prefetching of the next strip, so that memory is busy for the whole of this one. */
     const size_t share = round_up(ceil_div(job.next_group_bytes * 2 * LANES / MZ_PANEL, tiles), 64);
     const uint8_t *next = job.next, *const next_end = next + MZ_STRIP / MZ_PANEL * groups * job.next_group_bytes;
@@ -258,7 +261,8 @@ INLINE void int_strip(mz_format format, const int centred, const mz_matrix *w, s
             const size_t ahead_bytes = next < next_end ? share : 0;
             float *out = job.out + first * MZ_STRIP + r;
 #define TILE(n)                                                                                                        \
-    if (n >= fewest) int_tile(format, centred, n, 0, w, row + r, job.tokens + first, first_group, out, next, ahead_bytes)
+    if (n >= fewest)                                                                                                   \
+    int_tile(format, centred, n, 0, w, row + r, job.tokens + first, first_group, out, next, ahead_bytes)
             WITH_CONSTANT_COUNT(end - first, INT_TOKENS, TILE)
 #undef TILE
             next += ahead_bytes * groups;

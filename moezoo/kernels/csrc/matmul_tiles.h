@@ -27,7 +27,8 @@ static void line_up(const void *const *tokens, size_t count, size_t groups, int 
                 continue;
             }
             const rounded_group *x = (const rounded_group *)token + group;
-            _mm256_storeu_si256((void *)out->codes, _mm256_loadu_si256((const void *)x->codes) ^ _mm256_set1_epi8(-128));
+            _mm256_storeu_si256((void *)out->codes,
+                                _mm256_loadu_si256((const void *)x->codes) ^ _mm256_set1_epi8(-128));
             out->scale = x->scale;
             out->minus_sums[0] = x->minus_sum;
             out->minus_sums[1] = x->minus_first_half;
@@ -122,7 +123,8 @@ INLINE void int8_tile(const int spans, const tile_group *weights, const lined_gr
                       int resume, float *out, const uint8_t *ahead, size_t pace) {
     vi sums[2][TILE_ROWS];
     vf totals[TILE_ROWS];
-    UNROLLED (size_t t = 0; t < TILE_ROWS; t++) totals[t] = resume && t < count ? vf_load(out + t * MZ_STRIP) : vf_set(0);
+    UNROLLED (size_t t = 0; t < TILE_ROWS; t++)
+        totals[t] = resume && t < count ? vf_load(out + t * MZ_STRIP) : vf_set(0);
     multiply_span(spans, 0, weights, x, sums[0]);
     for (size_t index = 0; index < groups * spans; index++, ahead += pace) {
         const size_t group = index / spans, span = index % spans;

@@ -27,7 +27,8 @@ INLINE void dot_columns(mz_format format, const mz_matrix *w, size_t row, size_t
     for (size_t k = 0; k < depth; k += LANES) {
         const uint8_t *group = first_group(w, row + k).codes + code_offset;
         const size_t index = first_group(w, row + k).scale + scale_offset;
-        const vf factor = vf_load(x + k) * load_scales(format, w, w->scales, index), zero = load_zeros(format, w, index);
+        const vf factor = vf_load(x + k) * load_scales(format, w, w->scales, index),
+                 zero = load_zeros(format, w, index);
         UNROLLED (int quad = 0; quad < QUADS; quad++) {
             const vu bytes = (vu)load_codes(format, group, quad);
             UNROLLED (int i = 0; i < 4; i++) {
@@ -45,7 +46,8 @@ INLINE void dot_columns(mz_format format, const mz_matrix *w, size_t row, size_t
 /* out[t][c] = the sum over k < depth of space->tokens[t][k] * w[row + k][col + c], for c < MZ_STRIP. */
 NOINLINE void multiply_transposed(const mz_matrix *w, size_t row, size_t depth, size_t col, workspace *space,
                                   size_t count, float *out) {
-    if (is_packed(w->format) && w->format <= MZ_MXFP4 && count <= COLUMN_TOKENS && row % LANES == 0 && depth % LANES == 0) {
+    if (is_packed(w->format) && w->format <= MZ_MXFP4 && count <= COLUMN_TOKENS && row % LANES == 0 &&
+        depth % LANES == 0) {
         for (size_t t = 0; t < count; t++) {
 #define DOTS(known, ...)                                                                                               \
     if (w->format == known) dot_columns(known, w, row, depth, col, space->tokens[t], out + t * MZ_STRIP);

@@ -1,6 +1,6 @@
 /* Making packed matrices: from floats, or from codes in plain rows. A task is one panel.
-   The bytes must be those of moezoo/formats on every CPU. So each division is a true one, and each product that is added
-   to something is exact, so it does not matter whether the compiler fuses the two. */
+   The bytes must be those of moezoo/formats on every CPU. So each division is a true one, and each product that is
+   added to something is exact, so it does not matter whether the compiler fuses the two. */
 #pragma once
 #include "formats.h"
 
@@ -178,8 +178,8 @@ INLINE void load_block_words(const mz_repack *call, size_t matrix, size_t row, s
             UNROLLED (size_t r = 0; r < LANES; r++) words[word + r] = vi_load(call->source + start + r * row_bytes);
         } else {
             for (size_t r = 0, place = start; r < LANES; r++, place += row_bytes)
-                words[word + r] = place < size ? vi_load_bytes(call->source + place, min_size(size - place, sizeof(vi)))
-                                               : vi_set(0);
+                words[word + r] =
+                    place < size ? vi_load_bytes(call->source + place, min_size(size - place, sizeof(vi))) : vi_set(0);
         }
         vi_transpose(words + word);
     }

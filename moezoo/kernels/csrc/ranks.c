@@ -48,7 +48,8 @@ static void write_part(const mz_rank_sum *call, size_t first, size_t count, floa
     for (size_t row = first / call->width; row * call->width < first + count; row++) {
         const size_t own = row * call->width + call->start, end = own + call->columns;
         const size_t from = own > first ? own : first, to = end < first + count ? end : first + count;
-        if (from < to) memcpy(slot + from - first, call->x + row * call->columns + from - own, (to - from) * sizeof(float));
+        if (from < to)
+            memcpy(slot + from - first, call->x + row * call->columns + from - own, (to - from) * sizeof(float));
     }
 }
 

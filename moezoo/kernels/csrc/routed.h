@@ -24,7 +24,9 @@ static void routed_task(const void *context, size_t task, int thread) {
     for (size_t t = 0; t < work.count; t++) space->tokens[t] = token_row(inputs, quotient(choices[t], call->share));
     float *products = space->products[0];
     if (call->transposed) multiply_transposed(&w, 0, w.rows, start, space, work.count, products);
-    else multiply(&w, start, inputs->form, space, work.count, products, next_strip(&job->sorted, &call->stack, index, start));
+    else
+        multiply(&w, start, inputs->form, space, work.count, products,
+                 next_strip(&job->sorted, &call->stack, index, start));
     for (size_t t = 0; t < work.count; t++)
         for (size_t i = 0; i < MZ_STRIP && start + i < width; i += LANES)
             vf_store_upto(call->out + choices[t] * width + start + i, vf_load(products + t * MZ_STRIP + i),
@@ -34,7 +36,8 @@ static void routed_task(const void *context, size_t task, int thread) {
 static void carve_routed(routed_job *job, arena *memory, int threads) {
     const mz_routed *call = job->call;
     const size_t tokens = call->choices / call->share;
-    const token_form form = form_for(&call->stack, call->exact || call->transposed, tokens, call->choices / call->count);
+    const token_form form =
+        form_for(&call->stack, call->exact || call->transposed, tokens, call->choices / call->count);
     const size_t cols = call->transposed ? call->stack.rows : call->stack.cols;
     job->sorted.inputs = carve_tokens(memory, cols, form, tokens);
     carve_sorting(&job->sorted, memory, call->choices);

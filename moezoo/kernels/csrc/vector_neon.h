@@ -25,7 +25,9 @@ INLINE int8x8_t load_four_bytes(const uint8_t *p) {
 INLINE vi vi_load_u8(const uint8_t *p) { return (vi)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)load_four_bytes(p)))); }
 INLINE vi vi_load_i8(const uint8_t *p) { return vmovl_s16(vget_low_s16(vmovl_s8(load_four_bytes(p)))); }
 INLINE int16x8_t fp8_as_f16(int8x8_t codes) { return vshll_n_s8(codes, 7) & (short)0xbfff; }
-INLINE vf vf_load_fp8(const uint8_t *p) { return vcvt_f32_f16((float16x4_t)vget_low_s16(fp8_as_f16(load_four_bytes(p)))); }
+INLINE vf vf_load_fp8(const uint8_t *p) {
+    return vcvt_f32_f16((float16x4_t)vget_low_s16(fp8_as_f16(load_four_bytes(p))));
+}
 INLINE vi vi_fp8_as_f16(const uint8_t *p) { return (vi)fp8_as_f16((int8x8_t)vld1_u8(p)); }
 
 INLINE void vi_store_i8(int8_t *p, vi v) {
