@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import FAMILIES, assert_close, in_pieces, left_padded, load, prompt, rounding_errors
+from helpers import assert_close, in_pieces, left_padded, load, prompt, quick_for, rounding_errors
 
 import moezoo
 from moezoo.parallel import split_experts, streaming
@@ -59,7 +59,7 @@ def test_the_device_refuses_to_mix():
             mixed()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_for("gpt_oss", "falcon_h1"))
 def test_each_family_exactly_and_in_bfloat16(checkpoint, family):
     folder = checkpoint(family)
     model, alone = placed(folder), load(folder)
@@ -77,6 +77,7 @@ def test_any_placement(checkpoint, gpu_experts):
     assert_unchanged(placed(checkpoint("glm4_moe"), gpu_experts=gpu_experts), checkpoint("glm4_moe"))
 
 
+@pytest.mark.extended
 def test_every_format_streamed_and_swapped(every_format, monkeypatch, copies):
     monkeypatch.setattr(split_experts, "SWAP_TOKENS", 1)
     for folder, options in every_format:

@@ -18,6 +18,11 @@ FAMILIES = ["granitemoe", "gpt_oss", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa",
 EXACT_BACKENDS = ["torch", "native"]
 
 
+def quick_for(*families):
+    """Every family as a parameter, with all but these left to the extended tests."""
+    return [pytest.param(family, marks=[] if family in families else pytest.mark.extended) for family in FAMILIES]
+
+
 def model_type(folder):
     if Path(folder).is_file():
         return None

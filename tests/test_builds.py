@@ -24,11 +24,13 @@ for module in (os, mmap):
     for name in [name for name in dir(module) if name.startswith(linux)]:
         delattr(module, name)
 
-def hide_linux(event, arguments):
-    if event in ("open", "os.listdir", "os.scandir") and str(arguments[0]).startswith(("/proc", "/sys")):
-        raise FileNotFoundError(arguments[0])
+def visible(path):
+    if str(path).startswith(("/proc", "/sys")):
+        raise FileNotFoundError(2, "No such file or directory", path)
+    return path
 
-sys.addaudithook(hide_linux)
+sys.addaudithook(lambda event, arguments: event in ("open", "os.listdir", "os.scandir") and visible(arguments[0]))
+os.stat = lambda path, stat=os.stat, **options: stat(visible(path), **options)
 main()
 """
 THREADS_AT_WORK = """

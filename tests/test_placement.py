@@ -16,9 +16,13 @@ import moezoo
         pytest.param("accelerator", marks=pytest.mark.skipif(not torch.accelerator.is_available(), reason="no GPU")),
     ],
 )
-def test_on_a_second_device(device):
+@pytest.mark.parametrize(
+    "marked", ["not extended", pytest.param("extended", marks=pytest.mark.extended)], ids=["quick", "slow"]
+)
+def test_on_a_second_device(device, marked):
     """In another process, since a device cannot be unregistered."""
-    result = python("-m", "pytest", "-q", "tests/device_cases.py", cwd=ROOT, env=dict(MOEZOO_TEST_DEVICE=device))
+    arguments = ["-q", "--extended", "-m", marked, "tests/device_cases.py"]
+    result = python("-m", "pytest", *arguments, cwd=ROOT, env=dict(MOEZOO_TEST_DEVICE=device))
     assert result.returncode == 0, result.stdout[-6000:]
 
 

@@ -78,7 +78,8 @@ def test_the_python_in_the_docs_runs(page, checkpoint, tmp_path, monkeypatch, ca
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("trained", [False, pytest.param(True, marks=pytest.mark.extended)], ids=["tiny", "granite"])
+@pytest.mark.extended
+@pytest.mark.parametrize("trained", [False, True], ids=["tiny", "granite"])
 def test_the_notebooks_run(checkpoint, tmp_path, trained):
     """One after the other in one kernel, which saves importing torch each time."""
     cells = []

@@ -262,9 +262,8 @@ def test_autocast_changes_nothing(checkpoint, family, backend):
     assert_close(results, [stock(checkpoint(family))(prompt(1, 12)).logits] * 2)
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=[] if f == "gpt_oss" else pytest.mark.extended) for f in FAMILIES]
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_torch_backend_exports_and_compiles_as_one_graph(checkpoint, family):
     """Both graphs are traced with one mask, and then run with other tokens and another."""
     folder = checkpoint(family, **SMALL.get(family, dict(num_hidden_layers=2)))

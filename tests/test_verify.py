@@ -6,7 +6,7 @@ import re
 import pytest
 import tiny
 import torch
-from helpers import FAMILIES, assert_close, load, prompt, stock
+from helpers import FAMILIES, assert_close, load, prompt, quick_for, stock
 from quantized import quantized_pair
 
 import moezoo
@@ -83,7 +83,7 @@ PARTS = dict(
 )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_for("granitemoe", "glm4_moe_lite", "falcon_h1"))
 def test_five_percent_in_one_tensor_is_named(checkpoint, family):
     model = moezoo.from_pretrained(checkpoint(family))
     faults = {f"model.layers.1.{part}": tensor for part, tensor in PARTS[family].items()}
