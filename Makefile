@@ -17,7 +17,7 @@ serve: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST)
 
-# Trained Granite, the server as a process, packaging and the sanitizers.
+# The slower combinations, trained Granite, the server as a process, packaging and the sanitizers.
 test-extended: .venv/installed-dev
 	$(BIN)/pytest --extended -m extended
 

@@ -18,9 +18,10 @@ FAMILIES = ["granitemoe", "gpt_oss", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa",
 EXACT_BACKENDS = ["torch", "native"]
 
 
-def quick_for(*families):
-    """Every family as a parameter, with all but these left to the extended tests."""
-    return [pytest.param(family, marks=[] if family in families else pytest.mark.extended) for family in FAMILIES]
+def quick_for(*kept, among=FAMILIES):
+    """Parameters, of which all but those kept are left to the extended tests."""
+    assert all(value in among for value in kept)
+    return [pytest.param(value, marks=[] if value in kept else pytest.mark.extended) for value in among]
 
 
 def model_type(folder):

@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import FAMILIES, assert_close, decode, in_pieces, left_padded, load, prompt, stock
+from helpers import FAMILIES, assert_close, decode, in_pieces, left_padded, load, prompt, quick_for, stock
 from quantized import quantized_pair
 from torch import nn
 
@@ -159,7 +159,7 @@ def with_layers(checkpoint, family, count, **overrides):
 FORMATS = [*(dict(dtype=d) for d in ("float32", "bfloat16", "float16")), dict(quantize="int8"), dict(quantize="int4")]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_for("glm_moe_dsa", "falcon_h1"))
 def test_a_steady_step_makes_as_many_python_calls_at_8_layers_as_at_2(checkpoint, tmp_path_factory, family):
     def counts(folder, options):
         model = moezoo.from_pretrained(folder, **options)

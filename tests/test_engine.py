@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from helpers import FAMILIES, assert_close, left_padded, load, prompt, stock
+from helpers import FAMILIES, assert_close, left_padded, load, prompt, quick_for, stock
 
 import moezoo
 from moezoo.engine.prompt import PREFILL_CHUNK
@@ -40,7 +40,7 @@ def alone(model, ids, seed=0, **options):
 
 
 @pytest.mark.parametrize(("backend", "seed"), [("native", 0), ("native", 1), ("native", 5), ("torch", 3)])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_for("gpt_oss", "glm_moe_dsa", "falcon_h1"))
 def test_requests_that_join_finish_and_are_cancelled_get_the_tokens_of_their_solo_runs(
     checkpoint, family, backend, seed
 ):

@@ -6,7 +6,18 @@ import re
 import pytest
 import tiny
 import torch
-from helpers import EXACT_BACKENDS, FAMILIES, assert_close, in_pieces, load, load_stock, prompt, rounding_errors, stock
+from helpers import (
+    EXACT_BACKENDS,
+    FAMILIES,
+    assert_close,
+    in_pieces,
+    load,
+    load_stock,
+    prompt,
+    quick_for,
+    rounding_errors,
+    stock,
+)
 from quantized import GPTQ, SOURCES, gptq, quantized_pair
 
 import moezoo
@@ -37,7 +48,7 @@ def assert_equals_twin(folder, twin, tmp_path):
     return model
 
 
-@pytest.mark.parametrize("family", ["glm4_moe_lite", "falcon_h1"])
+@pytest.mark.parametrize("family", quick_for("glm4_moe_lite", among=["glm4_moe_lite", "falcon_h1"]))
 @pytest.mark.parametrize("source", SOURCES)
 def test_quantised_sources_equal_their_twins(checkpoint, tmp_path, family, source):
     folder, twin = quantized_pair(source, checkpoint(family), tmp_path)

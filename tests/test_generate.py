@@ -15,7 +15,13 @@ NEW = 12
 
 
 @pytest.fixture(
-    scope="module", params=[(family, backend) for family in FAMILIES for backend in EXACT_BACKENDS], ids="-".join
+    scope="module",
+    params=[
+        pytest.param((family, backend), marks=pytest.mark.extended if backend == "torch" and "glm" in family else [])
+        for family in FAMILIES
+        for backend in EXACT_BACKENDS
+    ],
+    ids="-".join,
 )
 def pair(request, checkpoint):
     """Our model, and transformers'."""

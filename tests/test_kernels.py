@@ -10,7 +10,7 @@ import kernel_cases as cases
 import numpy as np
 import pytest
 import torch
-from helpers import python
+from helpers import python, quick_for
 
 from moezoo.formats.quantize import quantize
 from moezoo.formats.weights import Weight
@@ -37,9 +37,7 @@ def test_other_ops(make_ops, case):
     cases.check(list(case(make_ops(exact=False), handle)))
 
 
-@pytest.mark.parametrize(
-    "format", [pytest.param(f, marks=[] if f in ("bfloat16", "int4") else pytest.mark.extended) for f in cases.FORMATS]
-)
+@pytest.mark.parametrize("format", quick_for("bfloat16", "int4", among=cases.FORMATS))
 def test_odd_widths_give_the_same_bits_on_any_number_of_threads(make_ops, format):
     shapes = [(0, 96, 360), (1, 2880, 96), (33, 96, 1408), (33, 360, 96), (1, 96, 2880)]
     runs = [list(cases.expert_cases(make_ops(False, threads), handle, format, False, shapes)) for threads in (1, 3, 8)]

@@ -12,7 +12,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from helpers import FAMILIES, ROOT, assert_close, load, load_stock, prompt, python
+from helpers import FAMILIES, ROOT, assert_close, load, load_stock, prompt, python, quick_for
 from quantized import quantized_pair
 from safetensors.torch import save_file
 
@@ -248,7 +248,9 @@ def mutated_shard(rng, data):
     return len(text).to_bytes(8, "little") + text + data[8 + size :]
 
 
-@pytest.mark.parametrize("kind", [*FAMILIES, "converted", "fp8-ragged", "gptq-ordered", "awq", "compressed-int4"])
+@pytest.mark.parametrize(
+    "kind", [*quick_for("gpt_oss"), "converted", "fp8-ragged", "gptq-ordered", "awq", "compressed-int4"]
+)
 def test_fuzzed_files_load_and_run_or_raise_checkpoint_error(own_checkpoint, tmp_path, kind, rounds=80):
     rng = random.Random(kind)
     folder = own_checkpoint(kind if kind in FAMILIES else "falcon_h1")

@@ -23,7 +23,11 @@ def made_by(maker, source, out):
 
 @pytest.mark.parametrize(
     ("maker", "formats"),
-    [("auto_round", ["int4"] * 4), ("modelopt", ["fp8", "nvfp4"]), ("compressed_tensors", ["mxfp4", "nvfp4"])],
+    [
+        ("auto_round", ["int4"] * 4),
+        pytest.param("modelopt", ["fp8", "nvfp4"], marks=pytest.mark.extended),
+        ("compressed_tensors", ["mxfp4", "nvfp4"]),
+    ],
 )
 def test_matrices_have_the_makers_values_and_stay_packed(checkpoint, tmp_path, maker, formats):
     source = checkpoint("glm4_moe", **WIDE)

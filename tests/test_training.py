@@ -21,7 +21,14 @@ def trained(model, folder, resume=None):
 
 @pytest.mark.parametrize(
     ("family", "way"),
-    [*((family, "whole") for family in FAMILIES), ("granitemoe", "lora"), ("glm4_moe_lite", "lora")],
+    [
+        *(
+            pytest.param(family, "whole", marks=[] if family == "falcon_h1" else pytest.mark.extended)
+            for family in FAMILIES
+        ),
+        ("granitemoe", "lora"),
+        ("glm4_moe_lite", "lora"),
+    ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(checkpoint, family, way, tmp_path):
     def model():
