@@ -63,12 +63,13 @@ NOINLINE void multiply_bf16_tiles(const mz_matrix *w, size_t row, const lined_gr
     close_tiles();
 }
 
-/* A group of a panel in any packed format, with weight = code * scale - minimum. */
+/* A group of a panel in any packed format, with weight = (code - offset) * scale or, in a format with
+   minimums, code * scale - offset. */
 typedef struct {
     vi quads[QUADS];
     struct {
         vi start; /* of the sums: it cancels the MIDDLE_CODE in each input */
-        vf scale, minimum;
+        vf scale, offset;
     } spans[2];
 } tile_group;
 
@@ -88,7 +89,7 @@ INLINE void unpack_panel(mz_format format, const mz_matrix *w, size_t row, size_
             }
             out->spans[span].start = start;
             out->spans[span].scale = f.scale;
-            out->spans[span].minimum = MZ_LAYOUTS[format].has_mins ? f.offset : f.offset * f.scale;
+            out->spans[span].offset = f.offset;
         }
     }
 }
@@ -119,8 +120,8 @@ INLINE void multiply_span(const int spans, size_t index, const tile_group *weigh
 
 /* One tile of tokens by a slice of a panel. The vectors scale a span's sums while the tiles work on the next.
    With each span, `pace` more bytes from `ahead` are prefetched. */
-INLINE void int8_tile(const int spans, const tile_group *weights, const lined_group *x, size_t groups, size_t count,
-                      int resume, float *out, const uint8_t *ahead, size_t pace) {
+INLINE void int8_tile(const int spans, const int has_mins, const tile_group *weights, const lined_group *x,
+                      size_t groups, size_t count, int resume, float *out, const uint8_t *ahead, size_t pace) {
     vi sums[2][TILE_ROWS];
     vf totals[TILE_ROWS];
     UNROLLED (size_t t = 0; t < TILE_ROWS; t++)
@@ -130,11 +131,13 @@ INLINE void int8_tile(const int spans, const tile_group *weights, const lined_gr
         const size_t group = index / spans, span = index % spans;
         if (index + 1 < groups * spans) multiply_span(spans, index + 1, weights, x, sums[(index + 1) % 2]);
         prefetch(ahead, pace);
-        const vf scale = weights[group].spans[span].scale, minimum = weights[group].spans[span].minimum;
+        const vf scale = weights[group].spans[span].scale, offset = weights[group].spans[span].offset;
         UNROLLED (int t = 0; t < TILE_ROWS; t++) {
             const lined_group *token = x + group * TILE_ROWS + t;
             const vf minus_sum = vf_set(token->minus_sums[spans - 1 + span]);
-            const vf sum = vf_fma(minimum, minus_sum, vi_to_float(sums[index % 2][t]) * scale);
+            const vf dot = vi_to_float(sums[index % 2][t]);
+            /* A zero point cancels exactly only before the scale. */
+            const vf sum = has_mins ? vf_fma(offset, minus_sum, dot * scale) : vf_fma(offset, minus_sum, dot) * scale;
             totals[t] = vf_fma(sum, vf_set(token->scale), totals[t]);
         }
     }
@@ -145,7 +148,8 @@ INLINE void int8_tile(const int spans, const tile_group *weights, const lined_gr
 /* The same as multiply_bf16_tiles, for a packed format. */
 NOINLINE void multiply_int8_tiles(const mz_matrix *w, size_t row, const lined_group *lined, size_t count, float *out,
                                   tile_group *slice, const uint8_t *next) {
-    const size_t groups = ceil_div(w->cols, MZ_GROUP), spans = span_count(w->format);
+    const size_t groups = ceil_div(w->cols, MZ_GROUP);
+    const int spans = span_count(w->format);
     const size_t pace = ceil_div(group_bytes(w->format), ceil_div(count, TILE_ROWS) * spans);
     open_tiles(MZ_GROUP / spans);
     for (size_t r = 0; r < MZ_STRIP; r += MZ_PANEL)
@@ -155,8 +159,10 @@ NOINLINE void multiply_int8_tiles(const mz_matrix *w, size_t row, const lined_gr
             for (size_t first = 0; first < count; first += TILE_ROWS, next += depth * spans * pace) {
                 const lined_group *x = lined + first * groups + group * TILE_ROWS;
                 float *own = out + first * MZ_STRIP + r;
-                if (spans == 1) int8_tile(1, slice, x, depth, count - first, group > 0, own, next, pace);
-                else int8_tile(2, slice, x, depth, count - first, group > 0, own, next, pace);
+                UNROLLED (int known = 1; known <= 2; known++)
+                    UNROLLED (int has_mins = 0; has_mins <= 1; has_mins++)
+                        if (spans == known && has_mins == MZ_LAYOUTS[w->format].has_mins)
+                            int8_tile(known, has_mins, slice, x, depth, count - first, group > 0, own, next, pace);
             }
         }
     close_tiles();
