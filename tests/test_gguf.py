@@ -25,6 +25,8 @@ from moezoo.cli.commands import app
 from moezoo.formats import native
 from moezoo.loaders.convert import convert
 from moezoo.loaders.gguf import tensors as gguf_tensors
+from moezoo.loaders.gguf.header import read_set
+from moezoo.loaders.gguf.tokenizer import build_tokenizer
 from moezoo.loaders.load import Storage, load_item
 from moezoo.loaders.opening import open_checkpoint
 from moezoo.parallel.placement import place
@@ -268,3 +270,10 @@ def test_the_commands_need_no_other_file(small, tmp_path):
     assert reply.strip() and command("generate", tmp_path / "out", *ask) == reply
     assert json.loads(command("inspect", file, "--json"))["stored_formats"].keys() == {"int8", "float32"}
     assert json.loads(command("verify", file, "--json"))["ok"]
+
+
+@pytest.mark.parametrize(("architecture", "pieces"), [("granitemoe", ["a", "Ġ", "Ġ9"]), ("refact", ["a", "ĠĠ", "9"])])
+def test_granite_keeps_its_own_split_rule(small, architecture, pieces):
+    keys = read_set(small("granitemoe")[1])[0] | {"tokenizer.ggml.pre": "refact", "general.architecture": architecture}
+    split = build_tokenizer(keys).backend_tokenizer.pre_tokenizer.pre_tokenize_str("a  9")
+    assert [piece for piece, _ in split] == pieces

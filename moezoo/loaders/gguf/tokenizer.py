@@ -71,6 +71,8 @@ def build_tokenizer(keys: dict[str, Value]) -> PreTrainedTokenizerFast:
     core = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=ignore_merges))
     bytes_as_text = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=then_gpt2)
     core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), bytes_as_text])
+    if rule == "refact" and keys["general.architecture"] == "granitemoe":
+        core.pre_tokenizer = bytes_as_text  # the converter names that rule, but Granite splits off no digits first
     core.decoder = decoders.ByteLevel()
     whole = [(token, type == SPECIAL) for token, type in types if type in (SPECIAL, ADDED)]
     core.add_tokens([AddedToken(token, special=is_special, normalized=False) for token, is_special in whole])
