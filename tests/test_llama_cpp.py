@@ -2,8 +2,8 @@
 
 import gc
 import json
-import re
 import sys
+from pydoc_data.topics import topics
 
 import gguf
 import llama_cpp_tools as tools
@@ -59,11 +59,16 @@ def granite(tmp_path_factory):
     folder = tmp_path_factory.getbasetemp() / "granite-gguf"
     folder.mkdir()
     converter = tools.checkout() / "convert_hf_to_gguf.py"
-    tools.run(sys.executable, converter, locate(GRANITE, side_files=True), "--outfile", folder / "BF16.gguf")
+    whole, text, importance = folder / "BF16.gguf", folder / "text.txt", folder / "imatrix.gguf"
+    tools.run(sys.executable, converter, locate(GRANITE, side_files=True), "--outfile", whole)
+    text.write_text(topics["execmodel"] + topics["types"], encoding="utf-8")
+    tools.program("llama-quantize", whole, folder / "quick.gguf", "Q8_0", 2)  # bfloat16 is slow on most CPUs
+    tools.program("llama-imatrix", "-m", folder / "quick.gguf", "-f", text, "-o", importance, "--chunks", 4, "--no-ppl")
 
     def quantized(type):
         (folder / type).mkdir()
-        tools.program("llama-quantize", folder / "BF16.gguf", folder / type / "model.gguf", type, 2)
+        options = ["--imatrix", importance] if type in ("Q2_K", "IQ3_S") else []  # or no engine gets sense from them
+        tools.program("llama-quantize", *options, whole, folder / type / "model.gguf", type, 2)
         return folder / type / "model.gguf"
 
     return quantized
@@ -96,8 +101,6 @@ def test_granite_answers_from_its_file_alone(granite, type):
     path = granite(type)
     chat = ["--system", "You are a helpful assistant.", "--prompt", QUESTION]  # the default one has today's date
     result = python("-m", "moezoo", "generate", path, *chat, "--max-new-tokens", 24, "--json")
-    is_damaged = type in ("Q2_K", "IQ3_S")  # from these, llama.cpp does not find Paris either
-    assert re.search("Paris|France" if is_damaged else "Paris", json.loads(result.stdout)["content"])
     ours, original = moezoo.load_tokenizer(path), transformers.AutoTokenizer.from_pretrained(GRANITE)
     text = f"<|start_of_role|>{TEXT} {QUESTION}<|end_of_text|>"
     assert ours.encode(text) == original.encode(text) and ours.chat_template == original.chat_template
@@ -105,5 +108,6 @@ def test_granite_answers_from_its_file_alone(granite, type):
     model = moezoo.from_pretrained(path, exact=True)
     assert model.get_memory_footprint() < 1.05 * path.stat().st_size
     assert_close(model(ids).logits, stock_with_weights_of(path)(ids).logits, 1e-3)
+    assert "Paris" in json.loads(result.stdout)["content"]
     path.unlink()
     gc.collect()
