@@ -60,7 +60,7 @@ class Live(Clients):
         self.service = service
         listener = bind("127.0.0.1", 0)
         self.server = Server(service, listener)
-        super().__init__(listener.getsockname()[1], service.settings.api_key)
+        super().__init__(listener.getsockname()[1], *service.settings.api_keys[:1])
 
     @contextlib.contextmanager
     def says(self, text):

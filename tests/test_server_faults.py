@@ -109,7 +109,7 @@ def test_a_request_that_fails_midway_harms_no_other(model, monkeypatch):
 
 
 def test_a_key_guards_every_route_but_health(model):
-    with serving(model, "glm", api_key="secret") as live:
+    with serving(model, "glm", api_keys=("secret",)) as live:
         assert live.chat(max_tokens=1).usage.completion_tokens == 1
         assert live.anthropic.messages.create(model="", messages=HI, max_tokens=1).usage.output_tokens == 1
         stranger = Clients(live.port, "secre")

@@ -1,6 +1,7 @@
 """The commands and their options. Each imports what it needs when it runs, so that --help is instant."""
 
 import json
+import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -124,7 +125,10 @@ def serve(
     model: Model,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535)] = 8000,
-    api_key: Annotated[str | None, Option(envvar="MOEZOO_API_KEY", help="Guards every route but /health.")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        Option(help="Guards every route but /health. Give one for each user. By default MOEZOO_API_KEY."),
+    ] = None,
     served_model_name: Annotated[str | None, Option(help="The name that clients see. By default MODEL.")] = None,
     context_length: Annotated[int | None, Option(min=2, help="By default the model's, or what fits.")] = None,
     cache_memory: Annotated[
@@ -149,14 +153,17 @@ def serve(
     """Serve a model over HTTP, to OpenAI's and Anthropic's clients."""
     if missing := [name for name in SERVER_PACKAGES if not find_spec(name)]:
         raise ValueError(f"the server needs {', '.join(missing)}; run pip install 'moezoo[serve]'")
-    if api_key is not None and not api_key.strip():
+    if not api_key and os.environ.get("MOEZOO_API_KEY"):  # read here, since typer would split it at spaces
+        api_key = [os.environ["MOEZOO_API_KEY"]]
+    keys = tuple(key.strip() for key in api_key or ())
+    if "" in keys:
         raise ValueError("--api-key is empty")
     from moezoo.cli.serve import serve
     from moezoo.server.service import Settings
 
     settings = Settings(
         served_model_name or model,
-        api_key and api_key.strip(),
+        keys,
         context_length=context_length,
         cache_bytes=None if cache_memory is None else int(cache_memory * 2**30),
         max_running=max_running,

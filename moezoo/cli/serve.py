@@ -28,7 +28,7 @@ def serve(name: str, host: str, port: int, loading: dict[str, Any], settings: Se
         return
     address, port = listener.getsockname()[:2]
     settings.is_local = ipaddress.ip_address(address).is_loopback
-    if not (settings.is_local or settings.api_key):
+    if not (settings.is_local or settings.api_keys):
         print(f"warning: anyone who can reach {address} can use this server; set --api-key", file=sys.stderr)
     server = Server(service, listener)
 

@@ -59,6 +59,8 @@ class Routes:
     async def generate(self, kind: type[Body], request: Request) -> Response:
         writer, streams = await _with_body(request, kind, lambda body: (body.prepare(self.service), body.stream))
         writer.generation.connect(streams)
+        for choice in writer.generation.choices:
+            choice.order.owner = request.scope["owner"]
         try:
             self.service.worker.submit([(choice.order, choice) for choice in writer.generation.choices])
         except QueueFull as error:

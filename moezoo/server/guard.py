@@ -27,12 +27,16 @@ class Guard:
         await (refusal_response(refusal) if refusal else self.app)(scope, receive, counting)
 
     def _refusal(self, scope: Scope) -> Refusal | None:
+        """It also notes in the scope, as "owner", the number of the key that the request has."""
         headers = Headers(scope=scope)
-        if key := self.settings.api_key:
+        scope["owner"] = 0
+        if keys := self.settings.api_keys:
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
             offers = bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-            if not any(secrets.compare_digest(offer.encode("latin-1"), key.encode()) for offer in offers):
+            owners = [number for offer in offers for number, key in enumerate(keys) if _is_key(offer, key)]
+            if not owners:
                 return Refusal(401, "the API key is wrong or missing", code="invalid_api_key")
+            scope["owner"] = owners[0]
         # With no key, these two keep a web page from using the server through its visitor's browser.
         elif self.settings.is_local and not _is_local(headers.get("host", "localhost")):
             return Refusal(403, "the Host header names another machine; to serve behind a proxy, set --api-key")
@@ -40,6 +44,10 @@ class Guard:
         if scope["method"] == "POST" and media_type != "application/json":
             return Refusal(415, "the request needs the header Content-Type: application/json")
         return None
+
+
+def _is_key(offer: str, key: str) -> bool:
+    return secrets.compare_digest(offer.encode("latin-1"), key.encode())
 
 
 def _is_local(host: str) -> bool:

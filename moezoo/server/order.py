@@ -24,6 +24,8 @@ class Order:
     scores_prompt: bool = False
     grammar: str | None = None
     forks: list[int] = field(default_factory=list)  # see ReusingRequest
+    boundaries: list[int] = field(default_factory=list)  # the lengths of the prompt at which a message begins or ends
+    owner: int = 0  # which API key sent it. Orders of different owners share no prefix
 
 
 class Scored(NamedTuple):

@@ -15,8 +15,9 @@ from moezoo.engine.prompt import prefill_chunk
 from moezoo.engine.request import Feed, Request
 from moezoo.engine.reusing import ReusingRequest
 from moezoo.errors import RankError
+from moezoo.server.matchers import Matchers
 from moezoo.server.order import Listener, Order, Scored
-from moezoo.server.scores import Chooser, Matchers, scored
+from moezoo.server.scores import Chooser, scored
 
 RESERVED_TOKENS = 1024  # of a reply, ahead of what it has. Few replies come near their limit
 WORTH_WAITING = 32  # tokens that a running request is about to read

@@ -1,43 +1,19 @@
 """The logits processors of an order: log-probabilities, penalties and biases, and the grammar's mask."""
 
 from collections import Counter
-from functools import cached_property, lru_cache
 
-import llguidance.hf
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
-from transformers import PreTrainedTokenizerFast, RepetitionPenaltyLogitsProcessor
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from moezoo.engine.loop import make_warpers
 from moezoo.engine.sampling import Sampler
 from moezoo.ops.dispatch import Kernels
+from moezoo.server.matchers import Matchers
 from moezoo.server.order import Order, Scored
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
-
-
-class Matchers:
-    """Compiles grammars for one vocabulary. Any thread may use it."""
-
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, size: int, end_tokens: list[int]) -> None:
-        self._tokenizer = tokenizer
-        self._size = max(size, len(tokenizer))
-        self._end_tokens = end_tokens
-        self.compiled = lru_cache(32)(self._compile)
-
-    @cached_property
-    def _trie(self) -> LLTokenizer:
-        if not self._end_tokens:
-            raise ValueError("this model has no token that ends a turn, so its replies cannot be constrained")
-        return llguidance.hf.from_tokenizer(self._tokenizer, self._size, self._end_tokens)
-
-    def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._trie, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        if matcher.is_error():
-            raise ValueError(f"the schema cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")
-        return matcher
 
 
 class Chooser:

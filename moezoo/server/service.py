@@ -15,10 +15,10 @@ from moezoo.loaders.files import PACKED_INDEX
 from moezoo.loaders.memory import available_memory, gibibytes
 from moezoo.parallel.device import free_memory
 from moezoo.server.generation import Choice, Generation
+from moezoo.server.matchers import Matchers
 from moezoo.server.metrics import Metrics
 from moezoo.server.order import Order
 from moezoo.server.scheduler import Capacity, Scheduler
-from moezoo.server.scores import Matchers
 from moezoo.server.worker import Worker
 from moezoo.text.grammar import Demand, grammar_for
 from moezoo.text.stream import ReplyStream
@@ -42,7 +42,7 @@ class ContextOverflow(ValueError):
 @dataclass
 class Settings:
     name: str
-    api_key: str | None = None
+    api_keys: tuple[str, ...] = ()
     is_local: bool = True  # whether it listens on a loopback address
     context_length: int | None = None
     cache_bytes: int | None = None
