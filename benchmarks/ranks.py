@@ -1,7 +1,6 @@
 """Granite int8 on two ranks of one thread, against one process.  An argument names another model."""
 
 import os
-import subprocess
 import sys
 from statistics import median
 
@@ -10,6 +9,7 @@ from common import GRANITE, print_machine, spread
 
 import moezoo
 from moezoo.harness.speed import random_prompt, time_generate
+from moezoo.parallel.launch import launch
 
 ROUNDS = 9
 
@@ -40,7 +40,4 @@ if "RANK" in os.environ:
     compare(sys.argv[1] if sys.argv[1:] else GRANITE)
 else:
     print_machine()
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    subprocess.run(
-        [*launcher, *sys.argv], env=os.environ | dict(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo"), check=True
-    )
+    sys.exit(launch(2, sys.argv))

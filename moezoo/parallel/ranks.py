@@ -42,7 +42,10 @@ class Ranks:
             raise ValueError(f"MOEZOO_RANK_TIMEOUT must be a positive number of seconds, not {setting!r}")
         if not dist.is_initialized():
             if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-                raise ValueError("expert_parallel=True needs several processes; start the program with torchrun")
+                raise ValueError(
+                    "expert_parallel needs several processes: give the command --ranks N, start a program of your own "
+                    "with moezoo launch --ranks N, or use torchrun on several machines"
+                )
             with _rank_errors():
                 dist.init_process_group("gloo")
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
