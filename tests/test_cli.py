@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 
 import dialects
@@ -17,7 +18,7 @@ from moezoo.cli.text import Printer
 from moezoo.kernels import _native
 from moezoo.text.chat import Conversation, ReplyStreamer
 from moezoo.text.stream import ReplyStream
-from moezoo.text.template import Template
+from moezoo.text.template import EFFORTS, Template
 
 
 @pytest.fixture
@@ -73,10 +74,11 @@ def test_mistakes_are_one_line(command, own_checkpoint, checkpoint):
         (["generate", folder, "--prompt", "x", "--mtp"], "no draft"),
         (["generate", folder], "the prompt is empty"),
         (["generate", folder, "--prompt", "x", "--file", "y"], "not both"),
+        (["generate", folder, "x", "--prompt", "y"], "not both"),
         (["generate", folder, "--file", bare / "absent.txt"], "absent.txt"),
         (["generate", folder, "--file", folder / "model.safetensors"], "is not UTF-8"),
         (["generate", folder, "--prompt", "x", "--raw", "--system", "y"], "cannot go with --raw"),
-        (["generate", folder, "--prompt", "x", "--reasoning-effort", "some"], "must be low, medium or high"),
+        (["generate", folder, "--prompt", "x", "--reasoning-effort", "some"], "must be one of none, minimal, low"),
         (["generate", folder, "--prompt", "x", "--cache-dtype", "int3"], "cache_dtype must be"),
         (["serve", folder, "--port", 0, "--cache-memory", 0.001, "--context-length", 99999], "99999 tokens need"),
         (["serve", folder, "--api-key", ""], "--api-key is empty"),
@@ -195,7 +197,7 @@ def test_chat_at_a_terminal_has_commands_and_a_pipe_is_one_message(command, chec
     typed = "A question that is long enough\\\nto keep\n\n/help\nTwo\n/clear\n/nonsense\nThree\n"
     status, out, errors = command(*chat, typed=typed, terminal=True)
     assert status == 0
-    assert errors.count("/clear  starts afresh") == 2
+    assert errors.count("starts afresh") == errors.count("there is no command /nonsense") == 1
     assert errors.count("tokens from the cache") == 3
     assert errors.count("[0 tokens from the cache") == 2
     _, piped, errors = command(*chat, typed="A question that is long enough\nto keep\n")
@@ -222,10 +224,41 @@ def test_the_prompt_may_come_from_anywhere_and_the_reply_as_json(command, checkp
     expected = tokenizer.decode(stock(folder).generate(**inputs, max_new_tokens=6)[0, -6:], skip_special_tokens=True)
     (tmp_path / "prompt.txt").write_bytes(b"\xef\xbb\xbfOne\r\nTwo")
     flags = "--system", "Be brief.", "--max-new-tokens", 6, "--json"
-    for source in ([], ["--prompt", "-"], ["--prompt", "One\nTwo"], ["--file", tmp_path / "prompt.txt"]):
+    for source in ([], ["--prompt", "-"], ["One\nTwo"], ["--file", tmp_path / "prompt.txt"]):
         report = json.loads(command("generate", folder, *flags, *source, typed="One\nTwo")[1])
         assert (report["content"], report["finish_reason"]) == (expected, "length")
         assert (report["prompt_tokens"], report["new_tokens"]) == (inputs.input_ids.shape[1], 6)
+
+
+@pytest.mark.parametrize("flags", [[], ["--raw"]])
+def test_with_no_limit_a_reply_runs_to_its_end_or_the_contexts(command, own_checkpoint, flags):
+    folder = tiny.edit_config(own_checkpoint("granitemoe"), max_position_embeddings=300)
+    _, out, errors = command("generate", folder, "--prompt", "Hi", "--json", *flags)
+    assert json.loads(out)["prompt_tokens"] + json.loads(out)["new_tokens"] == 300
+    assert "stopped at the end of the context" in errors
+
+
+def test_version(command):
+    assert command("--version")[:2] == (0, f"moezoo {moezoo.__version__}\n")
+
+
+def test_threads_reach_the_kernels_and_torch(command, checkpoint, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ | dict(MOEZOO_THREADS="1"))
+    counts = []
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    errors = command("generate", checkpoint("granitemoe"), "--prompt", "Hi", "--max-new-tokens", 2, "--threads", 3)[2]
+    assert ", 3 threads" in errors and counts == [3]
+    assert json.loads(command("--threads", 5, "info", "--json")[1])["threads"] == 5
+    assert command("info", "--threads", 0)[0] == 2
+    for name in ("chat", "serve", "convert", "verify", "perplexity", "bench"):
+        assert "--threads" in command(name, "--help")[1]
+
+
+def test_every_level_of_effort_is_taken_and_listed(command, checkpoint):
+    generate = "generate", checkpoint("granitemoe"), "--prompt", "Hi", "--max-new-tokens", 1, "--reasoning-effort"
+    refusal = command(*generate, "some")[0]
+    for level in EFFORTS:
+        assert level in refusal and command(*generate, level)[0] == 0
 
 
 def test_a_reasoning_model_runs_past_256_tokens_and_can_be_told_not_to_think(command, tmp_path):

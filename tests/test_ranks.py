@@ -166,7 +166,7 @@ def test_numa_binding(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_setaffinity", lambda thread, cpus: bound.append(thread))
     assert [numa.bind_to_node(rank, 2, tmp_path) for rank in (0, 1)] == [{0, 1, 4}, {2, 3, 5}] and os.getpid() in bound
     assert numa.bind_to_node(0, 1, tmp_path) is None
-    assert "--nproc-per-node 2 -m moezoo serve" in numa.advice("serve", tmp_path)
+    assert "moezoo serve ... --ranks 2" in numa.advice("serve", tmp_path)
     assert numa.advice("serve", tmp_path / "node0") is None
 
     def refuse(*_):

@@ -12,6 +12,7 @@ from typer import Argument, Context, Exit, Option, Typer
 import moezoo
 
 SERVER_PACKAGES = "starlette", "uvicorn", "pydantic", "llguidance", "prometheus_client"
+MOST_RANKS = 256
 
 app = Typer(
     help="Mixture-of-experts and hybrid models on fast CPU kernels.",
@@ -43,10 +44,15 @@ GpuPrefillThreshold = Annotated[
 ]
 DynamicExperts = Annotated[bool, Option("--dynamic-experts", help="The device's experts follow the routing.")]
 Mtp = Annotated[bool, Option("--mtp", help="Draft with GLM's own draft layer.")]
-ExpertParallel = Annotated[bool, Option("--expert-parallel", help="Under torchrun, share each layer.")]
+Ranks = Annotated[int, Option(min=1, max=MOST_RANKS, help="Share each layer among so many processes on this machine.")]
+ExpertParallel = Annotated[bool, Option("--expert-parallel", help="Under torchrun, share each layer among machines.")]
 System = Annotated[str | None, Option(help="A system message.")]
+MaxNewTokens = Annotated[int | None, Option(min=1, help="By default a reply runs to its end, or the context's.")]
 Think = Annotated[bool | None, Option("--think/--no-think", help="Whether a model that can reason does so.")]
-Effort = Annotated[str | None, Option(metavar="low|medium|high", help="How long GPT-OSS reasons.")]
+Effort = Annotated[
+    str | None,
+    Option(metavar="LEVEL", help="From none, through low, medium and high, to max. The model's nearest is used."),
+]
 Temperature = Annotated[float | None, Option(min=0, help="Sample at this temperature. 0 is greedy.")]
 TopP = Annotated[float | None, Option(min=0, max=1, help="Sample from the likeliest tokens that have this share.")]
 TopK = Annotated[int | None, Option(min=1, help="Sample from this many likeliest tokens.")]
@@ -54,13 +60,42 @@ Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling r
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
+def _use_threads(count: int | None) -> None:
+    if count is not None:
+        os.environ["MOEZOO_THREADS"] = str(count)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"moezoo {moezoo.__version__}")
+        raise Exit
+
+
+Threads = Annotated[
+    int | None, Option(min=1, max=1024, callback=_use_threads, help="CPU threads. By default one for each core.")
+]
+
+
+@app.callback()
+def common(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+    threads: Threads = None,
+) -> None:
+    """The options that may come before a command. Their callbacks do the work."""
+
+
 @app.command()
 def generate(
     model: Model,
-    prompt: Annotated[str | None, Option(help="The user's message. Without it, or with -, standard input.")] = None,
+    message: Annotated[
+        str | None, Argument(metavar="PROMPT", help="The user's message. Without it, or with -, standard input.")
+    ] = None,
+    prompt: Annotated[str | None, Option(help="The same as PROMPT.")] = None,
     file: Annotated[Path | None, Option(help="A UTF-8 file that holds the message.")] = None,
     system: System = None,
-    max_new_tokens: Annotated[int | None, Option(min=1, help="By default 256; no limit if the model reasons.")] = None,
+    max_new_tokens: MaxNewTokens = None,
     gguf_file: GgufFile = None,
     quantize: Quantize = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
@@ -71,30 +106,36 @@ def generate(
     think: Think = None,
     reasoning_effort: Effort = None,
     backend: Backend = "auto",
+    threads: Threads = None,
     cache_dtype: CacheDtype = "auto",
     device: Device = "cpu",
     gpu_experts: GpuExperts = None,
     gpu_prefill_threshold: GpuPrefillThreshold = None,
     dynamic_experts: DynamicExperts = False,
     mtp: Mtp = False,
+    ranks: Ranks = 1,
     expert_parallel: ExpertParallel = False,
     as_json: Json = False,
 ) -> None:
     """Answer one prompt, greedily unless a flag says how to sample."""
+    if message is not None and prompt is not None:
+        raise ValueError("pass the prompt after the model or with --prompt, not both")
+    _hand_to_ranks(ranks, expert_parallel)
     from moezoo.cli import text
 
     decoding = text.Decoding(max_new_tokens, temperature, top_p, top_k, seed, think, reasoning_effort)
     loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
     loading |= dict(gpu_prefill_threshold=gpu_prefill_threshold, dynamic_experts=dynamic_experts)
     loading |= dict(mtp=mtp, expert_parallel=expert_parallel)
-    text.generate(_named(model, gguf_file), text.read_prompt(prompt, file), system, raw, as_json, loading, decoding)
+    prompt = prompt if message is None else message
+    text.generate(_named(model, gguf_file), prompt, file, system, raw, as_json, loading, decoding)
 
 
 @app.command()
 def chat(
     model: Model,
     system: System = None,
-    max_new_tokens: Annotated[int | None, Option(min=1, help="By default a reply runs to its end.")] = None,
+    max_new_tokens: MaxNewTokens = None,
     gguf_file: GgufFile = None,
     quantize: Quantize = None,
     temperature: Temperature = None,
@@ -104,6 +145,7 @@ def chat(
     think: Think = None,
     reasoning_effort: Effort = None,
     backend: Backend = "auto",
+    threads: Threads = None,
     cache_dtype: CacheDtype = "auto",
     device: Device = "cpu",
     gpu_experts: GpuExperts = None,
@@ -113,11 +155,12 @@ def chat(
 ) -> None:
     """Hold a conversation, with the model's own sampling settings unless a flag gives others."""
     from moezoo.cli import text
+    from moezoo.cli.chat import chat
 
     decoding = text.Decoding(max_new_tokens, temperature, top_p, top_k, seed, think, reasoning_effort)
     loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
     loading |= dict(gpu_prefill_threshold=gpu_prefill_threshold, dynamic_experts=dynamic_experts)
-    text.chat(_named(model, gguf_file), system, loading | dict(mtp=mtp), decoding)
+    chat(_named(model, gguf_file), system, loading | dict(mtp=mtp), decoding)
 
 
 @app.command()
@@ -142,12 +185,14 @@ def serve(
     gguf_file: GgufFile = None,
     quantize: Quantize = None,
     backend: Backend = "auto",
+    threads: Threads = None,
     cache_dtype: CacheDtype = "auto",
     device: Device = "cpu",
     gpu_experts: GpuExperts = None,
     gpu_prefill_threshold: GpuPrefillThreshold = None,
     dynamic_experts: DynamicExperts = False,
     mtp: Mtp = False,
+    ranks: Ranks = 1,
     expert_parallel: ExpertParallel = False,
 ) -> None:
     """Serve a model over HTTP, to OpenAI's and Anthropic's clients."""
@@ -158,6 +203,7 @@ def serve(
     keys = tuple(key.strip() for key in api_key or ())
     if "" in keys:
         raise ValueError("--api-key is empty")
+    _hand_to_ranks(ranks, expert_parallel)
     from moezoo.cli.serve import serve
     from moezoo.server.service import Settings
 
@@ -175,17 +221,31 @@ def serve(
     serve(_named(model, gguf_file), host, port, loading | dict(mtp=mtp, expert_parallel=expert_parallel), settings)
 
 
+@app.command(context_settings=dict(allow_interspersed_args=False, ignore_unknown_options=True))
+def launch(
+    program: Annotated[list[str], Argument(help="A Python file and its arguments.", show_default=False)],
+    ranks: Annotated[int, Option(min=1, max=MOST_RANKS, help="How many processes to start.", show_default=False)],
+) -> None:
+    """Run a program that loads with expert_parallel=True, as several ranks on this machine."""
+    from moezoo.parallel.launch import launch
+
+    raise Exit(launch(ranks, program))
+
+
 @app.command()
 def convert(
     model: Model,
     out: Annotated[Path, Argument(help="A new folder.", show_default=False)],
     gguf_file: GgufFile = None,
     quantize: Quantize = None,
+    threads: Threads = None,
 ) -> None:
     """Write a model in the packed format, which loads by memory mapping. Run it again to resume."""
     from moezoo.hf.options import storage_options
+    from moezoo.kernels.threads import limit_torch_threads
     from moezoo.loaders import convert, hub, summary
 
+    limit_torch_threads()
     storage = storage_options(quantize, None)
     convert.unused_folder(out)
     convert.convert(
@@ -201,6 +261,7 @@ def verify(
     gguf_file: GgufFile = None,
     quantize: Quantize = None,
     backend: Backend = "auto",
+    threads: Threads = None,
     text: Annotated[str | None, Option(help="The text to run.")] = None,
     tokens: Annotated[int | None, Option(min=2, help="How many tokens to run.")] = None,
     as_json: Json = False,
@@ -208,6 +269,9 @@ def verify(
     """Compare a model with its reference, part by part. Exits with 1 if a part is wrong."""
     from transformers.utils.logging import set_verbosity_error
 
+    from moezoo.kernels.threads import limit_torch_threads
+
+    limit_torch_threads()
     set_verbosity_error()  # its modules advertise GPU packages
     report = moezoo.verify(
         _named(model, gguf_file), reference, quantize=quantize, backend=backend, text=text, tokens=tokens
@@ -224,6 +288,7 @@ def perplexity(
     gguf_file: GgufFile = None,
     quantize: Quantize = None,
     backend: Backend = "auto",
+    threads: Threads = None,
     cache_dtype: CacheDtype = "auto",
     context: Annotated[int, Option(min=1, help="Tokens in a window.")] = 512,
     tokens: Annotated[int | None, Option(min=2, help="Use only the start of the text.")] = None,
@@ -279,6 +344,7 @@ def bench(
     gguf_file: GgufFile = None,
     quantize: Quantize = None,
     backend: Backend = "auto",
+    threads: Threads = None,
     prompt_tokens: Annotated[int, Option(min=1, help="The length of the timed prefill.")] = 512,
     new_tokens: Annotated[int, Option(min=1, help="The length of the timed decode.")] = 64,
     repeats: Annotated[int, Option(min=1)] = 3,
@@ -306,12 +372,13 @@ def bench(
 
 
 @app.command()
-def info(as_json: Json = False) -> None:
+def info(threads: Threads = None, as_json: Json = False) -> None:
     """Show the kernels and threads that this machine will use."""
     from importlib.metadata import version
 
     from moezoo.harness.speed import cpu_name
-    from moezoo.kernels import isas, threads
+    from moezoo.kernels import isas
+    from moezoo.kernels.threads import thread_counter
     from moezoo.models.family import FAMILIES
 
     try:
@@ -321,15 +388,26 @@ def info(as_json: Json = False) -> None:
         isa = None
         usable = []
         print(f"warning: {error}", file=sys.stderr)
-    facts = dict(
-        version=moezoo.__version__, cpu=cpu_name(), isa=isa, usable_isas=usable, threads=threads.thread_counter()()
-    )
+    facts = dict(version=moezoo.__version__, cpu=cpu_name(), isa=isa, usable_isas=usable, threads=thread_counter()())
     facts |= {package: version(package) for package in ("torch", "transformers")} | dict(families=sorted(FAMILIES))
     rows = [
         (name.replace("_", " "), ", ".join(value) if isinstance(value, list) else value)
         for name, value in facts.items()
     ]
     _show(facts, [(name, value or "none") for name, value in rows], as_json)
+
+
+def _hand_to_ranks(count: int, expert_parallel: bool) -> None:
+    """With --ranks, this process only starts the same command so many times, and waits."""
+    if count == 1:
+        return
+    if expert_parallel and "RANK" in os.environ:
+        raise ValueError("--ranks starts the ranks itself, so it cannot run under torchrun")
+    from moezoo.parallel.launch import launch
+
+    words = sys.argv[1:]
+    end = words.index("--") if "--" in words else len(words)  # of the options, among which the last --ranks holds
+    raise Exit(launch(count, ["-m", "moezoo", *words[:end], "--ranks", "1", "--expert-parallel", *words[end:]]))
 
 
 def _named(model: str, gguf_file: str | None) -> str:

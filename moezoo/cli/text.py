@@ -1,34 +1,24 @@
-"""`moezoo generate` and `moezoo chat`."""
+"""`moezoo generate`, and what `moezoo chat` shares with it."""
 
 import json
-import re
 import sys
-import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from moezoo.engine.sampling import checkpoint_sampling
 from moezoo.harness.speed import Clock
 from moezoo.hf.options import cache_type, storage_options
 from moezoo.hf.pretrained import from_pretrained, load_tokenizer
 from moezoo.kernels.threads import limit_torch_threads
 from moezoo.parallel import numa
-from moezoo.parallel.ranks import local_ranks
-from moezoo.text.chat import Conversation, ReplyStreamer, room_after
+from moezoo.parallel.ranks import local_ranks, own_rank
+from moezoo.text.chat import ReplyStreamer, room_after
 from moezoo.text.replies import Piece, ToolCall
 from moezoo.text.schemas import Json
 from moezoo.text.stream import ReplyStream
 from moezoo.text.template import EFFORTS, Chat, Message, Template, thinking_variables
-
-PLAIN_TOKENS = 256  # `generate`'s limit for a model that does not reason
-HELP = """/clear  starts afresh
-/help   shows this
-/exit   leaves, as Ctrl-D does
-Ctrl-C stops a reply. A line that ends with \\ goes on, and one that starts with // is sent with one slash."""
 
 
 class Printer:
@@ -75,7 +65,7 @@ class Decoding:
         if self.temperature is not None and not 0 <= self.temperature < float("inf"):
             raise ValueError(f"--temperature must be a finite number, not {self.temperature}")
         if self.reasoning_effort not in (None, *EFFORTS):
-            raise ValueError(f"--reasoning-effort must be low, medium or high, not {self.reasoning_effort!r}")
+            raise ValueError(f"--reasoning-effort must be one of {', '.join(EFFORTS)}, not {self.reasoning_effort!r}")
         torch.manual_seed(torch.seed() if self.seed is None else self.seed)
 
     @property
@@ -91,14 +81,14 @@ class Decoding:
 
 def read_prompt(prompt: str | None, file: Path | None) -> str:
     if prompt is not None and file is not None:
-        raise ValueError("pass --prompt or --file, not both")
+        raise ValueError("pass a prompt or --file, not both")
     if file is not None and file != Path("-"):
         try:
             return file.read_text("utf-8-sig")
         except UnicodeDecodeError:
             raise ValueError(f"{file} is not UTF-8 text") from None
     if prompt is None and file is None and sys.stdin.isatty():
-        raise ValueError("there is no prompt; pass --prompt TEXT or --file PATH, or pipe it in")
+        raise ValueError("there is no prompt; put it after the model, pass --file PATH, or pipe it in")
     return sys.stdin.read().removeprefix("\ufeff") if prompt in (None, "-") else str(prompt)
 
 
@@ -116,8 +106,17 @@ def advise_on_numa(command: str, loading: dict[str, Any]) -> None:
 
 
 def generate(
-    name: str, prompt: str, system: str | None, raw: bool, as_json: bool, loading: dict[str, Any], decoding: Decoding
+    name: str,
+    prompt: str | None,
+    file: Path | None,
+    system: str | None,
+    raw: bool,
+    as_json: bool,
+    loading: dict[str, Any],
+    decoding: Decoding,
 ) -> None:
+    is_first_rank = not (loading["expert_parallel"] and own_rank())
+    prompt = read_prompt(prompt, file) if is_first_rank else "."  # standard input can be read only once
     template = Template(open_tokenizer(name, loading))
     if not raw and not template.source:
         print("warning: this model has no chat template, so the prompt is continued as it is", file=sys.stderr)
@@ -131,15 +130,14 @@ def generate(
     ids = torch.tensor([template.vocabulary.encode(text, add_special_tokens=raw)])
     advise_on_numa("generate", loading)
     model = from_pretrained(name, **loading)
-    is_first_rank = model.ranks is None or model.ranks.rank == 0
+    if model.ranks:
+        ids = torch.tensor(model.ranks.broadcast(ids.tolist()))
     printer = Printer(silent=as_json or not is_first_rank)
     ends = template.end_tokens(model.generation_config.eos_token_id)
     stream = ReplyStream.raw(template.vocabulary) if raw else ReplyStream.after(template, text)
     streamer = ReplyStreamer(stream, ends, printer)
     clock = Clock(streamer)
-    limit = decoding.max_new_tokens or (
-        room_after(model, ids.shape[1]) if template.reasons and not raw else PLAIN_TOKENS
-    )
+    limit = decoding.max_new_tokens or room_after(model, ids.shape[1])
     options = _generate_options(model, decoding.sampling({})) | dict(max_new_tokens=limit, eos_token_id=ends or None)
     try:
         out = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
@@ -154,7 +152,8 @@ def generate(
     facts += [f"decode {clock.new_tokens} tokens at {clock.decode_speed:.1f} tokens/s"] if clock.decode_speed else []
     facts += [f"{out.draft_acceptance:.0%} of drafts accepted"] if out.draft_acceptance is not None else []
     facts += [f"{kernels.isa}, {kernels.threads()} threads" if kernels else "torch backend"]
-    facts += [] if streamer.is_finished else ["stopped at --max-new-tokens"]
+    if not streamer.is_finished:
+        facts += ["stopped at --max-new-tokens" if decoding.max_new_tokens else "stopped at the end of the context"]
     print("; ".join(facts), file=sys.stderr)
 
 
@@ -178,53 +177,3 @@ def _report(streamer: ReplyStreamer, clock: Clock) -> dict[str, Json]:
         prefill_tokens_per_second=clock.prefill_speed,
         decode_tokens_per_second=clock.decode_speed,
     )
-
-
-def chat(name: str, system: str | None, loading: dict[str, Any], decoding: Decoding) -> None:
-    template = Template(open_tokenizer(name, loading))
-    template.render(Chat([Message("user", ".")], variables=decoding.variables))  # a bad template fails now
-    model = from_pretrained(name, **loading)
-    sampling = decoding.sampling(checkpoint_sampling(model.generation_config))
-    printer = Printer()
-    conversation = Conversation(model, template, system, decoding.variables)
-
-    def say(text: str) -> None:
-        start = time.perf_counter()
-        try:
-            conversation.say(text, printer, decoding.max_new_tokens, **sampling)
-        finally:
-            printer.end_line()
-        counts = f"{conversation.reused_tokens} tokens from the cache, {conversation.new_tokens} new"
-        print(f"[{counts} in {time.perf_counter() - start:.1f} s]", file=sys.stderr)
-
-    if not sys.stdin.isatty():
-        if text := read_prompt("-", None).strip():
-            say(text)
-        return
-    with suppress(ImportError):
-        import readline  # noqa: F401  (gives `input` line editing and history)
-    print("/help lists the commands.", file=sys.stderr)
-    while True:
-        try:
-            line = _typed_message()
-            if line in ("/exit", "/quit"):
-                return
-            if line == "/clear":
-                conversation = Conversation(model, template, system, decoding.variables)
-            elif re.fullmatch(r"/[\w?]+", line):
-                print(HELP, file=sys.stderr)
-            elif line:
-                say(line[1:] if line.startswith("//") else line)
-        except ValueError as error:  # the conversation can go on
-            print(f"error: {error}", file=sys.stderr)
-        except KeyboardInterrupt:
-            print("\n[stopped]", file=sys.stderr)
-        except EOFError:
-            return
-
-
-def _typed_message() -> str:
-    lines = [input("> ")]
-    while lines[-1].endswith("\\"):
-        lines[-1:] = lines[-1][:-1], input("  ")
-    return "\n".join(lines).strip()

@@ -23,8 +23,7 @@ def advice(command: str, nodes: Path = NODES) -> str | None:
     """For a command that runs as one process."""
     if (count := len(node_cpus(nodes))) < 2:
         return None
-    launcher = f"torchrun --standalone --nproc-per-node {count} -m moezoo {command}"
-    return f"note: to use the memory of all {count} NUMA nodes, run {launcher} ... --expert-parallel"
+    return f"note: to use the memory of all {count} NUMA nodes, run moezoo {command} ... --ranks {count}"
 
 
 def bind_to_node(local_rank: int, local_ranks: int, nodes: Path = NODES) -> set[int] | None:
