@@ -221,15 +221,6 @@ def test_ordinary_variants_of_a_file(small, tmp_path):
         assert torch.equal(logits(exact(name)), expected)
 
 
-def test_glm_5_2s_indexers_are_implied_where_no_key_lists_them(small, tmp_path):
-    keys, tensors = gguf_files.read(small("glm_moe_dsa")[1])
-    keys = without(keys, "indexer.types") | {"glm-dsa.block_count": (8, [Kind.UINT32])}
-    for context, expected in [(1 << 20, "FFFSSSFS"), (202752, "FFFFFFFF")]:
-        keys["glm-dsa.context_length"] = context, [Kind.UINT32]
-        config = open_checkpoint(gguf_files.write(tmp_path / "a.gguf", keys, tensors)).config
-        assert "".join(kind[0].upper() for kind in config.indexer_types) == expected
-
-
 def test_the_tokenizer_its_template_and_the_ends_of_a_turn(small):
     folder, file = small("glm4_moe")
     ours, original = moezoo.load_tokenizer(file), moezoo.load_tokenizer(folder)

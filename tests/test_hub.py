@@ -1,12 +1,15 @@
 """Only the files that a load needs are fetched, and only once their headers show that it will work."""
 
 import json
+import logging
 import shutil
 
+import gguf_files
 import llama_cpp_tools
 import pytest
 import tiny
 import torch
+from gguf import GGUFValueType as Kind
 from gguf_files import rewrite
 from helpers import load_stock, prompt
 from hub import serving
@@ -128,6 +131,40 @@ def test_only_the_gguf_files_that_are_named_are_fetched(uploads, name, options, 
     assert_same_model(name, uploads.folder / min(files), **options)
     assert uploads.downloaded == files
     assert_same_model(name, uploads.folder / min(files), local_files_only=True, **options)
+
+
+@pytest.mark.parametrize("name", ["owner/model", "owner/model:F32"])
+def test_a_repository_of_gguf_files_loads_with_no_warning(hub, caplog, monkeypatch, name):
+    file = llama_cpp_tools.stored("granitemoe", hub.folder)
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    with caplog.at_level(logging.WARNING, "huggingface_hub"):
+        assert_same_model(name, file)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_files_that_are_no_model_are_never_chosen(hub, tmp_path, is_local):
+    whole = llama_cpp_tools.stored("glm4_moe", tmp_path)
+    keys, tensors = gguf_files.read(whole)
+    model = gguf_files.write(hub.folder / "a-long-name-Q4_0-imatrix.gguf", keys, tensors)  # made with one
+    draft_layer = {name: tensor for name, tensor in tensors.items() if not name.startswith(("blk.0.", "blk.1."))}
+    for name, changed, own in [
+        ("eagle3-a-Q8_0", {"general.architecture": "eagle3"}, tensors),
+        ("a-fast-Q4_0", {"general.architecture": "dflash"}, tensors),
+        ("a-vision-Q8_0", {"general.architecture": "clip"}, tensors),
+        ("a-lora-Q4_0", {"general.type": "adapter"}, tensors),
+        ("a-imatrix", {"general.type": "imatrix"}, tensors),
+        ("a-MTP-Q4_0", {}, draft_layer),
+    ]:
+        changed = {key: (value, [Kind.STRING]) for key, value in changed.items()}
+        gguf_files.write(hub.folder / f"{name}.gguf", keys | changed, own)
+    (hub.folder / "._a-Q4_0.gguf").write_bytes(bytes(64))
+    place = str(hub.folder) if is_local else "owner/model"
+    for name in (place, f"{place}:Q4_0"):
+        assert_same_model(name, model)
+    with pytest.raises(CheckpointError, match="no GGUF file for 'Q8_0'"):
+        moezoo.from_pretrained(f"{place}:Q8_0")
+    assert hub.downloaded == (set() if is_local else {model.name})
 
 
 def test_a_gguf_file_is_refused_before_it_is_fetched(uploads, tmp_path):

@@ -1,5 +1,6 @@
 """From a path or a Hub name to a checkpoint's place on disk: a folder, or a GGUF file."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -47,7 +48,7 @@ class Location:
         return not is_forced and all(path.exists() for path in self.weights)
 
     def open(self, path: Path) -> File:
-        return File(path) if self.repository is None or path.exists() else self.repository.open(path)
+        return File(path) if self.repository is None else self.repository.open(path)
 
     def fetch(self) -> Path:
         if self.repository and not self.is_here:
@@ -69,6 +70,8 @@ class Repository:
         from huggingface_hub import snapshot_download
 
         hub = self.hub
+        logger = logging.getLogger(snapshot_download.__module__)
+        logger.addFilter(_is_news)
         try:
             snapshot = snapshot_download(
                 self.name,
@@ -87,6 +90,8 @@ class Repository:
                 f"{self.name} is not a folder, and it could not be fetched from the Hub ({reason}). "
                 "Check the name, the network and, for a gated model, your token"
             ) from error
+        finally:
+            logger.removeFilter(_is_news)
         return Path(snapshot)
 
     def files(self, folder: Path) -> list[str]:
@@ -106,9 +111,16 @@ class Repository:
     def open(self, path: Path) -> File:
         from huggingface_hub import hf_hub_url
 
+        if path.exists():
+            return File(path)
         if self.hub.local_files_only:
             raise Unreachable(f"{path.name} is not in the cache, and local_files_only is set")
         return RemoteFile(path, hf_hub_url(self.name, self.name_of(path), revision=self.revision), self.hub.token)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """The client warns if it finds none of the files that we ask for, but a repository of GGUF files has no config."""
+    return not record.getMessage().startswith("No files matched")
 
 
 def find(name: str | os.PathLike, hub: HubOptions = DEFAULT_HUB, *, side_files: bool = False) -> Location:
@@ -127,7 +139,8 @@ def find(name: str | os.PathLike, hub: HubOptions = DEFAULT_HUB, *, side_files: 
         if not folder.is_dir():
             raise CheckpointError(f"{path} has no subfolder {hub.subfolder!r}")
         if wanted or (any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors*"))):
-            return Location(folder / choose_file(_local_files(folder), wanted, str(folder)), is_gguf=True)
+            chosen = choose_file(_local_files(folder), wanted, str(folder), lambda file: File(folder / file))
+            return Location(folder / chosen, is_gguf=True)
         return Location(folder)
     if os.path.exists(path):
         if wanted or not (path.suffix.lower() == ".gguf" or read_start(path, len(MAGIC)) == MAGIC):
@@ -150,7 +163,7 @@ def _find_on_hub(name: str, hub: HubOptions, wanted: str | None, side_files: boo
     entry = next((entry for entry in ENTRY_POINTS if entry in files), None)
     loose = [file for file in files if file.endswith(".safetensors") and "/" not in file and file != ADAPTER_WEIGHTS]
     if wanted or (not entry and not loose and any(file.endswith(".gguf") for file in files)):
-        first = folder / choose_file(files, wanted, name)
+        first = folder / choose_file(files, wanted, name, lambda file: repository.open(folder / file))
         return Location(first, True, repository, [first.with_name(split) for split in split_names(first.name)])
     if not (folder / "config.json").exists():
         if ADAPTER_CONFIG in files:

@@ -24,6 +24,13 @@ from moezoo.loaders.plan import BaseCheckpoint, Item
 from moezoo.models import Network
 from moezoo.models.family import Source
 
+SAMPLING: dict[str, tuple[str, type, int]] = {  # each key's name in transformers, its type and its largest value
+    "temp": ("temperature", float, 1 << 30),
+    "top_k": ("top_k", int, 1 << 30),
+    "top_p": ("top_p", float, 1),
+    "min_p": ("min_p", float, 1),
+}
+
 
 class GgufCheckpoint(BaseCheckpoint):
     carries = False
@@ -61,11 +68,17 @@ class GgufCheckpoint(BaseCheckpoint):
 
     def generation_config(self) -> GenerationConfig:
         settings = GenerationConfig.from_model_config(self.config)
-        for theirs, ours in (("temp", "temperature"), ("top_k", "top_k"), ("top_p", "top_p"), ("min_p", "min_p")):
-            value = self.keys.get(f"general.sampling.{theirs}")
-            if type(value) is (int if ours == "top_k" else float) and 0 < value < 1 << 30:
-                setattr(settings, ours, value)
-                settings.do_sample = True
+        given = {}
+        for theirs, (ours, kind, most) in SAMPLING.items():
+            if (value := self.keys.get(name := f"general.sampling.{theirs}")) is None:
+                continue
+            if not (isinstance(value, int | float) and -most <= value <= most):
+                raise CheckpointError(f"{name} in {self.path} must be a number up to {most:,}, not {value!r:.60}")
+            given[ours] = kind(max(value, 0))  # to llama.cpp, 0 or less is greedy for a temperature, and otherwise off
+        if given.get("temperature") != 0 and any(given.values()):
+            settings.update(
+                do_sample=True, **{name: value for name, value in given.items() if value or name == "top_k"}
+            )
         return settings
 
     def tokenizer(self) -> PreTrainedTokenizerFast:

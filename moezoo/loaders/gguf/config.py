@@ -1,47 +1,17 @@
 """From a GGUF file's keys to the fields of config.json. What no key records is told by the tensors present."""
 
+import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
-
 from moezoo.errors import CheckpointError
-from moezoo.loaders.config import MOST_LAYERS
-from moezoo.loaders.gguf.header import StoredTensor, Value, shortest
-from moezoo.loaders.gguf.tokenizer import SPLIT_RULES, special_ids
+from moezoo.loaders.gguf.header import StoredTensor, Value
+from moezoo.loaders.gguf.keys import Keys
+from moezoo.loaders.gguf.tensors import values
+from moezoo.loaders.gguf.tokenizer import special_ids
 
 Fields = dict[str, Any]
-REQUIRED = object()
-
-
-class Keys:
-    """Those of the file's architecture, without its name."""
-
-    def __init__(self, keys: dict[str, Value], tensors: dict[str, StoredTensor]) -> None:
-        self.all = keys
-        self.tensors = tensors
-        self.prefix = f"{keys['general.architecture']}."
-        count = self("block_count") - self("nextn_predict_layers", 0)
-        if not 0 < count <= MOST_LAYERS:
-            raise ValueError(f"it has {count} layers, and a model may have 1 to {MOST_LAYERS:,}")
-        self.layers = range(count)
-
-    def __call__(self, name: str, default: Any = REQUIRED) -> Any:
-        value = self.all[self.prefix + name] if default is REQUIRED else self.all.get(self.prefix + name, default)
-        if isinstance(value, np.ndarray):
-            first = value[: 2 * MOST_LAYERS].tolist()
-            return list(map(shortest, first)) if value.dtype == np.float32 else first
-        return value
-
-    def same_for_all(self, name: str, default: Any = REQUIRED) -> Any:
-        """A key that may be an array, with a value for each layer."""
-        value = self(name, default)
-        if isinstance(value, list) and len(set(value)) != 1:
-            raise ValueError(f"{self.prefix}{name} differs between layers")
-        return value[0] if isinstance(value, list) else value
-
-    def has(self, tensor: str, layer: int = 0) -> bool:
-        return f"blk.{layer}.{tensor}" in self.tensors
 
 
 def common(key: Keys) -> Fields:
@@ -59,7 +29,7 @@ def common(key: Keys) -> Fields:
 
 
 def rope(key: Keys, **defaults: Any) -> Fields:
-    kind = key("rope.scaling.type", "none")
+    kind = key("rope.scaling.type", None) or ("linear" if key("rope.scaling.factor", 1) != 1 else "none")
     fields = dict(rope_type="default" if kind == "none" else kind, rope_theta=key("rope.freq_base", 10000.0))
     if kind != "none":
         fields["factor"] = key("rope.scaling.factor")
@@ -126,14 +96,27 @@ def latent_attention(key: Keys) -> Fields:
     return fields | (dict(rope_parameters=rope(key)) if rope_width else {})
 
 
-def indexer(key: Keys, usual: list[bool]) -> Fields:
-    """Some files copy an indexer's tensors onto every layer, so their presence proves nothing."""
-    own = key("attention.indexer.types", usual)[: len(key.layers)]
+def own_indexers(key: Keys) -> list[bool]:
+    """Whether each layer has an indexer of its own. Some files fill the other layers with copies."""
+
+    def fingerprint(layer: int) -> bytes | None:
+        if not key.has("indexer.k_norm.weight", layer):
+            return None
+        norm = values(key.tensors[f"blk.{layer}.indexer.k_norm.weight"])  # never quantised, so a copy is exact
+        is_trained = norm.unique().numel() > 1
+        return (norm if is_trained else values(key.tensors[f"blk.{layer}.indexer.attn_k.weight"])).numpy().tobytes()
+
+    with ThreadPoolExecutor(8) as pool:  # on the Hub each read is a round trip
+        found = list(pool.map(fingerprint, key.layers))
+    return [own is not None and own not in found[:layer] for layer, own in enumerate(found)]
+
+
+def indexer(key: Keys, own: list[bool]) -> Fields:
     return dict(
         index_n_heads=key("attention.indexer.head_count"),
         index_head_dim=key("attention.indexer.key_length"),
         index_topk=key("attention.indexer.top_k"),
-        indexer_types=["full" if is_own else "shared" for is_own in own],
+        indexer_types=["full" if is_own else "shared" for is_own in own[: len(key.layers)]],
     )
 
 
@@ -163,6 +146,12 @@ def gpt_oss(key: Keys) -> Fields:
 
 def falcon_h1(key: Keys) -> Fields:
     """The converter has folded every multiplier into the weights."""
+    if "output.weight" not in key.tensors:
+        warnings.warn(
+            "a GGUF file of a Falcon-H1 with tied embeddings does not record the scale of its logits, so greedy text "
+            "is right and probabilities are not; the safetensors release has the scale",
+            stacklevel=1,
+        )
     folded = "embedding", "lm_head", "key", "attention_in", "attention_out", "ssm_in", "ssm_out"
     return grouped_attention(key) | dict(
         mamba_d_ssm=key("ssm.inner_size"),
@@ -190,19 +179,30 @@ def glm4_moe(key: Keys) -> Fields:
 
 
 def glm4_moe_lite(key: Keys) -> Fields:
-    if (tokenizer := key.all.get("tokenizer.ggml.pre")) not in SPLIT_RULES:  # DeepSeek's own have the same architecture
-        raise ValueError(f"it is a deepseek2 with the tokenizer {tokenizer!r}; of that kind moezoo runs GLM-4.7-Flash")
-    return glm_mixture(key) | latent_attention(key)
+    """Other models have the same `general.architecture`, so the file must show that it routes as GLM does."""
+    if not any(key.has("exp_probs_b.bias", layer) for layer in key.layers):
+        raise ValueError("its routers have no exp_probs_b.bias; of deepseek2 files moezoo runs those that route as GLM")
+    fields = glm_mixture(key) | latent_attention(key)
+    has_glms_heads = (fields["qk_nope_head_dim"], fields["v_head_dim"]) == (192, 256)  # and so one group
+    if not (has_glms_heads or key("expert_group_count", 0)):
+        raise ValueError(
+            f"it is not GLM-4.7-Flash, and has no {key.prefix}expert_group_count to say how it routes; "
+            "convert it again with a newer llama.cpp"
+        )
+    return fields
 
 
 def glm_moe_dsa(key: Keys) -> Fields:
-    is_5_2 = key("context_length") >= 1 << 20
-    usual = [not is_5_2 or layer < 3 or layer % 4 == 2 for layer in key.layers]
-    return glm_mixture(key) | latent_attention(key) | indexer(key, usual)
+    own = key("attention.indexer.types", None) or own_indexers(key)
+    return glm_mixture(key) | latent_attention(key) | indexer(key, own)
 
 
 def glm5_next(key: Keys) -> Fields:
     kv_heads = key("attention.head_count_kv")[: len(key.layers)]
+    limit = key.same_for_all("swiglu_clamp_exp")
+    if key.same_for_all("swiglu_clamp_shexp", limit) != limit:
+        raise ValueError(f"{key.prefix}swiglu_clamp_shexp must equal swiglu_clamp_exp")
+    own_indexer = key("attention.indexer.types", [True] * len(key.layers))
     own = dict(
         layer_types=["indexed_attention" if heads else "linear_attention" for heads in kv_heads],
         linear_num_heads=key.same_for_all("attention.head_count"),
@@ -214,9 +214,9 @@ def glm5_next(key: Keys) -> Fields:
         hc_mult=key("hyper_connection.count"),
         hc_sinkhorn_iters=key("hyper_connection.sinkhorn_iterations"),
         hc_eps=key("hyper_connection.epsilon"),
-        swiglu_limit=key.same_for_all("swiglu_clamp_exp"),
+        swiglu_limit=limit,
     )
-    return own | glm_mixture(key) | latent_attention(key) | indexer(key, [True] * len(key.layers))
+    return own | glm_mixture(key) | latent_attention(key) | indexer(key, own_indexer)
 
 
 ARCHITECTURES: dict[str, tuple[Callable[[Keys], Fields], str]] = {  # the function's name is the model_type

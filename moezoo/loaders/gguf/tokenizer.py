@@ -30,7 +30,12 @@ SPLIT_RULES = {
     "refact": (r"\p{N}", True, False),
     "starcoder": (r"\p{N}", True, False),
 }
-HARMONY_ENDS = ("<|endoftext|>", "<|call|>")  # GPT-OSS's files list only <|return|>
+# The publishers' configs list several ends of a turn, and a file may have kept only one.
+GLM_ENDS = "<|endoftext|>", "<|user|>", "<|observation|>"
+ENDS = {
+    "gpt-oss": ("<|return|>", "<|endoftext|>", "<|call|>"),
+    **dict.fromkeys(("glm4moe", "deepseek2", "glm-dsa", "glm5-next", "glm5next"), GLM_ENDS),
+}
 
 
 def token_id(keys: dict[str, Value], role: str) -> int | None:
@@ -41,8 +46,8 @@ def token_id(keys: dict[str, Value], role: str) -> int | None:
 def special_ids(keys: dict[str, Value]) -> dict[str, Any]:
     ends = [token_id(keys, role) for role in ("eos", "eot", "eom")]
     tokens = keys.get("tokenizer.ggml.tokens")
-    if keys["general.architecture"] == "gpt-oss" and isinstance(tokens, Strings):
-        ends += [index for index, token in enumerate(tokens.read()) if token in HARMONY_ENDS]
+    if (usual := ENDS.get(str(keys["general.architecture"]))) and isinstance(tokens, Strings):
+        ends += [index for index, token in enumerate(tokens.read()) if token in usual]
     listed = list(dict.fromkeys(end for end in ends if end is not None))
     return dict(
         bos_token_id=token_id(keys, "bos"),
