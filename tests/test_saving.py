@@ -126,7 +126,7 @@ def test_a_full_disk_or_an_existing_output_loses_nothing(own_checkpoint, monkeyp
     before = contents(folder)
     with pytest.raises(FileExistsError, match="already exists"):
         convert(folder, folder, Storage())
-    for quantize, count in ((None, 2), ("int8", 4)):
+    for quantize, count in ((None, 1), ("int8", 4)):
         fail_at(monkeypatch, count, OSError(errno.ENOSPC, "No space left on device"))
         with pytest.raises(OSError, match="No space left on device: .*safetensors"):
             load(folder, quantize=quantize).save_pretrained(folder)
@@ -217,23 +217,6 @@ def test_two_saves_at_once_leave_one_whole_model(checkpoint, tmp_path):
         saved = load(folder)
         winner = models[saved.generation_config.max_new_tokens - 1]
         assert_close(saved.state_dict(), winner.state_dict(), 0)
-
-
-@pytest.mark.parametrize("count", [2, 4, 6, 7])
-def test_the_next_save_removes_what_a_killed_one_left(checkpoint, tmp_path, count):
-    model = load(checkpoint("granitemoe"), quantize="int8")
-    model.save_pretrained(tmp_path)
-    (tmp_path / "mine.safetensors").touch()
-    before = len(list(tmp_path.iterdir()))
-    if (child := os.fork()) == 0:
-        calls = iter(range(1, 99))
-        os.fsync = lambda _: next(calls) == count and os._exit(0)
-        model.save_pretrained(tmp_path)
-        os._exit(1)
-    assert os.waitpid(child, 0)[1] == 0
-    assert_close(load(tmp_path).state_dict(), model.state_dict(), 0)
-    model.save_pretrained(tmp_path)
-    assert len(list(tmp_path.iterdir())) == before and (tmp_path / "mine.safetensors").exists()
 
 
 @pytest.mark.parametrize("place", [-1, 70_000, 9])

@@ -25,7 +25,8 @@ from moezoo.layers import Cache, Embedding
 from moezoo.layers.base import as_ours
 from moezoo.layers.linear import Matrix, vocabulary_of
 from moezoo.loaders.names import Names
-from moezoo.loaders.save import SHARD_BYTES, Origin, save
+from moezoo.loaders.origin import Origin
+from moezoo.loaders.save import SHARD_BYTES, save
 from moezoo.loaders.state import under_our_names
 from moezoo.models import Network
 from moezoo.models.family import Family, find_family
@@ -158,6 +159,10 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
         if self.tied and "model.embed_tokens.weight" in state:
             state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
         return super().load_state_dict(state, strict, assign)
+
+    def check_files(self) -> None:
+        """Raises CheckpointError if another program has written to a file from which the weights are mapped."""
+        self.origin.check_files()
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.embed_tokens

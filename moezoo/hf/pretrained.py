@@ -20,12 +20,13 @@ from moezoo.loaders.adapters import apply_adapter, check_adapter, has_adapter
 from moezoo.loaders.hub import find
 from moezoo.loaders.load import load_item, progress
 from moezoo.loaders.memory import check_fits
-from moezoo.loaders.opening import find_base, open_checkpoint, open_tokenizer
+from moezoo.loaders.opening import find_base, open_model, open_tokenizer
+from moezoo.loaders.origin import Origin
 from moezoo.loaders.overrides import Overrides
 from moezoo.loaders.plan import build
-from moezoo.loaders.save import Origin
 from moezoo.loaders.settings import settings_of
 from moezoo.loaders.summary import check_download
+from moezoo.loaders.write import Contents
 from moezoo.ops.dispatch import Kernels
 from moezoo.parallel.heads import split_mixers
 from moezoo.parallel.placement import GpuExperts, place, shared_feed_forwards
@@ -105,17 +106,20 @@ def from_pretrained(
     location = find_base(named, hub)
     if not location.is_here:
         check_download(location, storage if on_cpu and not ranks else None, overrides)
-    checkpoint = open_checkpoint(location.fetch(), overrides)
+    opened = open_model(location.fetch(), overrides)
+    checkpoint = opened.checkpoint
     config = checkpoint.config
     settings = config.to_dict()
     if mtp and not checkpoint.has_draft:
         raise CheckpointError(f"mtp=True, but {checkpoint.path} has no draft (MTP) layer; load it without mtp")
     if latent_norm_eps is not None:
         config.get_text_config().latent_norm_eps = latent_norm_eps
-    generation_config = checkpoint.generation_config()
-    network, items, carried = checkpoint.plan(draft=mtp)
+    network, items, skipped = checkpoint.plan(draft=mtp)
+    carried = Contents()
+    carried.carry(skipped)
     widened = [item for item in items if storage.dtype == "auto" and not item.is_quantizable]
     dtypes = {item.name: item.entries[0].dtype for item in widened if item.format in FLOAT_FORMATS}
+    mapped = list({entry.file for item in items if uses_cpu and storage.maps(item) for entry in item.entries})
     shared = list(shared_feed_forwards(network))
     rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
     items = place(network, items, storage, placement.loaded_there(network), rank, size)
@@ -138,9 +142,20 @@ def from_pretrained(
     network.requires_grad_((kernels is None or not uses_cpu) and ranks is None)
 
     config.name_or_path = os.fspath(name_or_folder) + (f":{gguf_file}" if gguf_file else "")
-    remembered = checkpoint.path, checkpoint.fields, settings, carried, dtypes, settings_of(network)
-    origin = Origin(*remembered, checkpoint.has_draft, None if checkpoint.carries else checkpoint)
-    model = model_class(checkpoint.family.model_type)(network, checkpoint.family, config, generation_config, origin)
+    origin = Origin(
+        checkpoint.path,
+        checkpoint.fields,
+        settings,
+        settings_of(network),
+        carried=carried,
+        dtypes=dtypes,
+        companions=opened.side_files,
+        mapped=mapped,
+        has_draft=checkpoint.has_draft,
+        gguf=None if checkpoint.carries else checkpoint,
+    )
+    family = checkpoint.family
+    model = model_class(family.model_type)(network, family, config, opened.generation_config, origin)
     model.gpu_prefill_threshold = placement.threshold
     if ranks:
         for name in shared:
@@ -180,7 +195,7 @@ def from_config(
         if isinstance(module, Matrix):
             nn.init.normal_(module.weight, std=getattr(config.get_text_config(), "initializer_range", 0.02))
     use_kernels(network, kernels)
-    origin = Origin(None, fields, config.to_dict(), {}, {}, settings_of(network))
+    origin = Origin(None, fields, config.to_dict(), settings_of(network))
     model = model_class(family.model_type)(network, family, config, GenerationConfig.from_model_config(config), origin)
     return nn.Module.to(model, target, FLOAT_FORMATS.get(storage.dtype))
 

@@ -28,6 +28,7 @@ class Matrix(Layer):
     subscales: Tensor | None
     zeros: Tensor | None
     order: Tensor | None
+    is_merged = False  # it holds an adapter's update, which rounding it to fewer bits would lose
 
     def __init__(self, *shape: int, bias: bool = False, quantizable: bool = True) -> None:
         super().__init__()

@@ -1,5 +1,7 @@
 """The files beside a checkpoint's weights: its tokenizer, chat template and licence."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,17 @@ from moezoo.errors import CheckpointError
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-SIDE_FILES = (
+TOKENIZER_CORES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one of them holds a vocabulary
+TOKENIZER_FILES = (
     "tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json",
-    "chat_template.*", "*processor_config.json", "LICENSE*", "NOTICE*",
+    "chat_template.*",
 )  # fmt: skip
+SIDE_FILES = (*TOKENIZER_FILES, "*processor_config.json", "LICENSE*", "NOTICE*")
+TOKENIZER_KEY = "moezoo.tokenizer"  # in a shard's metadata: the digest of the tokenizer that the model came with
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    return any((folder / name).exists() for name in TOKENIZER_CORES)
 
 
 def companion_folder(folder: Path) -> Path:
@@ -27,6 +32,29 @@ def companion_folder(folder: Path) -> Path:
 def side_files(folder: Path) -> dict[str, bytes]:
     paths = sorted({path for pattern in SIDE_FILES for path in companion_folder(folder).glob(pattern)})
     return {path.name: path.read_bytes() for path in paths if path.is_file()}
+
+
+def tokenizer_files(files: dict[str, bytes]) -> dict[str, bytes]:
+    return {name: data for name, data in files.items() if any(map(Path(name).match, TOKENIZER_FILES))}
+
+
+def tokenizer_digest(files: dict[str, bytes]) -> str:
+    digest = hashlib.sha256()
+    for name, data in sorted(tokenizer_files(files).items()):
+        digest.update(name.encode() + data)
+    return digest.hexdigest()[:16]
+
+
+def extends_vocabulary(files: dict[str, bytes], original: dict[str, bytes]) -> bool:
+    """Whether the tokenizer in `files` gives each token of the original one the same id."""
+    try:
+        return _tokens(original) <= _tokens(files)
+    except (LookupError, ValueError, TypeError):  # they are not both in a tokenizer.json
+        return any(name in files and files[name] == original.get(name) for name in TOKENIZER_CORES)
+
+
+def _tokens(files: dict[str, bytes]) -> set[tuple[str, int]]:
+    return set(dict(json.loads(files["tokenizer.json"])["model"]["vocab"]).items())
 
 
 def read_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:

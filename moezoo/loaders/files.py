@@ -6,12 +6,12 @@ import os
 import resource
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from pathlib import Path, PurePosixPath
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -21,11 +21,14 @@ from torch import Tensor
 from moezoo.errors import CheckpointError
 from moezoo.formats.native import read_on_threads
 from moezoo.formats.weights import allocate
+from moezoo.loaders.companions import ADAPTER_WEIGHTS
+from moezoo.loaders.replacing import is_present
 
 PACKED_INDEX = "moezoo.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 ENTRY_POINTS = (PACKED_INDEX, SINGLE_FILE, INDEX)  # in order of precedence
+DRAFT_FILES = ("mtp.safetensors", "model-mtp.safetensors", "model_mtp.safetensors")  # which an index may omit
 FORMAT_VERSION = 1  # of the packed format: docs/format.md
 LARGEST_JSON = 100 << 20
 THREADED_READ = 1 << 18  # bytes
@@ -81,7 +84,8 @@ class File:
         self.metadata: dict[str, str] = {}
         read_start(path, 64)
         with self.opened() as descriptor:
-            self.stamp = _stamp(descriptor)
+            self.status = os.fstat(descriptor)
+            self.stamp = _stamp(self.status)
             if len(File.held) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 31) // 4:
                 self.descriptor = os.dup(descriptor)
                 File.held.add(self)
@@ -109,14 +113,29 @@ class File:
                 part = buffer[: 1 << 30]
                 is_read = part.nbytes >= THREADED_READ and read_on_threads(descriptor, offset, part)
                 count = part.nbytes if is_read else os.preadv(descriptor, [part], offset)
-                if count == 0 or _stamp(descriptor) != self.stamp:
-                    raise CheckpointError(f"{self.path} was changed after it was opened; load the checkpoint again")
+                if count == 0 or not self.is_as_opened(os.fstat(descriptor)):
+                    raise self.changed()
                 buffer = buffer[count:]
                 offset = offset + count
+
+    def is_as_opened(self, status: os.stat_result) -> bool:
+        return _stamp(status) == self.stamp and (self.descriptor >= 0 or os.path.samestat(status, self.status))
+
+    def changed(self) -> CheckpointError:
+        return CheckpointError(f"{self.path} was changed after it was opened; load the checkpoint again")
+
+    def check(self) -> None:
+        """Raises if the file was written to. It is no fault if its name was deleted, or now leads to another file."""
+        with suppress(FileNotFoundError):
+            status = os.fstat(self.descriptor) if self.descriptor >= 0 else self.path.stat()
+            if os.path.samestat(status, self.status) and _stamp(status) != self.stamp:
+                raise self.changed()
 
     @cached_property
     def mapping(self) -> mmap.mmap:
         with self.opened() as descriptor:
+            if not self.is_as_opened(os.fstat(descriptor)):
+                raise self.changed()
             return mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)  # a write to a weight never reaches the file
 
     def __del__(self, close: Any = os.close) -> None:
@@ -126,15 +145,14 @@ class File:
     def __deepcopy__(self, memo: dict) -> "File":
         return self
 
-    def __reduce__(self) -> tuple:
-        return File, (self.path,), dict(metadata=self.metadata)
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self.path} is an open file, and cannot be pickled")
 
 
 Opener = Callable[[Path], File]
 
 
-def _stamp(descriptor: int) -> tuple[int, int]:
-    status = os.fstat(descriptor)
+def _stamp(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
@@ -248,7 +266,7 @@ def read_index(path: Path) -> dict[str, Any]:
 
 
 def entry_point(folder: Path) -> Path | None:
-    return next((folder / name for name in ENTRY_POINTS if os.path.lexists(folder / name)), None)
+    return next((folder / name for name in ENTRY_POINTS if is_present(folder / name)), None)
 
 
 def shard_names(entry: Path) -> list[str]:
@@ -257,11 +275,10 @@ def shard_names(entry: Path) -> list[str]:
 
 def read_entries(folder: Path, opener: Opener = File, paths: Sequence[Path] = ()) -> dict[str, Entry]:
     """Every tensor of the checkpoint. Subfolders are not searched: GPT-OSS keeps a second copy in one."""
-    entry = folder / SINGLE_FILE if list(paths) == [folder / SINGLE_FILE] else entry_point(folder)
+    entry = folder / SINGLE_FILE if list(paths[:1]) == [folder / SINGLE_FILE] else entry_point(folder)
     listed = read_index(entry)["weight_map"] if entry and entry.name != SINGLE_FILE else {}
-    found = (
-        [folder / name for name in shard_names(entry)] if entry else sorted(paths or folder.glob("[!.]*.safetensors"))
-    )
+    loose = paths or filter(is_present, folder.glob("[!.]*.safetensors"))
+    found = [folder / name for name in shard_names(entry)] if entry else sorted(set(loose) - {folder / ADAPTER_WEIGHTS})
     if not found:
         if pickles := [path.name for pattern in PICKLES for path in folder.glob(pattern)]:
             raise CheckpointError(

@@ -1,9 +1,11 @@
 """Opens whichever kind of checkpoint a place holds."""
 
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from transformers import GenerationConfig
 
 from moezoo.errors import CheckpointError
 from moezoo.loaders.adapters import base_of, has_adapter
@@ -14,6 +16,7 @@ from moezoo.loaders.hub import DEFAULT_HUB, HubOptions, Location, find
 from moezoo.loaders.overrides import NO_OVERRIDES, Overrides
 from moezoo.loaders.plan import BaseCheckpoint
 from moezoo.loaders.remote import Unreachable
+from moezoo.loaders.replacing import read_whole
 from moezoo.loaders.safetensors import Checkpoint
 
 
@@ -22,7 +25,24 @@ def open_checkpoint(place: Path | Location, overrides: Overrides = NO_OVERRIDES)
     location = Location(place, is_gguf=not place.is_dir()) if isinstance(place, Path) else place
     if location.is_gguf:
         return GgufCheckpoint(location.path, location.open, overrides)
-    return Checkpoint(location.path, location.open, location.weights, overrides)
+    return read_whole(location.path, lambda: Checkpoint(location.path, location.open, location.weights, overrides))
+
+
+@dataclass(frozen=True)
+class Opened:
+    """All of a model's files, as they were at one moment. The weights' files are open, and not yet read."""
+
+    checkpoint: BaseCheckpoint
+    generation_config: GenerationConfig
+    side_files: dict[str, bytes]  # none of a GGUF file, which makes them when asked
+
+
+def open_model(path: Path, overrides: Overrides = NO_OVERRIDES) -> Opened:
+    def read() -> Opened:
+        checkpoint = open_checkpoint(path, overrides)
+        return Opened(checkpoint, checkpoint.generation_config(), checkpoint.side_files() if path.is_dir() else {})
+
+    return read_whole(path, read)
 
 
 def refuse_adapter(place: Path) -> None:

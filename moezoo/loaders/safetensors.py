@@ -15,8 +15,8 @@ from moezoo.formats.weights import FORMATS, OPTIONAL_PARTS, PartLayout, dtype_na
 from moezoo.loaders import companions
 from moezoo.loaders.config import config_errors, read_fields, read_generation_config
 from moezoo.loaders.encodings import FLOATS, Encoded, Stored, find_encoded, mlx
-from moezoo.loaders.files import Entry, File, Opener, read_entries
-from moezoo.loaders.names import Names, model_tensors, part_name, stored_rows
+from moezoo.loaders.files import DRAFT_FILES, Entry, File, Opener, read_entries, read_shard
+from moezoo.loaders.names import DRAFT_RULE, Names, model_tensors, part_name, stored_rows
 from moezoo.loaders.overrides import NO_OVERRIDES, Overrides
 from moezoo.loaders.plan import BaseCheckpoint, Item, Packed
 from moezoo.models import Network
@@ -43,11 +43,15 @@ class Checkpoint(BaseCheckpoint):
         text = self.config.get_text_config()
         self.stored = Stored({}, self.fields.get("quantization_config") or getattr(text, "quantization_config", None))
         self.entries = self.stored.entries = read_entries(folder, opener, shards)
+        with config_errors(self.config_path):
+            self.names = Names(self.family, self.config)
+        if self.family.draft and DRAFT_RULE not in self.names.skipped(self.entries).values():
+            for path in (folder / name for name in DRAFT_FILES):
+                if path.exists() or path in shards:
+                    self.entries |= read_shard(opener(path)) | self.entries
         if halves := mlx.by_head(self.entries):
             self.entries |= halves
             text.split_kv_b = self.fields.get("text_config", self.fields)["split_kv_b"] = True
-        with config_errors(self.config_path):
-            self.names = Names(self.family, self.config)
         self.skippable = self.names.skipped(self.entries)
 
     @property
@@ -132,6 +136,8 @@ def packed_parts(item: Item, layout: Any, entries: dict[str, Entry]) -> Packed:
     """Checks a tensor of our own format against its declared layout."""
     try:
         format = layout["format"]
+        if not isinstance(format, str) or format not in FORMATS:
+            raise CheckpointError(f"{item.name} has the format {format!r}, which this moezoo does not know")
         height, width = layout["block"]
         if tuple(layout["shape"]) != item.shape:
             raise CheckpointError(

@@ -2,25 +2,40 @@
 
 import copy
 from collections import defaultdict
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
-from moezoo.formats import FLOAT_FORMATS, Weight
+from moezoo.errors import CheckpointError
+from moezoo.formats import FLOAT_FORMATS
 from moezoo.layers.linear import Matrix
-from moezoo.loaders.companions import has_tokenizer, side_files
-from moezoo.loaders.files import Entry
-from moezoo.loaders.load import Storage, read_weight
+from moezoo.loaders import companions
+from moezoo.loaders.config import parse_config
+from moezoo.loaders.files import (
+    DRAFT_FILES,
+    ENTRY_POINTS,
+    FORMAT_VERSION,
+    INDEX,
+    PACKED_INDEX,
+    SINGLE_FILE,
+    Entry,
+    File,
+    entry_point,
+    read_shard,
+    shard_names,
+)
+from moezoo.loaders.generation_fields import typed_fields
 from moezoo.loaders.names import Names, our_rows, stored_rows
-from moezoo.loaders.plan import BaseCheckpoint, Item, build, model_items
-from moezoo.loaders.replacing import replace_weights, sole_writer
-from moezoo.loaders.settings import Settings, check_unchanged, settings_of
-from moezoo.loaders.write import Contents, Pending, unit_of, write_files, write_json
+from moezoo.loaders.origin import Origin
+from moezoo.loaders.plan import Item, build, model_items
+from moezoo.loaders.replacing import replacing
+from moezoo.loaders.settings import check_unchanged, settings_of
+from moezoo.loaders.write import Contents, Pending, json_file, unit_of, write_files
 from moezoo.models.family import Source, find_family
 
 CONFIG = Path("model.config")  # for errors
@@ -28,34 +43,14 @@ SHARD_BYTES = 5 << 30
 Part = tuple[Source, Tensor, int]  # one of our tensors, and the axis along which it shares a stored tensor's rows
 
 
-@dataclass
-class Origin:
-    """What a loaded model remembers of its checkpoint, in order to write all of it again."""
-
-    path: Path | None  # a folder, or a GGUF file
-    fields: dict[str, Any]  # of config.json
-    settings: dict[str, Any]  # of the config object as it was loaded, to tell what the user has changed since
-    carried: dict[str, Entry]  # the tensors that the load skipped
-    dtypes: dict[str, torch.dtype]  # as stored, of the tensors that were widened to float32
-    modules: Settings  # as they were loaded
-    has_draft: bool = False
-    gguf: BaseCheckpoint | None = None  # its tokenizer and its draft layer cannot be copied as they are
-
-    def unloaded_draft(self, model: Any) -> dict[str, Weight]:
-        if not (self.gguf and self.gguf.has_draft and model.mtp is None):
-            return {}
-        network = build(self.gguf.family, self.gguf.config, self.gguf.path, draft=True)
-        items = [item for item in model_items(network) if item.name.startswith("mtp.") and self.gguf.find(item)]
-        return {i.name: read_weight(i, Storage()) if i.is_matrix else Weight.of(i.read_floats()) for i in items}
-
-
 def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, shard_bytes: int) -> None:
+    origin.check_files()
     family = find_family(origin.fields["model_type"])
     items = _checked_items(model, config, origin)
     formats = {item.module.format for item in items if isinstance(item.module, Matrix)}
     fields = _with_changes(origin.fields, origin.settings, config.to_dict())
     shards = defaultdict[str, Contents](Contents)
-    unloaded = origin.unloaded_draft(model)
+    unloaded = origin.stored_draft() if model.mtp is None else {}
     formats |= {weight.format for weight in unloaded.values()}
     is_split = getattr(config.get_text_config(), "split_kv_b", False)
     packed = not formats <= FLOAT_FORMATS.keys() or bool(fields.get("quantization_config")) or is_split
@@ -64,19 +59,19 @@ def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, sha
             shards[f"moezoo-{unit_of(item.name)}"].add_module_tensor(item.name, item.module, item.attribute)
         for name, weight in unloaded.items():
             shards["moezoo-mtp"].add_packed(name, weight)
-        if origin.carried:
-            shards["moezoo-carried"].carry(origin.carried)
+        if origin.carried.tensors:
+            shards["moezoo-carried"] = copy.copy(origin.carried)
     else:
         values = {
             item.name: _narrowed(getattr(item.module, item.attribute), origin.dtypes.get(item.name)) for item in items
         }
         # A draft layer that was left in a converted folder has our names, and needs the publisher's too.
-        draft = {name: entry.map() for name, entry in origin.carried.items() if name.startswith("mtp.")}
+        draft = {name: entry.read() for name, entry in origin.carried.tensors.items() if name.startswith("mtp.")}
         if draft := draft | {name: weight.data for name, weight in unloaded.items()}:
             values |= draft
             items = model_items(build(family, config, CONFIG, draft=True))
         matrices = {item.name for item in items if item.is_matrix}
-        carried = {name: entry for name, entry in origin.carried.items() if name not in values}
+        carried = {name: entry for name, entry in origin.carried.tensors.items() if name not in values}
         size = 0
         for name, tensor in (_published(values, matrices, Names(family, config)) | carried).items():
             shards[f"model-{size // max(1, shard_bytes) + 1:05d}"].tensors[name] = tensor
@@ -84,12 +79,77 @@ def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, sha
         for level in (fields, fields.get("text_config") or {}):
             level.pop("torch_dtype", None)
             level["dtype"] = model.lm_head.format
-    with sole_writer(folder):
-        replace_weights(folder, shards, packed)
-        if origin.path and not has_tokenizer(folder):  # the user may have saved a changed one there
-            write_files(origin.gguf.side_files() if origin.gguf else side_files(origin.path), folder)
-        write_json(folder / "generation_config.json", model.generation_config.to_diff_dict())
-        write_json(folder / "config.json", fields)
+    generation = model.generation_config.to_diff_dict()
+    small = json_file("config.json", fields) | json_file("generation_config.json", generation)
+    _check_readable(fields, generation)
+    files = {f"{stem}.safetensors": contents for stem, contents in shards.items()}
+    if packed or len(files) > 1:
+        small |= json_file(PACKED_INDEX if packed else INDEX, _index(files, packed))
+    else:
+        files = {SINGLE_FILE: files.popitem()[1]}
+    side_files = origin.side_files()
+    metadata = {companions.TOKENIZER_KEY: companions.tokenizer_digest(side_files)}
+    with replacing(folder) as change:
+        change.stale = _weight_files(folder) | _adapter_files(folder, items)
+        present = companions.side_files(folder) if companions.has_tokenizer(folder) else {}
+        if not present or _has_other_tokenizer(folder, present, side_files, origin):
+            change.stale |= companions.tokenizer_files(present).keys()
+            small |= side_files
+        for name, contents in files.items():
+            contents.metadata = metadata
+            contents.write(change.new / name, with_checksum=packed)
+        write_files(small, change.new)
+
+
+def _check_readable(fields: dict[str, Any], generation: dict[str, Any]) -> None:
+    """Or a model that loads would give way to one that does not."""
+    try:
+        parse_config(fields, CONFIG)
+        GenerationConfig.from_dict(typed_fields(generation))
+    except (CheckpointError, ValueError) as error:
+        raise ValueError(f"cannot save settings that could not be loaded again: {error}") from error
+
+
+def _index(files: dict[str, Contents], packed: bool) -> dict[str, Any]:
+    weight_map = {name: file for file, contents in files.items() for name in contents.tensors}
+    size = sum(tensor.nbytes for contents in files.values() for tensor in contents.tensors.values())
+    details: dict[str, Any] = dict(format_version=FORMAT_VERSION) if packed else dict(metadata=dict(total_size=size))
+    return dict(weight_map=weight_map) | details
+
+
+def _weight_files(folder: Path) -> set[str]:
+    names = {name for name in ENTRY_POINTS if (folder / name).exists()}
+    for name in list(names):
+        with suppress(CheckpointError):
+            names |= {shard for shard in shard_names(folder / name) if shard.endswith(".safetensors")}
+    return names | set(DRAFT_FILES if (folder / "config.json").exists() else ())
+
+
+def _adapter_files(folder: Path, items: list[Item]) -> set[str]:
+    """An adapter beside the new weights would be applied to them. Only a merged model may take its place."""
+    if not (folder / companions.ADAPTER_CONFIG).exists():
+        return set()
+    if not any(isinstance(item.module, Matrix) and item.module.is_merged for item in items):
+        raise FileExistsError(f"{folder} holds an adapter, which would be applied to this model; save it elsewhere")
+    return {companions.ADAPTER_CONFIG, companions.ADAPTER_WEIGHTS}
+
+
+def _has_other_tokenizer(folder: Path, present: dict[str, bytes], own: dict[str, bytes], origin: Origin) -> bool:
+    """Whether the folder's tokenizer belongs to the model that is being replaced, and not to this one.
+
+    Users save a changed tokenizer beside a model, before or after the weights, and that one must stay.
+    """
+    entry = entry_point(folder)
+    is_source = origin.path is not None and origin.path.resolve() == folder.resolve()
+    if entry is None or own.keys().isdisjoint(companions.TOKENIZER_CORES):
+        return False
+    came_with = None
+    with suppress(CheckpointError):
+        read_shard(shard := File(folder / shard_names(entry)[0]))
+        came_with = shard.metadata.get(companions.TOKENIZER_KEY)
+    if came_with == companions.tokenizer_digest(own) or (is_source and came_with is None):
+        return False
+    return came_with == companions.tokenizer_digest(present) or not companions.extends_vocabulary(present, own)
 
 
 def _with_changes(fields: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -38,7 +39,7 @@ class Pending:
 
     @staticmethod
     def of(tensor: Tensor) -> "Pending":
-        return Pending(tensor.dtype, tuple(tensor.shape), lambda: tensor)
+        return Pending(tensor.dtype, tuple(tensor.shape), partial(Tensor.detach, tensor))
 
 
 class Contents:
@@ -47,6 +48,7 @@ class Contents:
     def __init__(self) -> None:
         self.tensors: dict[str, Pending | Entry] = {}
         self.layouts: dict[str, Any] = {}
+        self.metadata: dict[str, str] = {}
 
     def add_packed(self, name: str, weight: Weight) -> None:
         optional = {part: True for part in OPTIONAL_PARTS if part in weight.parts}
@@ -64,11 +66,17 @@ class Contents:
         for shard in {entry.file for entry in entries.values()}:
             self.layouts |= {name: layout for name, layout in shard_layouts(shard).items() if name in entries}
 
+    def in_memory(self) -> "Contents":
+        contents = Contents()
+        contents.tensors = {name: Pending.of(tensor.read()) for name, tensor in self.tensors.items()}
+        contents.layouts = self.layouts
+        return contents
+
     def write(self, path: Path, with_checksum: bool = True) -> None:
         """safetensors' own writer needs every tensor in memory at once, and aligns none to a cache line."""
         # The format allows no gaps, so the tensors whose sizes keep the alignment go first.
         order = sorted(self.tensors.items(), key=lambda pair: (-_alignment(pair[1].nbytes), pair[0]))
-        metadata = {"format": "pt"}
+        metadata = {"format": "pt"} | self.metadata
         if with_checksum:
             metadata[checksums.KEY] = checksums.BLANK
         if self.layouts:
@@ -103,14 +111,10 @@ def _alignment(size: int) -> int:
     return min(size & -size, ALIGNMENT)
 
 
-def unfinished_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}.unfinished")
-
-
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
     """Replaces `path` in one step, so a model that is mapped from the old file keeps its bytes."""
-    unfinished = unfinished_name(path)
+    unfinished = path.with_name(f".{path.name}.unfinished")
     try:
         with unfinished.open("wb") as file:
             yield file
@@ -123,9 +127,23 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
         unfinished.unlink(missing_ok=True)
 
 
+def json_file(name: str, fields: dict[str, Any]) -> dict[str, bytes]:
+    try:
+        return {name: (json.dumps(fields, indent=2, sort_keys=True) + "\n").encode()}
+    except TypeError as error:
+        culprit = next((key for key, value in fields.items() if not _is_json(value)), "a field")
+        raise TypeError(f"cannot save {culprit} in {name}: {error}") from None
+
+
+def _is_json(value: object) -> bool:
+    try:
+        return bool(json.dumps(value, sort_keys=True))
+    except TypeError:
+        return False
+
+
 def write_json(path: Path, fields: dict[str, Any]) -> None:
-    with whole_file(path) as file:
-        file.write((json.dumps(fields, indent=2, sort_keys=True) + "\n").encode())
+    write_files(json_file(path.name, fields), path.parent)
 
 
 def write_files(files: dict[str, bytes], folder: Path) -> None:
