@@ -128,15 +128,78 @@ def test_layers_may_keep_different_numbers(checkpoint, family, quantize, tmp_pat
     assert_close(again(prompt()).logits, model(prompt()).logits)
 
 
-def test_pruning_by_load_keeps_the_busiest(checkpoint):
-    model = load(checkpoint("granitemoe"))
+def kept_experts(pruned, whole, layer):
+    rows = whole.model.layers[layer].mlp.router.weight
+    return [int((rows == row).all(1).nonzero()) for row in pruned.model.layers[layer].mlp.router.weight]
+
+
+@torch.no_grad()
+def stock_contribution(folder, layer, rows):
+    """From transformers' own experts, each run with the others' weights at zero."""
+    theirs, calls = load_stock(folder), []
+    name = next(name for name, _ in theirs.named_modules() if name.endswith("experts") and f"layers.{layer}." in name)
+    experts = theirs.get_submodule(name)
+    with experts.register_forward_pre_hook(
+        lambda _, given, named: calls.append((*given, *named.values())), with_kwargs=True
+    ):
+        for row in rows:
+            theirs(row[None])
+    squares = [[experts(x, ids, w * (ids == expert)).square().sum() for expert in range(8)] for x, ids, w in calls]
+    return torch.tensor(squares).sum(0)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "glm4_moe"])
+def test_an_experts_contribution_is_what_it_adds_in_transformers(checkpoint, family, monkeypatch):
+    monkeypatch.setattr("moezoo.harness.routing.BAND", 50)
+    model, (ids, mask) = load(checkpoint(family)), left_padded()
+    with moezoo.record_routing(model) as routing:
+        model(ids, attention_mask=mask)
+        decode(model, prompt(1, 4))
+    rows = [*(row[kept == 1] for row, kept in zip(ids, mask, strict=True)), prompt(1, 4)[0]]
+    expected = stock_contribution(checkpoint(family), 2, rows)
+    assert routing.contribution()[2].tolist() == pytest.approx(expected.tolist(), rel=1e-3)
+
+
+def test_pruning_keeps_a_rare_expert_that_adds_much_and_drops_a_busy_one_that_adds_little(checkpoint):
+    whole, model = load(checkpoint("granitemoe")), load(checkpoint("granitemoe"))
+    with moezoo.record_routing(model) as before:
+        model(prompt(4))
+    busiest, *_, rarest = before.most_used(8)[2]
+    down = model.model.layers[2].mlp.experts.down_proj
+    values = down.dequantize()
+    values[rarest] *= 30
+    values[busiest] *= 0.01
+    down.assign(values)
     with moezoo.record_routing(model) as routing:
         model(prompt(4))
-    rows = model.model.layers[2].mlp.router.weight.clone()
-    moezoo.prune_experts(model, 6, routing)
-    kept = [int((rows == row).all(1).nonzero()) for row in model.model.layers[2].mlp.router.weight]
-    counts = routing.ids[2].flatten().bincount(minlength=8)
-    assert len(kept) == 6 and counts[kept].sum() == counts.topk(6).values.sum()
+    moezoo.prune_experts(model, 7, routing)
+    assert kept_experts(model, whole, 2) == [expert for expert in range(8) if expert != busiest]
+    with pytest.raises(ValueError, match="record it again"):  # the experts have new numbers
+        moezoo.prune_experts(model, 4, routing)
+
+
+def test_a_router_with_groups_keeps_the_strongest_of_each(checkpoint):
+    folder = checkpoint("glm4_moe", n_group=2, topk_group=1, num_experts_per_tok=2)
+    model = load(folder)
+    with moezoo.record_routing(model) as routing:
+        model(prompt(4))
+    with pytest.raises(ValueError, match="multiple of 2"):
+        moezoo.prune_experts(model, 5, routing)
+    moezoo.prune_experts(model, 4, routing)
+    for layer in (1, 2):
+        best = stock_contribution(folder, layer, prompt(4)).view(2, 4).topk(2).indices + torch.tensor([[0], [4]])
+        assert kept_experts(model, load(folder), layer) == sorted(best.flatten().tolist())
+
+
+def test_recording_fires_no_hook_of_the_users_twice(checkpoint):
+    model, calls = load(checkpoint("granitemoe")), []
+    model.model.layers[0].mlp.experts.register_forward_hook(lambda *_: calls.append("experts"))
+    model.model.layers[1].mlp.experts.up_proj.register_forward_hook(lambda *_: calls.append("up"))
+    with moezoo.record_routing(model) as routing:
+        model(prompt(1, 1))
+    assert calls == ["experts", "up", "up", "up"]
+    with pytest.raises(ValueError, match="layer 1's experts were hooked"):
+        moezoo.prune_experts(model, 6, routing)
 
 
 @pytest.mark.parametrize(

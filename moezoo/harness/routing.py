@@ -6,11 +6,15 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from moezoo.harness.plots import figure_html, new_figure, plain_text
 from moezoo.hf.display import html_table
+from moezoo.layers import Experts, Linear
+from moezoo.ops.plain import is_plain
+
+BAND = 512  # tokens whose experts' outputs are held at a time
 
 
 class Routing:
@@ -23,6 +27,7 @@ class Routing:
         self._counts = expert_counts
         self._tokens = list[Tensor]()
         self._choices = defaultdict[int, list[tuple[Tensor, Tensor]]](list)
+        self._contributions: dict[int, Tensor] = {}
 
     @property
     def tokens(self) -> Tensor:
@@ -42,6 +47,18 @@ class Routing:
         if not self._choices:
             raise ValueError("nothing was recorded; run the model inside the `with` block")
         return {layer: ids.flatten().bincount(minlength=self._counts[layer]) for layer, ids in self.ids.items()}
+
+    def contribution(self) -> dict[int, Tensor]:
+        """{layer: the squared norm of what each expert added to the layer's output, summed over the tokens}
+
+        Squares give a rare, very large output its due. On Granite they prune better than the norms' sum or mean.
+        """
+        if unmeasured := self.load().keys() - self._contributions.keys():
+            raise ValueError(
+                f"layer {min(unmeasured)}'s experts were hooked, replaced, placed or adapted, so what they add was not "
+                "measured; record a model without those changes, or go by load with routing.most_used(count)"
+            )
+        return dict(self._contributions)
 
     def most_used(self, count: int) -> dict[int, list[int]]:
         """{layer: ids}, the busiest first: a value for `from_pretrained(gpu_experts=...)`."""
@@ -114,7 +131,16 @@ def record_routing(model: Any) -> Iterator[Routing]:
         return values[real[0]] if real[0] is not None and len(real[0]) == len(values) else values
 
     def keep_choice(layer: int) -> Any:
-        return lambda _, __, out: record._choices[layer].append((kept(out[0]).long(), kept(out[1])))
+        def hook(_: Any, inputs: tuple, out: tuple[Tensor, Tensor]) -> None:
+            ids = kept(out[0]).long()
+            record._choices[layer].append((ids, kept(out[1])))
+            experts = layers[layer].experts
+            if inputs and _can_run_unseen(experts) and not getattr(model, "ranks", None):
+                squares = kept(_squared_norms(experts, inputs[0], *out)).double()
+                added = ids.flatten().bincount(squares.flatten(), minlength=experts.count)
+                record._contributions[layer] = added + record._contributions.get(layer, 0)
+
+        return hook
 
     def keep_tokens(_: Any, inputs: tuple, options: dict) -> None:
         given = dict(zip(("input_ids", "attention_mask"), inputs, strict=False)) | options
@@ -130,3 +156,20 @@ def record_routing(model: Any) -> Iterator[Routing]:
         for index, mlp in layers.items():
             hooks.enter_context(mlp.router.register_forward_hook(keep_choice(index)))
         yield record
+
+
+def _can_run_unseen(experts: nn.Module) -> bool:
+    """Running them a second time must fire no hook of the user's, and draw no dropout."""
+    matrices_are_plain = all(type(matrix) is Linear and is_plain(matrix) for matrix in experts.children())
+    return type(experts) is Experts and matrices_are_plain
+
+
+@torch.no_grad()
+def _squared_norms(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """x [token, width], ids and weights [token, top_k] -> those of each choice's weighted output, [token, top_k]"""
+    bands = []
+    for rows, chosen, scales in zip(x.split(BAND), ids.split(BAND), weights.split(BAND), strict=True):
+        rows = rows.repeat_interleave(ids.shape[1], 0)  # a row for each choice, so that nothing is summed
+        outputs = Experts.forward(experts, rows, chosen.reshape(-1, 1), scales.reshape(-1, 1))
+        bands.append(outputs.square().sum(-1).view(chosen.shape))
+    return torch.cat(bands)

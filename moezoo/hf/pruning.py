@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from operator import index
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from moezoo.formats.editing import take_matrices
@@ -16,14 +17,15 @@ def prune_experts(model: Any, keep: Mapping[int, Sequence[int]] | int, routing: 
     """Keeps only some experts of each layer, in place. They are numbered again, in their old order.
 
     Args:
-        keep: {layer: ids}, which leaves other layers whole; or how many of each layer's busiest, by `routing`.
+        keep: {layer: ids}, which leaves other layers whole; or how many to keep in each layer, of those that added the
+            most to its output in `routing`.
         routing: what `record_routing` recorded.
     """
     if isinstance(keep, Mapping) == (routing is not None):
         raise ValueError("pass keep={layer: ids}, or a number as keep with routing=, a record of record_routing")
     layers = {number: block.mlp for number, block in enumerate(blocks_of(model)) if hasattr(block.mlp, "router")}
     chosen = {}
-    for layer, ids in (keep if isinstance(keep, Mapping) else routing.most_used(keep)).items():
+    for layer, ids in (keep if isinstance(keep, Mapping) else _strongest(layers, keep, routing.contribution())).items():
         if layer not in layers:
             raise ValueError(f"keep names layer {layer!r}, but the layers with experts are {list(layers)}")
         chosen[layer] = _checked(layers[layer], layer, ids)
@@ -34,6 +36,25 @@ def prune_experts(model: Any, keep: Mapping[int, Sequence[int]] | int, routing: 
     if layers:
         _record_counts(model, {layer: mlp.experts.count for layer, mlp in layers.items()})
     model.replayer = None  # or its captures would keep the old weights
+
+
+def _strongest(layers: Mapping[int, Any], count: int, contribution: Mapping[int, Tensor]) -> dict[int, list[int]]:
+    """A router that chooses among groups keeps as many of each."""
+    if not isinstance(count, int) or count < 0:
+        raise ValueError(f"keep must be {{layer: ids}} or a whole number, not {count!r}")
+    counts = {layer: getattr(mlp.experts, "count", None) for layer, mlp in layers.items()}
+    kept = {}
+    for layer, added in contribution.items():
+        if counts.get(layer) != len(added):
+            raise ValueError(f"routing has {len(added)} experts in layer {layer}, unlike this model; record it again")
+        router = layers[layer].router
+        groups = router.groups if isinstance(router, Router) and router.top_groups < router.groups else 1
+        if count % groups:
+            raise ValueError(f"layer {layer} routes in {groups} groups, so keep must be a multiple of {groups}")
+        by_group = added.view(groups, -1)
+        best = by_group.argsort(descending=True, stable=True)[:, : count // groups]
+        kept[layer] = (best + by_group.shape[1] * torch.arange(groups)[:, None]).flatten().tolist()
+    return kept
 
 
 def _checked(mlp: Any, layer: int, given: Sequence[int]) -> list[int]:
