@@ -149,6 +149,7 @@ def test_torchrun_generates_and_only_the_first_rank_prints(checkpoint):
     shared = python(*launcher, *command, "--expert-parallel", env=LOOPBACK)
     assert shared.returncode == 0, shared.stderr
     assert shared.stdout.strip() and shared.stdout == python(*command).stdout and shared.stderr.count("prefill") == 1
+    assert shared.stderr.count("give the command --ranks 2") == 1
 
 
 def test_expert_parallel_without_torchrun_says_so(checkpoint):

@@ -6,6 +6,7 @@ import json
 import mmap
 import os
 import secrets
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -57,6 +58,12 @@ class Ranks:
             self.patient = dist.new_group(backend="gloo", timeout=LOADING_TIMEOUT)
             self.group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.timeout))
         self.on_this_host = local_ranks()
+        if dist.is_torchelastic_launched() and self.on_this_host == self.size and self.rank == 0:
+            warnings.warn(
+                "torchrun listens on every network interface, with no key; on one machine, give the command "
+                f"--ranks {self.size} instead, or start your program with moezoo launch --ranks {self.size}",
+                stacklevel=2,
+            )
         bind_to_node(int(os.environ.get("LOCAL_RANK", 0)), self.on_this_host)
 
     def meet(self) -> None:
