@@ -433,21 +433,29 @@ def test_threads_respect_the_container(tmp_path, monkeypatch, membership, files,
 def test_bfloat16_products_are_the_default_only_where_they_are_faster(monkeypatch, vendor, expected):
     monkeypatch.setattr(isas, "read_words", lambda path: ["vendor_id", ":", vendor])
     vectors = ["portable", *isas.X86_ISAS[:-1]]
-    assert [isas.fastest(vectors[:count], True) for count in range(1, 7)] == [*vectors[:5], expected]
+    assert [isas.default_isa(vectors[:count]) for count in range(1, 7)] == [*vectors[:5], expected]
 
 
-@pytest.mark.parametrize(("vectors", "matrices"), [("avx512_vnni", "amx"), ("neon_dotprod", "neon_i8mm")])
-def test_a_timing_decides_between_matrix_instructions_and_vectors(monkeypatch, vectors, matrices):
-    assert all(0 < isas.product_seconds(isas.choose_isa(), packed) < 1 for packed in (True, False))
-    monkeypatch.setattr(isas, "product_seconds", lambda isa, packed: 1 + ((isa == matrices) == packed))
-    assert [isas.fastest(["portable", vectors, matrices], packed) for packed in (True, False)] == [vectors, matrices]
+@pytest.mark.parametrize(
+    ("platform", "present", "expected"),
+    [
+        ("linux", ["portable", *isas.X86_ISAS], "amx"),
+        ("linux", ["portable", *isas.ARM_ISAS], "neon_i8mm"),
+        ("darwin", ["portable", *isas.ARM_ISAS], "neon_dotprod"),
+    ],
+)
+def test_a_rule_chooses_the_instruction_set_and_runs_no_product(monkeypatch, platform, present, expected):
+    monkeypatch.setattr(_native, "usable_isas", lambda: present)
+    monkeypatch.setattr(_native, "Ops", None)
+    monkeypatch.setattr("sys.platform", platform)
+    monkeypatch.delenv("MOEZOO_ISA", raising=False)
+    assert isas.choose_isa() == expected
 
 
 @pytest.mark.parametrize("granted", [True, False])
 def test_amx_is_used_only_with_the_systems_permission(monkeypatch, granted):
     monkeypatch.setattr(_native, "present_isas", lambda: ["portable", "avx512_vnni", "amx"])
     monkeypatch.setattr(_native, "request_tiles", lambda: granted)
-    monkeypatch.setattr(isas, "product_seconds", lambda isa, packed: isa != "amx")
     monkeypatch.delenv("MOEZOO_ISA", raising=False)
     assert isas.choose_isa() == ("amx" if granted else "avx512_vnni")
 

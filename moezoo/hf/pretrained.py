@@ -27,7 +27,6 @@ from moezoo.loaders.plan import build
 from moezoo.loaders.settings import settings_of
 from moezoo.loaders.summary import check_download
 from moezoo.loaders.write import Contents
-from moezoo.ops.dispatch import Kernels
 from moezoo.parallel.heads import split_mixers
 from moezoo.parallel.placement import GpuExperts, place, shared_feed_forwards
 from moezoo.parallel.ranks import CompleteOutput, Ranks
@@ -135,8 +134,6 @@ def from_pretrained(
         load_item(item, storage, torch.device("cpu") if item.on_cpu else target)
     network.tie()
     placement.start(network, target)
-    if kernels and {storage.format_of(item) for item in items if item.in_feed_forward} <= {*FLOAT_FORMATS, "fp8"}:
-        kernels = Kernels(kernels.exact, packed=False)
     use_kernels(network, kernels)
     network.model.cache_dtype = cache_type
     network.requires_grad_((kernels is None or not uses_cpu) and ranks is None)

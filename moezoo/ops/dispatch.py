@@ -66,17 +66,15 @@ class Kernels:
     Native forms reach the extension only through here, so that `engine.recorder` can stand in and take notes.
     """
 
-    def __init__(self, exact: bool = False, isa: str | None = None, packed: bool = True) -> None:
-        """`packed` says whether the weights will mostly be integer codes, which may suit another instruction set."""
+    def __init__(self, exact: bool = False, isa: str | None = None) -> None:
         self.exact = exact
-        self.packed = packed
-        self.isa = isa or choose_isa(packed)
+        self.isa = isa or choose_isa()
         self.device_dtype = torch.float32 if exact else torch.bfloat16
         self.threads = thread_counter()
         self.ops = extension().Ops(self.isa, exact, self.threads)
 
     def __reduce__(self) -> tuple:
-        return Kernels, (self.exact, None, self.packed)  # a copy may wake on another CPU
+        return Kernels, (self.exact,)  # a copy may wake on another CPU
 
     def run(self, op: Op[..., R], args: tuple, kwargs: dict[str, object]) -> R:
         result = op.native_form(self, *args, **kwargs) if op.native_form else NotImplemented
@@ -85,7 +83,7 @@ class Kernels:
     def run_definition(self, op: Op[..., R], args: tuple, kwargs: dict[str, object]) -> R:
         return op.definition(*args, **kwargs)
 
-    def batch(self, state: State, layout: Layout) -> object:
+    def batch(self, state: State, layout: Layout) -> Any:
         """Each sequence's row of the state, as the kernels take it, with room for the pass."""
         batch = extension().Batch(layout.tokens, state.form.shape, state.is_recurrent)
         if not batch.bind(layout.spans, state.rows):
