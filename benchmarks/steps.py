@@ -36,7 +36,7 @@ class Timed:
     def __exit__(self, *_: object) -> None:
         self.calls[0] = self.recording
 
-    def play(self) -> None:
+    def play(self, _: object) -> None:
         self.results.append(self.run())
 
 

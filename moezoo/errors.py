@@ -6,6 +6,5 @@ class RankError(RuntimeError):
     """Another process of an expert-parallel model has stopped or fallen out of step."""
 
 
-class CacheOverflow(ValueError):
-    def __str__(self) -> str:
-        return 'a key or value is beyond 65,504, the most that the cache holds; load with cache_dtype="float32"'
+class CacheOverflow(Exception):
+    """A kernel was asked to store a value beyond 65,504 in float16. Its caller widens the cache and stores it again."""

@@ -14,6 +14,7 @@ from torch import nn
 
 import moezoo
 from moezoo.engine.capture import Capture, Replayer
+from moezoo.engine.recorder import Recorder
 from moezoo.layers import Attention, Linear, RMSNorm
 from moezoo.layers.rope import Rotation
 
@@ -110,7 +111,7 @@ def test_a_decode_step_follows_a_change_to_a_mixers_forward(checkpoint, family, 
     replays.clear()
     assert_close(decode(model, ids), logits)
     assert (logits - before).abs().max() > 0.1
-    assert replays and all((len(capture.notes.calls) == 1) == (way == "edited file") for capture in replays)
+    assert bool(replays) == (way == "edited file" or len(mixers) < len(model.model.layers))
 
 
 @pytest.mark.parametrize(
@@ -264,6 +265,83 @@ def test_hooks_may_change_their_input_in_place_and_a_routers_number_of_choices(c
     assert_close(*(decode(model, prompt(1, 12)) for model in models))
 
 
+def halve(weight):
+    weight.data = weight.data / 2
+
+
+MID_STEP = {
+    "top_k": lambda layers, step: setattr(layers[2].mlp.router, "top_k", 1),
+    "weight": lambda layers, step: halve(layers[2].self_attn.o_proj.weight),
+    "own block": lambda layers, step: setattr(layers[0].mlp.router, "top_k", 1),
+    "earlier layer": lambda layers, step: halve(layers[0].self_attn.o_proj.weight),
+    "hook": lambda layers, step: layers[2].mlp.register_forward_hook(lambda _, __, out: -out),
+    "step": lambda layers, step: setattr(step, "rotation", None),
+}
+
+
+@pytest.mark.parametrize("change", MID_STEP)
+@pytest.mark.parametrize("when", [1, 6], ids=["recording", "replaying"])
+@torch.no_grad()
+def test_what_a_hook_changes_takes_effect_in_the_same_step(checkpoint, change, when, replays):
+    results = []
+    for backend in ("native", "torch"):
+        model = load(checkpoint("gpt_oss"), backend)
+        calls = []
+
+        def hook(_, inputs, out, calls=calls, layers=model.model.layers):
+            if len(calls) == when:
+                MID_STEP[change](layers, inputs[1])
+            calls.append(1)
+
+        model.model.layers[0].self_attn.register_forward_hook(hook)
+        results.append(decode(model, prompt(1, 10)))
+        assert len(calls) == 10
+    assert_close(*results)
+    assert replays and (results[0] - load(checkpoint("gpt_oss"))(prompt(1, 10)).logits).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@pytest.mark.parametrize("length", [1, 20])
+@torch.no_grad()
+def test_a_plain_tensor_in_a_parameters_place_is_followed(checkpoint, name, length):
+    results = []
+    for backend in ("native", "torch"):
+        model = load(checkpoint("gpt_oss"), backend)
+        projection = model.model.layers[0].self_attn.o_proj
+        tensor = getattr(projection, name).detach().clone()
+        delattr(projection, name)
+        setattr(projection, name, tensor)
+        before = [model(prompt(1, length)).logits for _ in range(3)][-1]
+        tensor.data = -3 * tensor
+        results.append(model(prompt(1, length)).logits)
+    assert_close(*results)
+    assert (results[0] - before).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_no_batch_size_is_recorded_twice(checkpoint, monkeypatch, hooked):
+    recorded = []
+    record = Recorder.record
+
+    def counted(recorder, run, inputs):
+        recorded.append([span.count for span in recorder.layout.spans])
+        return record(recorder, run, inputs)
+
+    monkeypatch.setattr(Recorder, "record", counted)
+    model = load(checkpoint("granitemoe"))
+    if hooked:
+        model.model.layers[0].register_forward_hook(lambda *_: None)
+    engine = moezoo.Engine(model)
+    for _ in range(4):
+        for count in range(16):  # one leaves at each step
+            engine.add(prompt(1, 2), max_new_tokens=2 + count, eos_token_id=[])
+        while engine.busy:
+            engine.step()
+        for length in range(5, 17):  # short prompts must not crowd them out
+            model(prompt(1, length))
+    assert sorted(len(counts) for counts in recorded if max(counts) == 1) == list(range(1, 17))
+
+
 def test_a_hook_added_from_a_streamer_fires_from_the_next_step(checkpoint):
     model = load(checkpoint("gpt_oss"))
     events = []
@@ -318,7 +396,7 @@ def test_a_capture_keeps_no_cache_or_model_alive(checkpoint, replays):
         model.model.layers[1].mlp.register_forward_hook(lambda *_: None)
         model.generate(prompt(1, 3), num_beams=2, max_new_tokens=6)
         cache = model.generate(prompt(1, 3), max_new_tokens=6, return_dict_in_generate=True).cache
-        keys = weakref.ref(cache.layers[1]["latents"].rows[0].data.untyped_storage())
+        keys = weakref.ref(cache.layers[1]["latents"].rows[0].held)
         weights = weakref.ref(model.model.layers[0].mlp.up_proj.raw.untyped_storage())
         assert replays and keys() is not None
         del cache

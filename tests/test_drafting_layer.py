@@ -13,11 +13,13 @@ from moezoo.engine.drafting import DraftLayerDrafter, DraftLength, likely_tokens
 GLMS = ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm5_next"]
 
 
-def with_draft(own_checkpoint, family):
-    if family != "glm5_next":
+def with_draft(own_checkpoint, family, like=3, **overrides):
+    """The draft layer has the tensors of layer `like`, with other values."""
+    if family != "glm5_next" and not overrides:
         return own_checkpoint(family, mtp=True)
-    folder = own_checkpoint(family)
-    tensors, last, new = tiny.read(folder), "model.language_model.layers.3.", "model.language_model.layers.4."
+    folder = own_checkpoint(family, **overrides)
+    layers = "model.language_model.layers" if family == "glm5_next" else "model.layers"
+    tensors, last, new = tiny.read(folder), f"{layers}.{like}.", f"{layers}.4."
     shapes = {
         name.removeprefix(last): t.shape for name, t in tensors.items() if name.startswith(last) and ".hc_" not in name
     }

@@ -234,16 +234,65 @@ def test_any_patched_method_or_decoder_sees_the_callers_rows(checkpoint):
     assert [request.tokens for request in requests] == [alone(model, ids, max_new_tokens=8) for ids in prompts]
 
 
-@pytest.mark.parametrize(("value", "message"), [(torch.nan, "nan"), (1e7, "cache_dtype")])
-def test_a_request_that_fails_does_not_stop_the_others(checkpoint, value, message):
-    model = load(checkpoint("glm4_moe"), exact=False)
-    model.model.embed_tokens.weight[:, 0] = 0
-    model.model.embed_tokens.weight[5, 0] = value
-    model.model.layers[0].input_layernorm.weight[0] = 1e7
+@pytest.mark.parametrize("vocabulary", [256, 5000])
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("options", [{}, dict(quantize="int4"), dict(cache_dtype="int8")], ids=str)
+def test_logits_that_are_nan_fail_their_request_alone(checkpoint, options, temperature, vocabulary):
+    model = load(checkpoint("glm4_moe", vocab_size=vocabulary), exact=False, **options)
+    expected = alone(model, [9, 10], max_new_tokens=1)
+    model.model.embed_tokens.register_forward_hook(lambda _, ids, x: x.masked_fill(ids[0][..., None] == 5, torch.nan))
     engine = moezoo.Engine(model)
-    failing = engine.add([5, 9], temperature=1.0)
+    failing = engine.add([5, 9], temperature=temperature)
     healthy = engine.add([9, 10], max_new_tokens=1, temperature=1e-40)
-    with pytest.raises((RuntimeError, ValueError), match=message):
+    with pytest.raises(ValueError, match="logits are nan"):
         engine.step()
-    assert failing.done and message in failing.error and not engine.busy
-    assert healthy.error is None and healthy.tokens == alone(model, [9, 10], max_new_tokens=1)
+    assert failing.done and "nan" in failing.error and not failing.tokens and not engine.busy
+    assert healthy.error is None and healthy.tokens == expected
+
+
+@pytest.mark.parametrize("options", [{}, dict(num_beams=2), dict(prompt_lookup_num_tokens=2)], ids=str)
+@pytest.mark.parametrize("after", [0, 6])
+def test_generate_raises_when_the_logits_become_nan(checkpoint, options, after):
+    """After six tokens, plain decoding is replayed."""
+    model = load(checkpoint("granitemoe"))
+
+    def spoil(ids, _):
+        if ids.shape[1] > 3 + after:
+            model.model.norm.weight[0] = torch.nan
+        return torch.zeros(len(ids), dtype=torch.bool)
+
+    with pytest.raises(ValueError, match="logits are nan"):
+        model.generate(prompt(1, 3), max_new_tokens=12, stopping_criteria=[spoil], eos_token_id=None, **options)
+
+
+def test_a_request_that_breaks_the_shared_pass_fails_alone(checkpoint):
+    model = load(checkpoint("falcon_h1"))
+    prompts = [prompt(1, length)[0].tolist() for length in (4, 7)]
+    expected = [alone(model, ids, max_new_tokens=4) for ids in prompts]
+
+    def refuse(_, args, kwargs, out):
+        if 5 in (args[0] if args else kwargs["input_ids"]):
+            raise MemoryError("none left")
+
+    model.register_forward_hook(refuse, with_kwargs=True)  # by then, the pass is committed
+    engine = moezoo.Engine(model)
+    healthy = [engine.add(ids, max_new_tokens=4) for ids in prompts]
+    engine.step()
+    failing = engine.add([5, 9])
+    with pytest.raises(MemoryError):
+        engine.step()
+    while engine.busy:
+        engine.step()
+    assert "none left" in failing.error and [request.tokens for request in healthy] == expected
+
+
+def test_a_top_k_of_minus_one_is_no_limit(checkpoint):
+    model = load(checkpoint("granitemoe"))
+    expected = alone(model, [9], seed=3, max_new_tokens=20, temperature=2.0, top_k=0)
+    model.generation_config.top_k = -1
+    assert alone(model, [9], seed=3, max_new_tokens=20, temperature=2.0) == expected
+    engine = moezoo.Engine(model)
+    request = engine.add([9], max_new_tokens=20, temperature=2.0, top_k=-1, seed=3)
+    while engine.busy:
+        engine.step()
+    assert request.tokens == expected

@@ -168,7 +168,7 @@ def test_caches_seldom_move_and_sliding_ones_do_not_grow(checkpoint):
     cache = model(prompt(1, 200)).cache
     for _ in range(400):
         model(prompt(1, 1), cache=cache)
-        buffers.append([layer["keys"].rows[0].data for layer in cache.layers])
+        buffers.append([layer["keys"].rows[0].held for layer in cache.layers])
         sliding_sizes.add(buffers[-1][0].shape[1])
     assert sliding_sizes == {80}
     assert all(len(set(map(id, layer))) <= 7 for layer in zip(*buffers, strict=True))

@@ -5,9 +5,13 @@ import random
 import pytest
 import torch
 from helpers import FAMILIES, load, prompt
+from test_capture import calls_in_a_step
+from test_drafting_layer import with_draft
 
+import moezoo
 from moezoo.engine import reusing
-from moezoo.engine.prefix import NEAR, SNAPSHOTS, Sizes
+from moezoo.engine.prefix import NEAR, SNAPSHOTS
+from moezoo.engine.sizes import Sizes
 from moezoo.server import scheduler as scheduling
 from moezoo.server.order import Listener, Order
 from moezoo.server.scheduler import Capacity, Scheduler
@@ -40,9 +44,9 @@ class Driver:
         self.scheduler = Scheduler(model, None, self.sizes, Capacity(cache_bytes, running, 1 << 20))
         self.heard = []
 
-    def ask(self, ids, count, forks=()):
+    def ask(self, ids, count, forks=(), **fields):
         self.heard.append(Heard(ids))
-        order = Order(ids, count, [], 0, logprobs=0, forks=list(forks))
+        order = Order(ids, count, [], 0, logprobs=0, forks=list(forks), **fields)
         self.scheduler.submit(len(self.heard) - 1, order, self.heard[-1])
         return self.heard[-1]
 
@@ -80,7 +84,7 @@ def test_edited_branched_cancelled_and_evicted_conversations(checkpoint, monkeyp
         whole = (earlier.ids + earlier.tokens)[:150]
         edited = whole[: rng.randint(1, len(whole))] + words(40)
         ids = rng.choice([earlier.ids, whole, whole + words(30), earlier.ids[:-1] + words(30), edited])
-        driver.ask(ids, rng.randint(1, 9), forks=[len(ids) - 1, 20])
+        driver.ask(ids, rng.randint(1, 9), forks=[len(ids) - 1, 20], boundaries=list(range(0, len(ids), 3)))
         for _ in range(rng.randint(0, 7)):
             scheduler.take_step(rng.choice([7, 30, 200]))
             assert scheduler.prefixes.nbytes <= budget
@@ -90,7 +94,8 @@ def test_edited_branched_cancelled_and_evicted_conversations(checkpoint, monkeyp
     for heard in driver.heard:
         assert_as_cold(model, heard)
     assert sum(bool(heard.cached) for heard in driver.heard) > 12
-    assert all(not entry.is_running and len(entry.snapshots) <= SNAPSHOTS for entry in scheduler.prefixes.entries)
+    assert not scheduler.prefixes.running
+    assert all(len(entry.snapshots) <= SNAPSHOTS for entry in scheduler.prefixes.finished)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -116,9 +121,9 @@ def test_the_draft_layers_context_is_kept(checkpoint):
     for turns in ([ids], [[*ids[:60], 7], ids]):
         driver = Driver(model)
         for turn in turns:
-            heard = driver.ask(turn, 1)
+            heard = driver.ask(turn, 1, boundaries=[60])
             driver.finish(chunk=25)
-        cache = driver.scheduler.prefixes.entries[-1].caches[1]
+        cache = [*driver.scheduler.prefixes.finished][-1].caches[1]
         assert cache.length == 90
         keys.append(next(cache.states()).rows[0].read(0, 90))
     assert heard.cached == 59
@@ -174,7 +179,7 @@ def test_replies_that_outgrow_the_memory_take_turns(checkpoint, monkeypatch, fam
     while driver.scheduler.jobs:
         driver.scheduler.take_step(64)
         counts.append(len(driver.scheduler.running))
-        running = [entry for entry in driver.scheduler.prefixes.entries if entry.is_running]
+        running = driver.scheduler.prefixes.running
         assert sum(entry.caches[0].nbytes for entry in running) + driver.scheduler.prefixes.nbytes <= budget
     assert counts[0] == 2
     assert counts[150] == 1
@@ -185,13 +190,13 @@ def test_replies_that_outgrow_the_memory_take_turns(checkpoint, monkeypatch, fam
 
 def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt(checkpoint):
     driver = Driver(load(checkpoint("granitemoe")))
-    talking = driver.ask([9, 10], 50)
+    talking = driver.ask([9], 50)
     driver.scheduler.take_step(32)
     long = driver.ask(prompt(length=400)[0].tolist(), 1)
     short = driver.ask(prompt(length=30, seed=1)[0].tolist(), 1)
-    for _ in range(3):
+    for _ in range(4):
         driver.scheduler.take_step(32)
-    assert [len(heard.tokens) for heard in (talking, long, short)] == [4, 0, 1]
+    assert [len(heard.tokens) for heard in (talking, long, short)] == [5, 0, 1]
 
 
 def test_a_failed_pass_ends_its_requests_and_the_next_ones_run(checkpoint):
@@ -209,3 +214,129 @@ def test_a_failed_pass_ends_its_requests_and_the_next_ones_run(checkpoint):
     later = driver.ask(doomed[0].ids, 5)
     driver.finish()
     assert_as_cold(model, later)
+
+
+@pytest.mark.parametrize(
+    ("family", "mtp"), [("granitemoe", False), ("gpt_oss", False), ("falcon_h1", False), ("glm4_moe_lite", True)]
+)
+@pytest.mark.parametrize("length", [9, 60])
+def test_the_same_prompt_again_gets_the_same_bits(checkpoint, family, mtp, length):
+    """With the default rounding, and also when a later turn has gone on from it."""
+    folder = checkpoint(family, mtp=True) if mtp else checkpoint(family)
+    driver = Driver(moezoo.from_pretrained(folder, quantize="int8", mtp=mtp))
+    ids = prompt(length=length)[0].tolist()
+    first = driver.ask(ids, 12)
+    driver.finish()
+    second = driver.ask(ids, 12)
+    driver.finish()
+    driver.ask(ids + second.tokens + ids, 2)
+    driver.finish()
+    third = driver.ask(ids, 12)
+    driver.finish()
+    assert first.logprobs == second.logprobs == third.logprobs
+    assert second.cached == third.cached == length - 1
+
+
+@pytest.mark.parametrize("chunk", [2048, 140], ids=["whole", "given up"])
+def test_a_sequence_that_made_a_nan_is_never_reused(checkpoint, chunk):
+    """In a pass, a NaN also reaches the tokens before it."""
+    model = load(checkpoint("glm4_moe"))
+    model.model.embed_tokens.weight[6] = torch.nan
+    driver = Driver(model)
+    ids = prompt(length=200)[0].tolist()
+    spoiled = driver.ask([*ids[:128], 6, *ids[128:]], 3)
+    driver.scheduler.take_step(chunk)
+    for number in list(driver.scheduler.jobs):
+        driver.scheduler.cancel(number)
+    later = driver.ask(ids, 3)
+    driver.finish()
+    assert_as_cold(model, later)
+    assert "nan" in str(spoiled.ends[0]) and not spoiled.tokens and later.cached == 0
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "falcon_h1"])
+@pytest.mark.parametrize("is_running", [False, True])
+def test_reuse_tells_nothing_of_a_partly_right_guess(checkpoint, family, is_running):
+    """At a prompt or at its reply, by another client with the same key."""
+    driver = Driver(load(checkpoint(family)))
+    ids = prompt(length=170)[0].tolist()
+    secret = driver.ask(ids, 900 if is_running else 20, forks=[40])
+    while len(secret.tokens) < 20:
+        driver.scheduler.take_step(2048)
+    whole = ids + secret.tokens
+    lengths = [39, 41, 42, 127, 129, 130, 168, 169, 175, 176]
+    found = []
+    for right in lengths:
+        guess = driver.ask([*whole[:right], 7, 7], 1)
+        while not guess.ends:
+            driver.scheduler.take_step(2048)
+        found.append(guess.cached)
+    if family == "granitemoe":
+        assert found == [0, 40, 40, 40, 128, 128, 128, 128, 170, 170]
+    else:  # from the snapshots before those
+        assert found == [0, 39, 39, 39, 39, 39, 39, 39, 169, 169]
+
+
+def test_each_failure_at_admission_or_in_a_step_goes_to_its_own_request(checkpoint, monkeypatch):
+    model = load(checkpoint("granitemoe"))
+    driver = Driver(model)
+    start, put = scheduling.Job.start, Heard.put
+
+    def fail(ids):
+        raise ValueError(ids[0])
+
+    monkeypatch.setattr(scheduling.Job, "start", lambda job, *a: fail(job.ids) if job.ids == [11] else start(job, *a))
+    monkeypatch.setattr(Heard, "put", lambda own, *a: fail(own.ids) if own.ids[0] in (12, 13) else put(own, *a))
+    bystander = driver.ask(prompt(length=5)[0].tolist(), 9)
+    driver.scheduler.take_step(64)
+    unsampled = driver.ask([10], 3, temperature=1.0, top_p=7.0)
+    others = [driver.ask([token], 3) for token in (11, 12, 13)]
+    driver.finish()
+    assert_as_cold(model, bystander)
+    assert "top_p" in str(*unsampled.ends) and [str(*heard.ends) for heard in others] == ["11", "12", "13"]
+
+
+def test_a_request_costs_the_same_however_many_prefixes_are_kept(checkpoint):
+    driver = Driver(load(checkpoint("granitemoe", num_hidden_layers=1)))
+    prompts = iter(prompt(400, 24).tolist())
+
+    def request():
+        driver.ask([*range(8, 30), *next(prompts)], 1)
+        driver.finish()
+
+    costs = []
+    for count in (5, 150):
+        for _ in range(count):
+            request()
+        costs.append(calls_in_a_step(request))
+    assert costs[0] == costs[1]
+
+
+UNLIKE_THE_DRAFT_LAYER = dict(  # the last layer is of another kind, as in the published models
+    glm5_next=dict(layer_types=("indexed_attention", "linear_attention") * 2), glm_moe_dsa=dict(shared_indexers=True)
+)
+
+
+@pytest.mark.parametrize(
+    ("family", "mtp"),
+    [("gpt_oss", False), ("falcon_h1", False), ("glm5_next", False), ("glm5_next", True), ("glm_moe_dsa", True)],
+)
+def test_the_budget_is_what_a_sequence_allocates(own_checkpoint, monkeypatch, family, mtp):
+    """At its largest: with every snapshot, and just after its buffers have grown."""
+    monkeypatch.setattr(reusing, "SNAPSHOT_INTERVAL", 24)
+    folder = with_draft(own_checkpoint, family, 2, **UNLIKE_THE_DRAFT_LAYER[family]) if mtp else own_checkpoint(family)
+    model = moezoo.from_pretrained(folder, mtp=mtp)
+    driver = Driver(model)
+    heard = driver.ask(prompt(length=220)[0].tolist(), 120)
+
+    def spare():
+        (job,) = driver.scheduler.running
+        entry = job.request.entry
+        rows = [row for snapshot in entry.snapshots.values() for rows in snapshot for row in rows]
+        held = sum(cache.nbytes for cache in entry.caches) + sum(own.nbytes for row in rows for own in row.tensors())
+        return 1 - (held + 16 * len(job.ids)) / driver.sizes.of(len(job.ids))
+
+    spares = []
+    with model.register_forward_hook(lambda *_: spares.append(spare())):
+        driver.finish(chunk=24)
+    assert heard.ends == [None] and abs(min(spares)) < 0.02

@@ -50,7 +50,7 @@ def glm(model):
 
 
 def last_prompt(live):
-    entry = live.service.worker.scheduler.prefixes.entries[-1]
+    entry = [*live.service.worker.scheduler.prefixes.finished][-1]
     return live.service.vocabulary.decode(entry.ids[: entry.prompt_length].tolist())
 
 
@@ -225,7 +225,7 @@ def test_a_control_token_that_people_write_stays_text(glm):
         messages = [dict(role=role, content=text) for role in ("system", "user", "assistant", "tool")]
         messages[2]["tool_calls"] = [call]
         glm.chat(messages, tools=tools, max_tokens=1)
-        entry = glm.service.worker.scheduler.prefixes.entries[-1]
+        entry = [*glm.service.worker.scheduler.prefixes.finished][-1]
         return [token for token in entry.ids[: entry.prompt_length] if token >= 256]
 
     assert len(controls("x")) == 14

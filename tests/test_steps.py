@@ -170,6 +170,50 @@ def test_an_engine_goes_on_after_an_interrupt_at_any_line(checkpoint, repeats):
     at_every_line(prepare, repeats)
 
 
+@pytest.mark.parametrize(("steps", "vocabulary"), [(1, 256), (3, 5000)], ids=["prefill", "steady"])
+def test_an_interrupted_step_gives_seeded_requests_the_same_bits_and_gradients_back(checkpoint, steps, vocabulary):
+    """With the default rounding, where a pass of another size would show in the cache."""
+    model = moezoo.from_pretrained(checkpoint("granitemoe", num_hidden_layers=1, vocab_size=vocabulary))
+
+    def start():
+        torch.manual_seed(5)
+        engine = moezoo.Engine(model, prefill_chunk_size=6)
+        options = dict(max_new_tokens=4, temperature=5.0, eos_token_id=[])
+        requests = [engine.add(prompt(1, length), seed=seed, **options) for length, seed in [(2, None), (9, 1)]]
+        caches = [request.cache for request in requests]
+        for _ in range(steps):
+            engine.step()
+
+        def step():
+            torch.set_grad_enabled(True)
+            try:
+                engine.step()
+            finally:
+                modes.append(torch.is_grad_enabled())
+
+        def finish():
+            while engine.busy:
+                engine.step()
+            keys = [cache.layers[0]["keys"].rows[0].read(0, cache.length).tolist() for cache in caches]
+            return [request.tokens for request in requests], keys
+
+        return step, finish
+
+    modes = []
+    for _ in range(3):  # until every step is a replay
+        expected = start()[1]()
+
+    def prepare():
+        step, finish = start()
+
+        def check():
+            assert finish() == expected and modes[-1]
+
+        return step, check
+
+    at_every_line(prepare, 2, lines=60)
+
+
 @pytest.mark.parametrize("calls", [100, pytest.param(2000, marks=pytest.mark.extended)])
 def test_generating_with_the_cycle_collector_off_keeps_memory_flat(checkpoint, calls):
     def resident():
@@ -226,30 +270,6 @@ def test_a_hook_can_bring_a_gradient_into_decode(checkpoint):
         gradients += torch.autograd.grad(logits.square().mean(), steering)
     assert gradients[0].abs().max() > 1e-3
     assert_close(*gradients, 1e-5)
-
-
-@pytest.mark.parametrize(
-    ("family", "weight"), [("granitemoe", "v_proj"), ("gpt_oss", "k_proj"), ("glm4_moe_lite", "kv_a_layernorm")]
-)
-@torch.no_grad()
-def test_a_value_too_large_for_the_cache_names_cache_dtype(checkpoint, family, weight):
-    def scaled(**options):
-        model = moezoo.from_pretrained(checkpoint(family), **options)
-        cache = model.new_cache()
-        for token in prompt(1, 4).split(1, 1):
-            model(token, cache=cache)
-        model.model.layers[1].self_attn.get_submodule(weight).weight.mul_(1e5)
-        return model, cache
-
-    for options in ({}, dict(backend="torch", cache_dtype=torch.float16)):
-        model, cache = scaled(**options)
-        for tokens in (1, 30):
-            with pytest.raises(ValueError, match='cache_dtype="float32"'):
-                model(prompt(1, tokens), cache=cache)
-        assert cache.get_seq_length() == 4
-    assert_close(
-        *(scaled(**options)[0](prompt()).logits for options in (dict(cache_dtype="float32"), dict(exact=True)))
-    )
 
 
 @pytest.mark.parametrize("backend", EXACT_BACKENDS)

@@ -8,6 +8,7 @@ A replay gives the bits that the plain call would.
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 
 import torch
 from torch import Tensor, nn
@@ -18,21 +19,24 @@ from moezoo.kernels.isas import extension
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.rope import Rotation
 from moezoo.layers.step import Step
-from moezoo.models.decoder import Replay
 from moezoo.ops.dispatch import Kernels, active_kernels
-from moezoo.ops.layout import Layout, Sequences, Span
+from moezoo.ops.layout import Layout, Span
 from moezoo.ops.state import Row, State
 
 FEW_TOKENS = 16  # up to here the cost of calling PyTorch matters
-KEPT_TOKENS = 64  # over all of a model's captures, each of which holds its tokens' activations in every layer
+DECODE_TOKENS = 4  # of one sequence in a decode step: its last token and a few drafts
+# A capture holds its tokens' activations in every layer. Those of decode are all kept, since a busy engine goes through
+# every batch size again and again. Of the others, such as short prompts', the latest are kept up to so many tokens.
+KEPT_TOKENS = 64
 
 Pass = Callable[..., Sequence[Tensor]]  # (what runs the blocks, *input tensors) -> output tensors
 
 
 class Capture:
-    def __init__(self, key: Hashable, tokens: int, notes: Notes, inputs: list[Tensor], outputs: Sequence[Tensor]):
+    def __init__(self, key: Hashable, layout: Layout, notes: Notes, inputs: list[Tensor], outputs: Sequence[Tensor]):
         self.key = key
-        self.tokens = tokens
+        self.tokens = layout.tokens
+        self.is_decode = _is_decode(layout)
         self.notes = notes
         self.inputs = [tensor.numpy() for tensor in inputs]  # on cold caches NumPy copies faster than torch
         self.outputs = [tensor.numpy() for tensor in outputs]
@@ -44,11 +48,9 @@ class Capture:
         return key == self.key and False not in [(longest <= most) == was for most, was in self.notes.assumptions]
 
     def states(self, caches: list[LayerCache]) -> list[State]:
-        return [caches[layer][name] for layer, name in self.notes.states]  # type: ignore[index]
+        return [caches[layer][name] for layer, name in self.notes.states]
 
-    def replay(
-        self, inputs: list[Tensor], step: Sequences, layout: Layout, caches: list[LayerCache]
-    ) -> list[Tensor] | None:
+    def replay(self, inputs: list[Tensor], layout: Layout, caches: list[LayerCache]) -> list[Tensor] | None:
         """None if a state carries gradients, which the kernels would drop."""
         states = self.states(caches)
         if not self.bind(layout.spans, [state.rows for state in states]):
@@ -60,28 +62,39 @@ class Capture:
                 batch.bind(layout.spans, state.rows)
         for own, given in zip(self.inputs, inputs, strict=True):
             own[...] = given.numpy(force=True)
-        self.play(step, caches)
+        self.play(layout, caches)
         if self.notes.recurrences and True in [state.recording for state in states]:
-            for place, scanned in self.notes.recurrences:
-                place.find(step, caches).remember(layout, scanned)
+            for (layer, name), scanned in self.notes.recurrences:
+                caches[layer][name].remember(layout, scanned)
         return [torch.from_numpy(out.copy()) for out in self.outputs]
 
     def bind(self, spans: list[Span], rows: list[list[Row]]) -> bool:
         """Points the kernels at the rows of each of `states`. False if one has no room for the pass."""
         return self._native.bind_all(self.batches, spans, rows)
 
-    def play(self, step: Sequences, caches: list[LayerCache]) -> None:
+    def play(self, layout: Layout, caches: list[LayerCache]) -> None:
         """From `inputs` to `outputs`."""
+
+        def widen(address: int) -> None:
+            for (layer, name), (_, batch) in self.notes.states.items():
+                if batch.address == address:
+                    caches[layer][name].widen(layout)
+                    batch.bind(layout.spans, caches[layer][name].rows)
+
         for call in self.notes.calls:
             if isinstance(call, PythonCall):
-                call(step, caches)
+                call()
             else:
-                call.play()
+                call.play(widen)
         self._native.release_all(self.batches)
 
 
-def key_of(variant: Hashable, kernels: Kernels, inputs: list[Tensor]) -> Hashable:
-    return variant, kernels, torch.is_inference_mode_enabled(), *[(x.shape, x.dtype) for x in inputs]
+def _is_decode(layout: Layout) -> bool:
+    return max([span.count for span in layout.spans]) <= DECODE_TOKENS
+
+
+def key_of(variant: Hashable, kernels: Kernels, inputs: list[Tensor], is_decode: bool) -> Hashable:
+    return variant, kernels, is_decode, torch.is_inference_mode_enabled(), *[(x.shape, x.dtype) for x in inputs]
 
 
 class Replayer:
@@ -104,35 +117,57 @@ class Replayer:
         """A pass from ids to logits, if nothing in the model has to run in Python. None if the caller should run it."""
         if not self.survey.is_untouched:
             return None
-        return self._run(run, variant, inputs, layout, layout, caches)
+        return self._run(run, variant, inputs, layout, caches)
 
     def blocks(self, blocks: nn.ModuleList, x: Tensor, step: Step, caches: list[LayerCache]) -> Tensor | None:
-        """What `Decoder.forward` takes as `replay`: the blocks alone, with calls into Python where they need them."""
-        if step.sequences is None or step.router_logits is not None or step.selection is not None:
-            return None
-        if step.attentions is not None:
-            return None
-        if x.dtype != torch.float32 or type(step.rotation) not in (Rotation, type(None)):
-            return None
-        # A hook on the decoder may have changed the blocks just now.
-        if blocks is not self.survey.blocks or self.survey.runs_only_in_python() or not self.survey.holds():
-            return None
+        """What `Decoder.forward` takes as `replay`: the blocks alone.
 
-        def run(run_blocks: Replay, x: Tensor, *angles: Tensor) -> list:
-            rotation = step.rotation and step.rotation._replace(cos=angles[0], sin=angles[1])
-            return [run_blocks(blocks, x, replace(step, rotation=rotation), caches)]
+        One with a hook or a user's layer runs in Python, and may change anything. So each run of blocks between such
+        ones has its own capture, and the model is checked again before it.
+        """
+        if blocks is not self.survey.blocks or self.survey.runs_only_in_python() or len(blocks) != len(caches):
+            return None
+        if step.sequences is None or step.sequences.tokens > FEW_TOKENS:
+            return None
+        for in_python, group in groupby(range(len(blocks)), lambda index: blocks[index] in self.survey.in_python):
+            indices = list(group)
+            replayed = None if in_python else self._run_of_blocks(indices, x, step, caches)
+            if replayed is not None:
+                x = replayed
+                continue
+            for index in indices:
+                x = blocks[index](x, step, caches[index])
+        return x
 
-        inputs = [x] if step.rotation is None else [x, step.rotation.cos, step.rotation.sin]
-        variant = step.rotation and step.rotation.interleaved, step.cache_dtype, step.quantizes_cache
-        outputs = self._run(run, variant, inputs, step, step.sequences, caches)
-        return None if outputs is None else outputs[0]
+    def _run_of_blocks(self, indices: list[int], x: Tensor, step: Step, caches: list[LayerCache]) -> Tensor | None:
+        if step.sequences is None or step.router_logits is not None or step.attentions is not None:
+            return None
+        if x.dtype != torch.float32 or type(step.rotation) not in (Rotation, type(None)) or not self.survey.holds():
+            return None
+        given = dict(x=x, selection=step.selection)  # a selection passes from block to block on the step
+        if step.rotation:
+            given |= dict(cos=step.rotation.cos, sin=step.rotation.sin)
+        inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
+
+        def run(run_blocks: Callable[..., Tensor], *tensors: Tensor) -> list[Tensor]:
+            own = dict(zip(inputs, tensors, strict=True))
+            rotation = step.rotation and step.rotation._replace(cos=own["cos"], sin=own["sin"])
+            own_step = replace(step, rotation=rotation, selection=own.get("selection"))
+            out = run_blocks([self.survey.blocks[i] for i in indices], own["x"], own_step, [caches[i] for i in indices])
+            return [out] if own_step.selection is None else [out, own_step.selection]
+
+        variant = *indices, *inputs, step.rotation and step.rotation.interleaved, step.cache_dtype, step.quantizes_cache
+        outputs = self._run(run, variant, list(inputs.values()), step.sequences, caches)
+        if outputs is None:
+            return None
+        step.selection = outputs[1] if len(outputs) > 1 else None
+        return outputs[0]
 
     def _run(
         self,
         run: Pass,
         variant: Hashable,  # whatever else decides what `run` does
         inputs: list[Tensor],
-        step: Sequences,
         layout: Layout,
         caches: list[LayerCache],
     ) -> Sequence[Tensor] | None:
@@ -141,9 +176,9 @@ class Replayer:
             return None
         if layout.tokens > FEW_TOKENS or layout.places is not None or layout.hides_tokens:
             return None
-        key = key_of(variant, kernels, inputs)
+        key = key_of(variant, kernels, inputs, _is_decode(layout))
         if capture := self.take(key, layout.longest):
-            replayed = capture.replay(inputs, step, layout, caches)
+            replayed = capture.replay(inputs, layout, caches)
             if replayed is not None:
                 self.keep(capture)
             return replayed
@@ -152,15 +187,14 @@ class Replayer:
             return None
         if torch.is_grad_enabled() and any(state.requires_grad for cache in caches for state in cache.values()):
             return None
-        recorder = Recorder(kernels, self.survey.in_python, step, layout, caches)
+        recorder = Recorder(kernels, layout, caches)
         own = [given.detach().clone(memory_format=torch.contiguous_format) for given in inputs]
         outputs = recorder.record(run, own)
         results = [out.clone() for out in outputs]
-        for block in recorder.unrepeatable_blocks:
-            self.survey.leave_to_python(block)
+        self.survey.in_python.update(recorder.unrepeatable_blocks)
         self.survey.outer_is_recordable &= not recorder.unrepeatable
         if not (recorder.unrepeatable or recorder.unrepeatable_blocks):
-            self.keep(Capture(key, layout.tokens, recorder.notes, own, outputs))
+            self.keep(Capture(key, layout, recorder.notes, own, outputs))
         return results
 
     def _may_need_gradients(self, inputs: list[Tensor]) -> bool:
@@ -179,5 +213,9 @@ class Replayer:
 
     def keep(self, capture: Capture) -> None:
         self.idle.append(capture)
-        while sum([kept.tokens for kept in self.idle]) > KEPT_TOKENS:
-            del self.idle[:1]
+        if capture.is_decode:
+            return
+        others = [kept for kept in self.idle if not kept.is_decode]
+        while sum([kept.tokens for kept in others]) > KEPT_TOKENS:
+            with suppress(ValueError):  # another thread has taken it
+                self.idle.remove(others.pop(0))

@@ -1,7 +1,7 @@
 """The one loop. Every step is one pass of the model over all the requests that are running."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
@@ -11,12 +11,17 @@ import transformers
 from torch import Tensor
 
 from moezoo.engine.batch import Joined
-from moezoo.engine.inputs import checked_ids, checked_number, checked_whole, refuse_media_tokens
+from moezoo.engine.inputs import checked_ids, checked_whole, refuse_media_tokens
 from moezoo.engine.prompt import Prompt, prefill_chunk
 from moezoo.engine.request import NO_EXTRAS, Feed, Request
-from moezoo.engine.sampling import Sampler
+from moezoo.engine.sampling import Sampler, make_warpers
 from moezoo.engine.steady import Steady
-from moezoo.errors import CacheOverflow
+from moezoo.errors import RankError
+from moezoo.ops.dispatch import run_with
+
+# What is left of a step for one request once the pass is made: the request, its ids at the pass, and the call that
+# gives it its token. If it has other ids by now, that call has been made.
+Ending = tuple[Request, Tensor, Callable[[], None]]
 
 
 class Engine:
@@ -33,6 +38,10 @@ class Engine:
         self._requests: list[Request] = []
         self._joined: Joined | None = None  # of the last pass
         self._steady: Steady | None = None
+        # How far the step has come, so that one which was interrupted ends just as it would have.
+        self._starts: dict[Request, int] = {}  # during the pass: each cache's length before it
+        self._endings: list[Ending] = []  # after the pass
+        self._failures: dict[Request, Exception] = {}
 
     @property
     def busy(self) -> bool:
@@ -71,25 +80,82 @@ class Engine:
 
         A request that fails is done, with its `error`. The others get their tokens, and then the error is raised.
         """
-        failures: list[Exception] = []
-        if not (self._steady and self._steady.step(self._requests, failures)):
+        if failures := self._step():
+            raise failures.pop(next(iter(failures)))
+
+    def _step(self) -> dict[Request, Exception]:
+        """-> the requests that failed"""
+        has_gradients = torch.is_grad_enabled()
+        try:  # neither `with` nor `finally`, whose own lines an interrupt could skip
+            torch.set_grad_enabled(False)
+            self._endings = self._endings or self._forward()
+            self._end_step()
+            torch.set_grad_enabled(has_gradients)
+        except BaseException:
+            torch.set_grad_enabled(has_gradients)
+            raise
+        failures, self._failures = self._failures, {}
+        return failures
+
+    def _forward(self) -> list[Ending]:
+        advances = self._steady.forward(self._requests) if self._steady else {}
+        if not advances:
             self._steady = None
             self._retire()
-            with torch.no_grad():
-                self._step_through_model(failures)
+            advances = {request: partial(request.advance, out) for request, out in self._run_model().items()}
+        return [(request, request.ids, advance) for request, advance in advances.items()]
+
+    def _end_step(self) -> None:
+        self._starts = {}
+        for request, ids, advance in self._endings:
+            if request.ids is ids and not request.done:
+                try:
+                    advance()
+                except Exception as error:
+                    self._fail(request, error)
+        self._endings = []
+        if self._steady:
+            self._steady.release()
         self._retire()
         self._steady = self._steady or Steady.of(self._model, self._requests[:], self._joined)
-        if failures:
-            raise failures.pop(0)
 
-    def _step_through_model(self, failures: list[Exception]) -> None:
+    def _run_model(self) -> dict[Request, Any]:
+        """Each request's output. If the shared pass fails they run one by one, and only those at fault fail."""
+        self._undo_pass()
         feeds = self._schedule()
-        outputs = self._run_together(feeds) if len(feeds) > 1 and self._model.takes_any_layout() else {}
+        self._starts = {request: request.cache.length for request in feeds if request.cache}
+        if len(feeds) > 1 and self._model.takes_any_layout():
+            try:
+                return self._run_together(feeds)
+            except Exception as error:
+                self._refuse_to_go_on_with_ranks(error)
+                self._undo_pass()
+                feeds = self._schedule()
+        outputs = {}
         for request, feed in feeds.items():
             try:
-                request.advance(outputs[request] if outputs else self._model(**feed.arguments))
+                outputs[request] = self._model(**feed.arguments)
             except Exception as error:
-                failures.append(request.fail(error))
+                self._refuse_to_go_on_with_ranks(error)
+                self._fail(request, error)
+        return outputs
+
+    def _undo_pass(self) -> None:
+        """The model commits a pass just before it returns. One whose outputs were then lost is made again."""
+        for request, start in self._starts.items():
+            if request.cache and request.cache.length > start:
+                run_with(request.kernels, request.cache.rewind, start)
+
+    def _refuse_to_go_on_with_ranks(self, error: Exception) -> None:
+        """All ranks refuse a bad argument alike. After any other fault, they would add the sums of different layers."""
+        if self._model.ranks and not isinstance(error, ValueError | RankError):
+            raise RankError(f"a step failed on this rank, and the others cannot follow: {error!r}") from error
+
+    def _fail(self, request: Request, error: Exception) -> None:
+        if isinstance(error, RankError):  # no request can go on
+            raise error
+        self._failures[request] = error
+        request.fail(error)
 
     def _run_alone(self, request: Request) -> None:
         """For `generate`, whose request may have several rows, a mask and drafts."""
@@ -115,7 +181,6 @@ class Engine:
         return feeds
 
     def _run_together(self, feeds: dict[Request, Feed]) -> dict[Request, SimpleNamespace]:
-        """Each request's output; or none, if one of them spoils the pass, so that they run one by one."""
         arguments = [feed.arguments for feed in feeds.values()]
         caches = [own["cache"] for own in arguments]
         is_recording = True in [cache.recording for cache in caches]
@@ -125,15 +190,12 @@ class Engine:
         kept = [own["logits_to_keep"] for own in arguments]
         places = [end - back for end, own in zip(accumulate(counts), kept, strict=True) for back in range(own, 0, -1)]
         wants_states = True in [bool(own["output_hidden_states"]) for own in arguments]
-        try:
-            out = self._model(
-                torch.cat([own["input_ids"] for own in arguments], 1),
-                cache=self._joined,
-                logits_to_keep=0 if kept == counts else torch.tensor(places),
-                **NO_EXTRAS | dict(output_hidden_states=-1 if wants_states else False),
-            )
-        except CacheOverflow:
-            return {}
+        out = self._model(
+            torch.cat([own["input_ids"] for own in arguments], 1),
+            cache=self._joined,
+            logits_to_keep=0 if kept == counts else torch.tensor(places),
+            **NO_EXTRAS | dict(output_hidden_states=-1 if wants_states else False),
+        )
         states = [(own,) for own in out.hidden_states[-1].split(counts, 1)] if wants_states else [None] * len(feeds)
         return {
             request: SimpleNamespace(logits=logits, hidden_states=hidden, router_logits=None)
@@ -143,7 +205,10 @@ class Engine:
     def _retire(self) -> None:
         for request in [request for request in self._requests if request.done]:
             self._joined = self._steady = None
-            request.close()
+            try:
+                request.close()
+            except Exception as error:
+                self._fail(request, error)
             self._requests.remove(request)
 
 
@@ -167,13 +232,3 @@ def stop_at(length: int, end_tokens: list[int]) -> transformers.StoppingCriteria
     if end_tokens:
         stopping.append(transformers.EosTokenCriteria(end_tokens))
     return stopping
-
-
-def make_warpers(temperature: float | None, top_k: int | None, top_p: float | None, min_p: float | None) -> list[Any]:
-    settings = {
-        transformers.TemperatureLogitsWarper: max(checked_number("temperature", temperature, math.inf) or 0, 1e-30),
-        transformers.TopKLogitsWarper: checked_whole("top_k", top_k, least=0) or None,
-        transformers.TopPLogitsWarper: checked_number("top_p", top_p, most=1),
-        transformers.MinPLogitsWarper: checked_number("min_p", min_p, most=1),
-    }
-    return [kind(value) for kind, value in settings.items() if value is not None] if temperature else []

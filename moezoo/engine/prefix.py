@@ -2,22 +2,25 @@
 
 Keys, values and latents can go on from any length. A sliding window or a recurrent state cannot go back, so a
 sequence keeps snapshots of those, and goes on only from one of them.
+
+A client sees how much of its prompt was reused, in the usage and in the time taken. If that could be any length, it
+could read another's text by guessing a token at a time. So a match counts only up to one of the sequence's boundaries.
 """
 
+import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from moezoo.layers.cache import Cache, TokenBuffer
+from moezoo.layers.cache import Cache
 from moezoo.ops.state import Row, State
-from moezoo.ops.store import SPARE_SLOTS, TokenRow
 
 NEAR = 16  # tokens that are cheaper to read again than to keep a snapshot or a sequence for
 SNAPSHOTS = 8  # of one sequence
-GROWTH = 1.5  # a TokenBuffer's capacity, over its length
+BLOCK = 128  # tokens between the boundaries inside a message
 
 Ids = Sequence[int] | np.ndarray
 Snapshot = list[list[Row]]  # the rows of each state that cannot go back
@@ -32,9 +35,11 @@ def shared_length(a: Ids, b: Ids) -> int:
 class Entry:
     """One sequence's state: the model's cache, and after it the draft layer's, if that is in use."""
 
-    def __init__(self, caches: list[Cache], prompt: Ids) -> None:
+    def __init__(self, caches: list[Cache], prompt: Ids, boundaries: Iterable[int], owner: int) -> None:
         self.caches = caches
-        self.ids = np.asarray(prompt)  # which the caches hold a start of
+        self.ids = np.asarray(prompt, np.int64)  # which the caches hold a start of
+        self.boundaries = {*boundaries, len(prompt)}  # beside the multiples of BLOCK
+        self.owner = owner
         self.prompt_length = len(prompt)
         self.snapshots: dict[int, Snapshot] = {}  # by length
         self.is_running = True
@@ -45,13 +50,25 @@ class Entry:
     def length(self) -> int:
         return min(cache.length for cache in self.caches)
 
-    def resumes_at(self, prompt: np.ndarray) -> int:
-        """The prompt's last token is always fed, for its logits."""
+    def matches(self, prompt: np.ndarray) -> int:
+        """The last boundary up to which the prompt has the same ids."""
+        shared = shared_length(self.ids, prompt)
+        return max([shared - shared % BLOCK, *(length for length in self.boundaries if length <= shared)])
+
+    def resumes_at(self, matched: int, prompt_length: float = math.inf) -> int:
+        """For a prompt that matches so much. Its last token is always fed, for its logits."""
         lookahead = len(self.caches) - 1  # the draft layer's slot t has seen token t + 1
-        most = min(shared_length(self.ids, prompt) - lookahead, len(prompt) - 1, self.length)
+        most = int(min(matched - lookahead, prompt_length - 1, self.length))
         if self.needs_snapshots:
             return max((length for length in self.snapshots if length <= most), default=0)
         return max(most, 0)
+
+    def useful_boundaries(self) -> list[int]:
+        """Those from which a prompt gains more than from the one before."""
+        firsts: dict[int, int] = {}
+        for length in sorted({*self.boundaries, *range(BLOCK, len(self.ids) + 1, BLOCK)}):
+            firsts.setdefault(self.resumes_at(length), length)
+        return [length for gain, length in firsts.items() if gain]
 
     def gives_way_at(self, length: int) -> bool:
         """Whether a prompt that shares so much takes this one's memory, with no copy. The rest is then lost."""
@@ -82,102 +99,119 @@ class Entry:
             cache.token_ids = other.token_ids[:, :length].clone()
             cache.lengths = [length]
         self.snapshots = {at: rows for at, rows in source.snapshots.items() if at <= length}
+        matched = source.matches(self.ids)
+        self.boundaries |= {at for at in source.boundaries if at <= matched}
 
     def finish(self, ids: Ids) -> None:
-        self.ids = np.array(ids)
+        self.ids = np.array(ids, np.int64)
+        self.boundaries |= {len(ids) - 1, len(ids)}  # the whole reply, without and with the token that ended it
         self.take_snapshot()
         self.is_running = False
         rows = [row for snapshot in self.snapshots.values() for rows in snapshot for row in rows]
-        self.nbytes = sum(cache.nbytes for cache in self.caches) + _nbytes(rows) + 2 * self.ids.nbytes
+        self.nbytes = sum(cache.nbytes for cache in self.caches) + sum(row.nbytes for row in rows) + 2 * self.ids.nbytes
 
     def _states(self) -> Iterator[State]:
         for cache in self.caches:
             yield from cache.states()
 
 
-class Prefixes:
-    """`budget` is the bytes that finished sequences may take. The least recently used go first."""
+class Index:
+    """Finished sequences by the digests of their starts, so that finding one costs the same however many there are."""
 
-    def __init__(self, model: Any, budget: float = math.inf, drafts: bool = False) -> None:
+    def __init__(self) -> None:
+        self._holders: dict[bytes, dict[Entry, None]] = {}  # the latest last
+        self._digests: dict[Entry, dict[int, bytes]] = {}  # by length
+        self._lengths = Counter[int]()  # of all those starts
+
+    def add(self, entry: Entry) -> None:
+        self._digests[entry] = _digests(entry, entry.useful_boundaries())
+        for length, digest in self._digests[entry].items():
+            self._holders.setdefault(digest, {})[entry] = None
+            self._lengths[length] += 1
+
+    def remove(self, entry: Entry) -> None:
+        for length, digest in self._digests.pop(entry).items():
+            del self._holders[digest][entry]
+            self._lengths[length] -= 1
+            if not self._holders[digest]:
+                del self._holders[digest]
+            if not self._lengths[length]:
+                del self._lengths[length]
+
+    def candidates(self, entry: Entry) -> list[Entry]:
+        """The latest holders of the two longest starts. A match of the whole prompt may lack the snapshot before it."""
+        lengths = sorted(length for length in self._lengths if length <= len(entry.ids))
+        found = [self._holders[digest] for digest in _digests(entry, lengths).values() if digest in self._holders]
+        return [next(reversed(holders)) for holders in found[:-3:-1]]
+
+
+def _digests(entry: Entry, lengths: list[int]) -> dict[int, bytes]:
+    """Of the owner and each of these starts, which come in rising order."""
+    running = hashlib.sha256(entry.owner.to_bytes(8))
+    digests = {}
+    for start, stop in zip([0, *lengths], lengths, strict=False):
+        running.update(entry.ids[start:stop].tobytes())
+        digests[stop] = running.digest()
+    return digests
+
+
+class Prefixes:
+    """Finished sequences may take `budget` bytes, and `most` are kept. The least recently used go first."""
+
+    def __init__(self, model: Any, budget: float = math.inf, drafts: bool = False, most: float = math.inf) -> None:
         self.model = model
         self.budget = budget
         self.drafts = drafts
-        self.entries: list[Entry] = []
+        self.most = most
+        self.running: list[Entry] = []
+        self.finished: OrderedDict[Entry, None] = OrderedDict()  # the latest last
+        self.nbytes = 0  # of the finished ones
+        self._index = Index()
 
-    @property
-    def nbytes(self) -> int:
-        return sum(entry.nbytes for entry in self.entries)
-
-    def open(self, prompt: Ids, reuses: bool = True) -> Entry:
-        """A running entry, whose caches hold as much of the prompt as could be found."""
-        entry = Entry([self.model.new_cache(), *([self.model.mtp.new_cache()] if self.drafts else [])], prompt)
-        lengths = [other.resumes_at(entry.ids) if reuses else 0 for other in self.entries]
-        if length := max(lengths, default=0):
-            source = self.entries[lengths.index(length)]
+    def open(self, prompt: Ids, boundaries: Iterable[int] = (), owner: int = 0, reuses: bool = True) -> Entry:
+        """A running entry, whose caches hold as much of the prompt as could be found among its owner's sequences."""
+        caches = [self.model.new_cache(), *([self.model.mtp.new_cache()] if self.drafts else [])]
+        entry = Entry(caches, prompt, boundaries, owner)
+        source, length = self._best_source(entry) if reuses else (None, 0)
+        if source and length:
             replaces_it = source.gives_way_at(length)
+            if replaces_it:
+                self._drop(source)
+            elif not source.is_running:
+                self.finished.move_to_end(source)
             entry.go_on_from(source, length, shares_memory=replaces_it)
-            self.entries.remove(source)
-            self.entries += [] if replaces_it else [source]
-        self.entries.append(entry)
+        self.running.append(entry)
         return entry
 
-    def gain_by_waiting(self, prompt: Ids) -> int:
+    def gain_by_waiting(self, prompt: Ids, owner: int) -> int:
         """How many more of its tokens could be reused, once the running sequences have read their prompts."""
-        ids = np.asarray(prompt)
-        reading = [entry for entry in self.entries if entry.is_running and entry.length < entry.prompt_length]
-        shares = [shared for entry in reading if (shared := shared_length(entry.ids, ids)) > entry.length]
-        return max(shares) - max(entry.resumes_at(ids) for entry in self.entries) if shares else 0
+        entry = Entry([], prompt, (), owner)
+        reading = [other for other in self.running if other.owner == owner and other.length < other.prompt_length]
+        matches = [matched for other in reading if (matched := other.matches(entry.ids)) > other.length]
+        return max(matches) - self._best_source(entry)[1] if matches else 0
 
     def close(self, entry: Entry, ids: Ids | None) -> None:
         """`ids` are its prompt and reply. With None it is dropped."""
-        self.entries.remove(entry)
+        self.running.remove(entry)
         if ids is not None and entry.length:
             entry.finish(ids)
             if self.model.ranks:  # all must evict alike
                 entry.nbytes = int(self.model.ranks.largest(entry.nbytes))
-            self.entries.append(entry)
+            self._index.add(entry)
+            self.finished[entry] = None
+            self.nbytes += entry.nbytes
             self.evict()
 
     def evict(self) -> None:
-        excess = self.nbytes - self.budget
-        for entry in [entry for entry in self.entries if not entry.is_running]:
-            if excess > 0:
-                self.entries.remove(entry)
-                excess -= entry.nbytes
+        while self.finished and (self.nbytes > self.budget or len(self.finished) > self.most):
+            self._drop(next(iter(self.finished)))
 
+    def _best_source(self, entry: Entry) -> tuple[Entry | None, int]:
+        sources = self._index.candidates(entry) + [other for other in self.running if other.owner == entry.owner]
+        lengths = [(source, source.resumes_at(source.matches(entry.ids), len(entry.ids))) for source in sources]
+        return max(lengths, key=lambda pair: pair[1], default=(None, 0))
 
-class Sizes:
-    """The most memory that a running sequence takes, found by feeding the model a few tokens."""
-
-    def __init__(self, model: Any, drafts: bool = False) -> None:
-        with torch.no_grad():
-            cache = model(torch.zeros(1, 2, dtype=torch.long), logits_to_keep=1).cache
-        layers = cache.layers + cache.layers[-1:] * drafts  # the draft layer is like the model's last
-        self.per_token = 2 * 8.0  # the ids
-        self.fixed = 0
-        for state in (state for layer in layers for state in layer.values()):
-            for row in state.rows:
-                if not isinstance(state, TokenBuffer):
-                    self.fixed += _nbytes([row]) * (SNAPSHOTS + 2)
-                    continue
-                token = _token_bytes(row)
-                if state.window is None:
-                    self.per_token += GROWTH * token
-                self.fixed += token * (SPARE_SLOTS + (state.window or 0)) * (SNAPSHOTS + 2 if state.window else 1)
-        if model.ranks:
-            self.fixed = int(model.ranks.largest(self.fixed))
-            self.per_token = model.ranks.largest(self.per_token)
-
-    def of(self, tokens: int) -> int:
-        return math.ceil(self.fixed + self.per_token * tokens)
-
-    def tokens_in(self, size: int) -> int:
-        return max(0, int((size - self.fixed) / self.per_token))
-
-
-def _token_bytes(row: TokenRow) -> int:
-    return 0 if row.data is None else row.data[:, 0].nbytes
-
-
-def _nbytes(rows: list[Row]) -> int:
-    return sum(tensor.nbytes for row in rows for tensor in row.tensors())
+    def _drop(self, entry: Entry) -> None:
+        del self.finished[entry]
+        self.nbytes -= entry.nbytes
+        self._index.remove(entry)

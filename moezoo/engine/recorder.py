@@ -20,20 +20,15 @@ from moezoo.kernels.isas import extension
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.step import Step
 from moezoo.ops.dispatch import Kernels, Op, run_with
-from moezoo.ops.layout import Layout, Sequences
+from moezoo.ops.layout import Layout
 from moezoo.ops.state import Form, State
 
 
 class Place(NamedTuple):
-    """Stands for a layer's cache, or one of its states, or with neither for the step. So notes hold no cache."""
+    """Stands for one of a layer's states, so that notes hold no cache."""
 
-    layer: int | None = None
-    name: str | None = None
-
-    def find(self, step: Sequences, caches: list[LayerCache]) -> Any:
-        if self.layer is None:
-            return step
-        return caches[self.layer] if self.name is None else caches[self.layer][self.name]
+    layer: int
+    name: str
 
 
 @dataclass
@@ -43,26 +38,10 @@ class PythonCall:
     kwargs: dict[str, Any]
     outputs: list[Tensor]  # what the later calls read
 
-    def __call__(self, step: Sequences, caches: list[LayerCache]) -> None:
-        args = [value.find(step, caches) if isinstance(value, Place) else value for value in self.args]
-        results = [leaf for leaf in tree_leaves(self.function(*args, **self.kwargs)) if leaf is not None]
+    def __call__(self) -> None:
+        results = [leaf for leaf in tree_leaves(self.function(*self.args, **self.kwargs)) if leaf is not None]
         for output, result in zip(self.outputs, results, strict=True):
             output.copy_(result)
-
-
-@dataclass
-class Isolated:
-    """A module that gets copies of its tensors, since a hook may keep them and the next replay overwrites them."""
-
-    module: nn.Module
-
-    def __call__(self, *args: Any) -> Any:
-        copies = [value.clone() if isinstance(value, Tensor) else value for value in args]
-        out = self.module(*copies)
-        for value, copy in zip(args, copies, strict=True):
-            if isinstance(value, Tensor) and value.is_contiguous():  # it may have changed them in place
-                value.copy_(copy)
-        return out
 
 
 class Notes:
@@ -74,24 +53,17 @@ class Notes:
 
 
 class Recorder(Kernels):
-    def __init__(
-        self, kernels: Kernels, in_python: set[nn.Module], step: Sequences, layout: Layout, caches: list[LayerCache]
-    ) -> None:
+    def __init__(self, kernels: Kernels, layout: Layout, caches: list[LayerCache]) -> None:
         vars(self).update(vars(kernels))
         self.ops = extension().Ops(kernels.isa, kernels.exact, kernels.threads)
         self.ops.start_recording()
         self.kernels = kernels
-        self.in_python = in_python
-        self.step = step  # for what runs in Python
         self.layout = layout
-        self.caches = caches
         self.notes = Notes()
-        self.places = {id(cache): Place(layer) for layer, cache in enumerate(caches)}
-        self.places |= {id(state): Place(i, name) for i, cache in enumerate(caches) for name, state in cache.items()}
+        self.places = {id(state): Place(i, name) for i, cache in enumerate(caches) for name, state in cache.items()}
         self.listening = False
         self.op_depth = 0
         self.unrepeatable = False  # something has happened that notes cannot express
-        self.step_has_changed = False  # by a hook, which a replay of the later blocks would not notice
         self.unrepeatable_blocks: list[nn.Module] = []  # where it was inside a block
 
     def record(self, run: Callable[..., Sequence[Tensor]], inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -108,16 +80,16 @@ class Recorder(Kernels):
             raise
         return outputs
 
-    def run_blocks(self, blocks: nn.ModuleList, x: Tensor, step: Step, caches: list[LayerCache]) -> Tensor:
+    def run_blocks(self, blocks: Sequence[nn.Module], x: Tensor, step: Step, caches: list[LayerCache]) -> Tensor:
         watched = _WatchedStep(**{field.name: getattr(step, field.name) for field in fields(Step)})
         watched.recorder = self
-        outside = self.unrepeatable
         for block, cache in zip(blocks, caches, strict=True):
-            self.unrepeatable = self.step_has_changed
-            x = self.stand_in(block)(x, watched, cache)
-            if self.unrepeatable and block not in self.in_python:
+            before, self.unrepeatable = self.unrepeatable, False
+            x = block(x, watched, cache)
+            if self.unrepeatable:
                 self.unrepeatable_blocks.append(block)
-        self.unrepeatable = outside
+            self.unrepeatable = before
+        step.selection = watched.selection
         return x
 
     def stop(self, modes: tuple["_TorchOperations", "_ReadsIntoPython"]) -> None:
@@ -127,37 +99,6 @@ class Recorder(Kernels):
             modes[1].__exit__(None, None, None)
         if torch.utils._python_dispatch._get_current_dispatch_mode() is modes[0]:
             modes[0].__exit__(None, None, None)
-
-    def stand_in(self, module: nn.Module) -> Any:
-        """The module itself or, if a child runs in Python, a shallow copy whose calls of that child come here."""
-        if module in self.in_python:
-            return lambda *args: self.call_python(Isolated(module), args, {})
-        if self.in_python.isdisjoint(module.children()):
-            return module
-        twin = object.__new__(type(module))
-        vars(twin).update(vars(module))
-        vars(twin).update({name: self.stand_in(child) for name, child in module._modules.items() if child is not None})
-        return twin
-
-    def call_python(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        with self.preparing():
-            places = tuple(Place() if isinstance(x, Step) else self.places.get(id(x), x) for x in args)
-            actual = [x.find(self.step, self.caches) if isinstance(x, Place) else x for x in places]
-            before = dict(vars(self.step))
-            out = run_with(self.kernels, function, *actual, **kwargs)
-            for given in args:
-                if isinstance(given, Step) and isinstance(self.step, Step):
-                    self.follow_changes(given, before)
-            out = tree_map_only(Tensor, Tensor.clone, out)  # the caller may have kept its own
-            self.unrepeatable |= any(isinstance(x, State | Layout) for x in places)
-            self.note_call(function, places, kwargs, out)
-        return out
-
-    def follow_changes(self, watched: Step, before: dict[str, object]) -> None:
-        for name in (field.name for field in fields(Step) if field.name != "selection"):
-            if (value := getattr(self.step, name)) is not before[name]:
-                setattr(watched, name, value)
-                self.unrepeatable = self.step_has_changed = True
 
     def note_call(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], out: Any) -> None:
         outputs = [leaf for leaf in tree_leaves(out) if leaf is not None]
@@ -184,22 +125,27 @@ class Recorder(Kernels):
         return out
 
     def run_definition(self, op: Op[..., Any], args: tuple, kwargs: dict[str, object]) -> Any:
-        return self.call_python(op.definition, args, kwargs)
+        with self.preparing():
+            out = run_with(self.kernels, op.definition, *args, **kwargs)
+            out = tree_map_only(Tensor, Tensor.clone, out)  # it may be a view of an argument
+            self.unrepeatable |= any(isinstance(x, State | Layout | Step) for x in args)
+            self.note_call(op.definition, args, kwargs, out)
+        return out
 
-    def batch(self, state: State, layout: Layout) -> object:
+    def batch(self, state: State, layout: Layout) -> Any:
         place = self.places.get(id(state))
         self.unrepeatable |= place is None or layout is not self.layout
         if place in self.notes.states and not self.unrepeatable:
             return self.notes.states[place][1]
         with self.preparing():
             batch = super().batch(state, layout)
-        self.notes.states[place or Place()] = state.form, batch
+        self.notes.states[place or Place(-1, "")] = state.form, batch
         return batch
 
     def remember(self, state: State, layout: Layout, inputs: tuple[Tensor, ...]) -> None:
         with self.preparing():
             state.remember(layout, inputs)
-        self.notes.recurrences.append((self.places.get(id(state), Place()), inputs))
+        self.notes.recurrences.append((self.places.get(id(state), Place(-1, "")), inputs))
 
     @contextmanager
     def preparing(self) -> Iterator[None]:

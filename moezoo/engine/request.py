@@ -75,10 +75,8 @@ class Request:
         """It takes no further step, and keeps the tokens that it has."""
         self.done = True
 
-    def fail(self, error: Exception) -> Exception:
-        self.error = f"{type(error).__name__}: {error}"
-        self.cancel()
-        return error
+    def fail(self, error: Exception) -> None:
+        self.error, self.done = f"{type(error).__name__}: {error}", True
 
     @property
     def slots(self) -> int:

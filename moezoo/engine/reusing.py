@@ -11,11 +11,13 @@ from moezoo.engine.drafting import MTP_DRAFTS, DraftLayerDrafter
 from moezoo.engine.prefix import NEAR, Prefixes
 from moezoo.engine.prompt import Prompt
 from moezoo.engine.request import Feed, Request
-from moezoo.engine.sampling import Sampler
+from moezoo.engine.sampling import Sampler, refuse_nan
 from moezoo.ops.dispatch import run_with
 
 SNAPSHOT_INTERVAL = 2048  # tokens of a prompt
 SCORED_CHUNK = 256  # tokens whose logits are held at once: 200 MiB at GPT-OSS's vocabulary
+
+Score = Callable[[Tensor, Tensor], None]  # gets the prompt's logits, and the ids that they predict
 
 
 class ReusingRequest(Request):
@@ -28,13 +30,14 @@ class ReusingRequest(Request):
         *,
         streamer: Any = None,
         forks: Sequence[int] = (),  # the lengths that later prompts are likely to share with this one
-        score: Callable[[Tensor, Tensor], None]
-        | None = None,  # gets the prompt's logits, and the ids that they predict
+        boundaries: Sequence[int] = (),  # the lengths at which its messages begin or end
+        owner: int = 0,  # it shares prefixes only with requests of the same owner
+        score: Score | None = None,
     ) -> None:
         model = prefixes.model
         self.prefixes = prefixes
         self.score = score
-        self.entry = prefixes.open(ids, reuses=score is None)
+        self.entry = prefixes.open(ids, [*boundaries, *forks], owner, reuses=score is None)
         self.cached_tokens = self.entry.length
         self.draft_layer = None
         if prefixes.drafts:
@@ -49,7 +52,7 @@ class ReusingRequest(Request):
             drafter=self.draft_layer,
             options=dict(output_hidden_states=-1) if prefixes.drafts else None,
         )
-        self._pauses = _pauses(self.cached_tokens, len(ids), forks) if self.entry.needs_snapshots else []
+        self._pauses = _pauses(self.cached_tokens, len(ids), forks, self.entry.needs_snapshots)
         self._start = self.cached_tokens  # of the last feed
 
     def next_feed(self, most: int) -> Feed:
@@ -72,6 +75,8 @@ class ReusingRequest(Request):
             out.logits = out.logits[:, -1:]
         if stop >= self.slots:
             super().advance(out)
+        else:
+            refuse_nan(out.logits)  # now, before another request can go on from this state
         # The draft layer keeps up with the model, so that both can go on from the same lengths.
         stop = min(stop, self.slots - 1)
         if self.draft_layer and self.draft_layer.cache.length == start < stop:
@@ -93,10 +98,14 @@ class ReusingRequest(Request):
         return self.score is not None and self._start < self.prompt.slots
 
 
-def _pauses(start: int, length: int, forks: Sequence[int]) -> list[int]:
-    """Where a prompt's passes end for a snapshot. Each is a token early, for the draft layer and for the logits."""
+def _pauses(start: int, length: int, forks: Sequence[int], needs_snapshots: bool) -> list[int]:
+    """Where a prompt's passes end, for a snapshot. Each is a token early, for the draft layer and for the logits.
+
+    The last token always has a pass of its own. It has one when the same prompt comes again, and a pass of another
+    size would round otherwise, and could give another reply.
+    """
     pauses = [start]
-    for fork in sorted({*forks, *range(SNAPSHOT_INTERVAL + 1, length, SNAPSHOT_INTERVAL), length}):
-        if pauses[-1] + NEAR < fork <= length:
+    for fork in sorted({*forks, *range(SNAPSHOT_INTERVAL, length, SNAPSHOT_INTERVAL)}) if needs_snapshots else ():
+        if pauses[-1] + NEAR < fork < length:
             pauses.append(fork - 1)
-    return pauses[1:]
+    return [*pauses[1:], length - 1]

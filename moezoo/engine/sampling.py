@@ -1,5 +1,6 @@
 """Chooses the next token with transformers' distribution, but without sorting the vocabulary."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,15 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from moezoo.engine.inputs import checked_number, checked_whole
+from moezoo.errors import CheckpointError
 from moezoo.ops.dispatch import Kernels
 from moezoo.ops.probabilities import probabilities
 
 BLOCK, TOP_K_GROUP = 512, 64  # tokens summarised by one sum, and by one maximum
 SMALL_VOCABULARY = 4096  # up to here transformers' way is cheap, and a seed then gives the same text in both
 WARPERS = TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper  # in transformers' order
+NAN_LOGITS = "the model's logits are nan for this prompt; `moezoo verify` finds the layer at which that starts"
 
 
 class Sampler:
@@ -30,6 +34,7 @@ class Sampler:
         self.keep_scores = keep_scores
         self.kernels = kernels
         self.generator = generator
+        self._last_draw = -1, torch.empty(0)  # the length of the ids, and the generator's state before it
         self.warpers: dict[type, Any] = {}  # those that end the list
         for kind in reversed(WARPERS if sample else ()):
             last = self.processors[-1] if self.processors else None
@@ -47,7 +52,10 @@ class Sampler:
             scores = processor(ids, scores)
         if not self.sample:
             return _argmax(scores), scores
+        self._prepare_draw(ids)
         if scores.shape[1] <= SMALL_VOCABULARY:
+            for best in scores.amax(-1).tolist():
+                _refuse_unless_finite(best)
             scores = self.warp(scores)
             weights = scores.softmax(-1).to(self.generator.device if self.generator else scores.device)
             return torch.multinomial(weights, 1, generator=self.generator)[:, 0].to(scores.device), scores
@@ -60,7 +68,22 @@ class Sampler:
         """The same token for a batch of one, with no call of torch where none is needed. scores [vocabulary]"""
         if self.processors or (self.sample and len(scores) <= SMALL_VOCABULARY):
             return int(self(ids, torch.from_numpy(scores[None].copy()))[0])
-        return self.pick(scores) if self.sample else int(scores.argmax())
+        if self.sample:
+            self._prepare_draw(ids)
+            return self.pick(scores)
+        token = int(scores.argmax())  # that of a NaN, if there is one
+        if math.isnan(scores[token]):
+            raise ValueError(NAN_LOGITS)
+        return token
+
+    def _prepare_draw(self, ids: Tensor) -> None:
+        """If the draw for this very place was interrupted, it is made again from the same random numbers."""
+        generator = self.generator or torch.default_generator
+        length, state = self._last_draw
+        if length == ids.shape[1]:
+            generator.set_state(state)
+        else:
+            self._last_draw = ids.shape[1], generator.get_state()
 
     def warp(self, scores: Tensor) -> Tensor:
         for warper in self.warpers.values():
@@ -73,8 +96,8 @@ class Sampler:
         If it is not, neither is any token as unlikely, so the next draw is among the likelier ones.
         This is in NumPy, whose calls cost less than torch's when a step has just emptied the CPU's caches.
         """
-        if not np.isfinite(best := scores.max()):
-            raise ValueError(f"cannot sample: the best score is {best}, so no token is allowed or the model overflowed")
+        best = scores.max()
+        _refuse_unless_finite(best)
         tokens = _top_k(scores, self.top_k) if self.top_k else None
         if tokens is not None:
             scores = scores[tokens]
@@ -103,6 +126,17 @@ class Sampler:
         return int(sums.searchsorted(uniform * sums[-1], "right"))
 
 
+def make_warpers(temperature: float | None, top_k: int | None, top_p: float | None, min_p: float | None) -> list[Any]:
+    """A `top_k` of 0 or -1 is none."""
+    settings = {
+        TemperatureLogitsWarper: max(checked_number("temperature", temperature, math.inf) or 0, 1e-30),
+        TopKLogitsWarper: max(checked_whole("top_k", top_k, least=-1) or 0, 0) or None,
+        TopPLogitsWarper: checked_number("top_p", top_p, most=1),
+        MinPLogitsWarper: checked_number("min_p", min_p, most=1),
+    }
+    return [kind(value) for kind, value in settings.items() if value is not None] if temperature else []
+
+
 def checkpoint_sampling(config: GenerationConfig) -> dict[str, Any]:
     """The settings that a model's publisher gives. They have a temperature if the model is meant to be sampled."""
     names = "temperature", "top_k", "top_p", "min_p"
@@ -111,13 +145,34 @@ def checkpoint_sampling(config: GenerationConfig) -> dict[str, Any]:
         given = dict(temperature=0.0)
     elif given or config.do_sample:
         given.setdefault("temperature", 1.0)
-    return given | (dict(repetition_penalty=config.repetition_penalty) if config.repetition_penalty else {})
+    try:
+        make_warpers(*map(given.get, names))
+        penalty = checked_number("repetition_penalty", config.repetition_penalty, math.inf)
+    except ValueError as error:
+        raise CheckpointError(f"generation_config.json: {error}") from None
+    return given | (dict(repetition_penalty=penalty) if penalty else {})
+
+
+def refuse_nan(scores: Tensor) -> None:
+    if scores.isnan().any():
+        raise ValueError(NAN_LOGITS)
+
+
+def _refuse_unless_finite(best: float) -> None:
+    if math.isnan(best):
+        raise ValueError(NAN_LOGITS)
+    if math.isinf(best):
+        raise ValueError(f"cannot sample: the best score is {best}, so no token is allowed or the model overflowed")
 
 
 def _argmax(scores: Tensor) -> Tensor:
+    """Both kinds of argmax give the place of a NaN, if there is one."""
     if scores.is_cpu and scores.dtype == torch.float32:  # NumPy's is vectorised, and ten times as fast
-        return torch.from_numpy(scores.numpy().argmax(-1))
-    return scores.argmax(-1)
+        tokens = torch.from_numpy(scores.numpy().argmax(-1))
+    else:
+        tokens = scores.argmax(-1)
+    refuse_nan(scores.gather(1, tokens[:, None]))
+    return tokens
 
 
 def _top_k(scores: np.ndarray, k: int) -> np.ndarray:

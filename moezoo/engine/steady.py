@@ -4,6 +4,8 @@ A call of the model would check the same arguments, build the same layout and fi
 and on cold caches that takes a millisecond. Whenever anything has changed, the engine makes that call after all.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +14,6 @@ import torch
 from moezoo.engine.batch import Joined
 from moezoo.engine.capture import FEW_TOKENS, Capture, key_of
 from moezoo.engine.request import Request
-from moezoo.errors import CacheOverflow
 from moezoo.layers import Cache
 from moezoo.ops.layout import Layout, Span
 from moezoo.ops.plain import is_plain
@@ -62,7 +63,8 @@ class Steady:
         self.layers = together.layers
         ids = torch.empty(1, len(requests), dtype=torch.long)
         logits_to_keep = 1 if len(requests) == 1 else 0  # as the engine asks for them
-        self.key = key_of((logits_to_keep, False), model.model.kernels, [ids, ids])
+        self.key = key_of((logits_to_keep, False), model.model.kernels, [ids, ids], is_decode=True)
+        self.taken: Capture | None = None
         self.capture: Capture | None = None  # whose states `rows` lists
         self.rows: list[list[Row]] = []
 
@@ -80,24 +82,27 @@ class Steady:
             return cls(model, requests, caches, joined)
         return None
 
-    def step(self, requests: list[Request], failures: list[Exception]) -> bool:
-        """False if it could not take the step."""
+    def forward(self, requests: list[Request]) -> dict[Request, Callable[[], None]]:
+        """Makes the pass, and gives what ends it for each request; or nothing, if it cannot take the step.
+
+        Those read the capture's own outputs, so it stays out of the replayer until `release`.
+        """
         if requests != self.requests or False in [lane.holds() for lane in self.lanes]:
-            return False
+            return {}
         if not is_plain(self.model) or self.model.current_replayer() is not self.replayer:
-            return False
+            return {}
         pasts = [lane.past for lane in self.lanes]
-        capture = self.replayer.take(self.key, max(pasts) + 1)
-        if capture is None:
-            return False
-        has_played = self._play(capture, pasts)
-        for lane, scores in zip(self.lanes if has_played else (), capture.outputs[0][0], strict=False):
-            try:
-                lane.advance(scores)
-            except Exception as error:
-                failures.append(lane.request.fail(error))
-        self.replayer.keep(capture)
-        return has_played
+        capture = self.taken = self.replayer.take(self.key, max(pasts) + 1)
+        if capture is None or not self._play(capture, pasts):
+            self.release()
+            return {}
+        rows = zip(self.lanes, capture.outputs[0][0], strict=True)
+        return {lane.request: partial(lane.advance, scores) for lane, scores in rows}
+
+    def release(self) -> None:
+        capture, self.taken = self.taken, None
+        if capture:
+            self.replayer.keep(capture)
 
     def _play(self, capture: Capture, pasts: list[int]) -> bool:
         if not capture.is_native:
@@ -110,10 +115,7 @@ class Steady:
         ids, positions = capture.inputs
         ids[0] = [lane.token for lane in self.lanes]
         positions[0] = pasts
-        try:
-            capture.play(Layout((1, len(spans)), spans), self.layers)
-        except CacheOverflow:  # the engine finds whose it is
-            return False
+        capture.play(Layout((1, len(spans)), spans), self.layers)
         return True
 
 

@@ -23,13 +23,12 @@ PASSIVE = (
 
 
 class Survey:
-    """A block, or a child of one, runs in Python at every step if anything in it has a hook or is not as we ship it."""
+    """A block runs in Python at every step if anything in it has a hook or is not as we ship it."""
 
     def __init__(self, blocks: nn.ModuleList, outer: Sequence[nn.Module]) -> None:
         """`outer` has the decoder around the blocks, and the head."""
         self.blocks = blocks
         self.outer = tuple(outer)
-        self.in_python: set[nn.Module] = set()
         inner = list(blocks.modules())
         around = {module for root in outer for module in root.modules()}.difference(inner)
         modules = [*inner, *around]
@@ -41,19 +40,14 @@ class Survey:
         # Anyone else's mixer may expect a padded batch, so it cannot be given many sequences in a row.
         self.takes_any_layout = all(ours[module] for module in modules if _takes_step(module))
         self.outer_is_recordable = all(recordable[module] for module in around)
-        for block in blocks:
-            if not recordable[block]:
-                self.leave_to_python(block)
-            for child in block.children():
-                if not all(recordable[module] for module in child.modules()):
-                    self.leave_to_python(child)
+        self.in_python = {block for block in blocks if not all(recordable[module] for module in block.modules())}
 
-        left_out = {module for unit in self.in_python for module in unit.modules()}
-        left_out |= {module for module in around if not recordable[module]}
+        recorded = {module for block in blocks if block not in self.in_python for module in block.modules()}
+        recorded |= {module for module in around if recordable[module]}
         self._modules = modules
         self._kinds = list(map(type, modules))
         self._replaced = [vars(module) for module in modules if "forward" in vars(module)]
-        self._recorded = [module for module in modules if module not in left_out]
+        self._recorded = [module for module in modules if module in recorded]
         self._tensors = [value for module in self._recorded for value in _members(module) if isinstance(value, Tensor)]
         self._functions = [f for kind in shipped for f in _methods(kind)]
         self._facts = self._current_facts()
@@ -66,11 +60,6 @@ class Survey:
 
     def runs_only_in_python(self) -> bool:
         return self.in_python.issuperset(self.blocks._modules.values())
-
-    def leave_to_python(self, unit: nn.Module) -> None:
-        self.in_python.add(unit)
-        if _takes_step(unit):  # a selection passes from layer to layer on the step, which a replay does not update
-            self.in_python.update(module for module in self.blocks.modules() if getattr(module, "sparse", False))
 
     def watch(self) -> None:
         """From now on, `holds` can say yes."""
@@ -108,8 +97,8 @@ class Survey:
         """What can change while every dictionary stays the same, such as `weight.data`."""
         return [
             list(map(Tensor.data_ptr, self._tensors)),
-            list(map(Tensor.numel, self._tensors)),
-            list(map(Tensor.is_contiguous, self._tensors)),
+            list(map(attrgetter("shape", "dtype"), self._tensors)),
+            list(map(Tensor.stride, self._tensors)),
             list(map(type, self._modules)),
             list(map(attrgetter("__code__"), self._functions)),
         ]

@@ -18,7 +18,7 @@ from moezoo.engine.inputs import checked_ids, checked_whole, refuse_media_tokens
 from moezoo.engine.loop import Engine
 from moezoo.engine.prompt import Prompt, joined_outputs, prefill_chunk
 from moezoo.engine.request import Request
-from moezoo.engine.sampling import Sampler
+from moezoo.engine.sampling import Sampler, refuse_nan
 from moezoo.layers import Cache
 
 STEP_OUTPUTS = ("scores", "logits", "hidden_states", "router_logits", "attentions")
@@ -54,7 +54,20 @@ class Decoding(GenerationMixin):
             if not given and "num_assistant_tokens" not in kwargs:
                 kwargs.setdefault("num_assistant_tokens_schedule", "heuristic")
             kwargs.setdefault("num_assistant_tokens", given or MTP_DRAFTS)
-        return super().generate(inputs, *args, **kwargs)
+        has_gradients = torch.is_grad_enabled()
+        try:
+            return super().generate(inputs, *args, **kwargs)
+        except BaseException:  # an interrupt can pass by the exit of transformers' `no_grad`
+            torch.set_grad_enabled(has_gradients)
+            raise
+
+    def _get_logits_processor(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if generation_config.top_k == -1:  # as servers write "no limit"
+            generation_config.top_k = 0
+        processors = super()._get_logits_processor(generation_config, *args, **kwargs)
+        if (generation_config.num_beams or 1) > 1:  # our sampler does this itself
+            processors.append(_RefuseNan())
+        return processors
 
     def _prepare_cache_for_generation(self: Any, generation_config: Any, model_kwargs: dict, *_: Any, **__: Any) -> Any:
         if generation_config.cache_implementation not in (None, "dynamic"):
@@ -128,6 +141,12 @@ class Decoding(GenerationMixin):
         return Generated(sequences=request.ids, cache=cache, draft_acceptance=acceptance, **request.outputs)
 
     _assisted_decoding = _sample  # type: ignore[assignment]
+
+
+class _RefuseNan:
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        refuse_nan(scores)
+        return scores
 
 
 def _output_options(config: Any, model_kwargs: dict) -> dict[str, Any]:

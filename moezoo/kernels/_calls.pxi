@@ -77,12 +77,22 @@ cdef class Recording:
         self.calls += (<char *>&header)[: sizeof(header)] + (<const char *>call)[:size]
         self.held.append(held)
 
-    def play(self):
-        cdef mz_process_host host = open_host(self.threads())
+    def play(self, widen=None):
+        """If a store overflows, `widen` gets its batch's address, and the calls go on from that store.
+
+        They cannot start again: other ranks may be waiting for the next sum.
+        """
+        cdef mz_process_host host
         cdef Playback playback = Playback(&host, self.calls, len(self.calls), MZ_OK)
-        with nogil:
-            mz_with_team(&host, play_calls, &playback)
-        close_host(&host, playback.status)
+        while True:
+            host = open_host(self.threads())
+            playback.status = MZ_OK
+            with nogil:
+                mz_with_team(&host, play_calls, &playback)
+            if playback.status != MZ_OVERFLOW or widen is None:
+                return close_host(&host, playback.status)
+            close_host(&host, MZ_OK)
+            widen(<size_t>(<mz_store *>(playback.calls + sizeof(Header))).batch)
 
     def profile(self):
         """Plays on one thread. Returns its seconds, and (tasks, seconds) for each part that threads could share."""
@@ -121,7 +131,7 @@ cdef void run_timed(mz_host *host, mz_task *function, const void *job, size_t ta
 
 cdef struct Playback:
     mz_process_host *host
-    char *calls
+    char *calls  # those that have not yet succeeded
     size_t size
     mz_status status
 
@@ -129,11 +139,13 @@ cdef struct Playback:
 cdef void play_calls(void *context) noexcept nogil:
     cdef Playback *playback = <Playback *>context
     cdef Header *header
-    cdef size_t place = 0
-    while place < playback.size and playback.status == MZ_OK and not playback.host.stopped:
-        header = <Header *>(playback.calls + place)
+    while playback.size and not playback.host.stopped:
+        header = <Header *>playback.calls
         playback.status = header.op(&playback.host.base, header + 1)
-        place += sizeof(Header) + header.size
+        if playback.status != MZ_OK:
+            return
+        playback.calls += sizeof(Header) + header.size
+        playback.size -= sizeof(Header) + header.size
 
 
 cdef bint can_join(const mz_linear *a, const mz_linear *b) noexcept:

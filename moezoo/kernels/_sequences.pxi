@@ -75,6 +75,11 @@ cdef class Batch:
     def __dealloc__(self):
         PyMem_Free(self.c.sequences)
 
+    @property
+    def address(self):
+        """By which a recorded call knows it."""
+        return <size_t>&self.c
+
     cdef expect(self, tuple shape, bint recurrent):
         if self.shape != shape or self.recurrent != recurrent:
             raise ValueError(f"the state has shape {self.shape}, expected {shape}")

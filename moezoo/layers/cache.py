@@ -133,5 +133,9 @@ class Cache:
         for state, row, length in self._rows(self.length):
             state.settle(row, length)
 
+    def __getstate__(self) -> dict[str, object]:
+        """A queue pickles on another thread. The lengths are taken first, so the rows hold at least that much."""
+        return dict(vars(self))
+
     def __repr__(self) -> str:
         return f"Cache({len(self.layers)} layers, {self.length} tokens, {self.nbytes / 2**20:.1f} MiB)"

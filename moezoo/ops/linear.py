@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moezoo.formats import Weight
 from moezoo.ops.dispatch import Kernels, Op, array, needs_torch
-from moezoo.ops.matrices import Matrix, handle_of
+from moezoo.ops.matrices import Matrix, handle, handle_of
 
 FEW_ROWS = 16  # beyond, unpacking whole rows in PyTorch is faster
 
@@ -56,15 +56,16 @@ def _(kernels: Kernels, x: Tensor, matrix: Matrix, index: int | None = None, pre
     if index is not None or needs_torch(matrix) or matrix.raw.dtype == torch.float32:
         return NotImplemented
     x = x if matrix.order is None else x[..., matrix.order]
-    return FrozenProduct.apply(x, kernels, handle_of(kernels, matrix), False, precise)
+    return FrozenProduct.apply(x, kernels, matrix.stored, matrix.bias, False, precise)
 
 
 class FrozenProduct(torch.autograd.Function):
     """The gradient of a product with a constant matrix is a product with its transpose, so nothing is kept."""
 
     @staticmethod
-    def forward(ctx, x, kernels, matrix, transposed, precise):  # type: ignore[no-untyped-def]
-        ctx.call = kernels, matrix, not transposed, precise
+    def forward(ctx, x, kernels, weight, bias, transposed, precise):  # type: ignore[no-untyped-def]
+        ctx.call = kernels, weight, None, not transposed, precise  # no handle: the weight may move before backward
+        matrix = handle(weight, bias)
         if transposed:
             rows = x.shape[-1]
             return torch.from_numpy(kernels.ops.head_linear(array(x[..., None, :]), matrix, 0, rows, True)[..., 0, :])
@@ -72,7 +73,7 @@ class FrozenProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):  # type: ignore[no-untyped-def]
-        return FrozenProduct.apply(gradient, *ctx.call), None, None, None, None
+        return FrozenProduct.apply(gradient, *ctx.call), None, None, None, None, None
 
 
 @Op

@@ -19,7 +19,6 @@ class Matrix(Protocol):
 
     bias: Tensor | None
     order: Tensor | None
-    _parameters: dict[str, nn.Parameter | None]
     _buffers: dict[str, Tensor | None]
 
     @property
@@ -54,7 +53,7 @@ def handle_of(kernels: Kernels, matrix: Matrix) -> object:
     addresses, known = _HANDLES.get(matrix.raw, (None, None))
     if addresses != _addresses(matrix):
         with kernels.preparing():
-            for tensor in matrix._parameters.values():
+            for tensor in (matrix.raw, matrix.bias):
                 if tensor is not None and not tensor.is_contiguous():
                     tensor.data = tensor.data.contiguous()
             known = handle(matrix.stored, matrix.bias)
@@ -63,8 +62,8 @@ def handle_of(kernels: Kernels, matrix: Matrix) -> object:
 
 
 def _addresses(matrix: Matrix) -> list[tuple]:
-    tensors = (*matrix._parameters.values(), *matrix._buffers.values())
-    return [(tensor.data_ptr(), tensor.stride(), tensor.shape) for tensor in tensors if tensor is not None]
+    tensors = matrix.raw, matrix.bias, *matrix._buffers.values()  # the first two may be plain attributes
+    return [(own.data_ptr(), own.stride(), own.shape, own.dtype) for own in tensors if own is not None]
 
 
 def handle(weight: Weight, bias: Tensor | None = None) -> object:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from moezoo.kernels.isas import extension
 from moezoo.ops.dispatch import Kernels, Op
 from moezoo.ops.layout import Layout, Sequences, Span
-from moezoo.ops.state import Row, State
+from moezoo.ops.state import Footprint, Row, State
 
 Scan = Callable[..., tuple[Tensor, Tensor]]  # (state or None, *inputs [batch, token, ...]) -> (outputs, new state)
 NativeScan = Callable[..., np.ndarray]  # (kernels, the RecurrentState, layout, *packed inputs) -> packed outputs
@@ -139,6 +139,9 @@ class RecurrentState(State[RecurrentRow]):
         twin = RecurrentRow()
         twin.replace({length: tree_map(torch.clone, self.state_at(row, length))})
         return twin
+
+    def footprint(self, row: RecurrentRow, length: int) -> Footprint:
+        return Footprint(row.nbytes, snapshot=self.row_at(row, length).nbytes)
 
     def settle(self, row: RecurrentRow, length: int) -> None:
         self.state_at(row, length)

@@ -28,7 +28,7 @@ def _(kernels: Kernels, x: Tensor, ids: Tensor, stack: Weight, bias: Tensor | No
 @routed_linear.with_gradients
 def _(kernels: Kernels, x: Tensor, ids: Tensor, stack: Weight, bias: Tensor | None = None) -> Tensor:
     trained = stack.data if stack.data.requires_grad else None
-    out = RoutedProduct.apply(x, trained, ids.long(), kernels, handle(stack), False)
+    out = RoutedProduct.apply(x, trained, ids.long(), kernels, stack, False)
     return out if bias is None else out + bias[ids]
 
 
@@ -40,7 +40,7 @@ class RoutedProduct(torch.autograd.Function):
         ctx.save_for_backward(ids, None if trained is None else x, trained)
         ctx.call = kernels, stack, not transposed
         ctx.is_shared = x.shape[1] == 1
-        return torch.from_numpy(kernels.ops.routed(array(x), array(ids), stack, transposed))
+        return torch.from_numpy(kernels.ops.routed(array(x), array(ids), handle(stack), transposed))
 
     @staticmethod
     def backward(ctx, gradient):  # type: ignore[no-untyped-def]

@@ -19,9 +19,21 @@ class Form(NamedTuple):
     dtype: torch.dtype
 
 
+class Footprint(NamedTuple):
+    """The most bytes that one sequence's row takes between passes."""
+
+    fixed: int = 0
+    per_slot: int = 0  # if it keeps every token
+    snapshot: int = 0  # of a copy from `row_at`, if the state does not keep every token
+
+
 class Row(ABC):
     @abstractmethod
     def tensors(self) -> list[Tensor]: ...
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
 
     @abstractmethod
     def copy(self, shares_past: bool) -> Self:
@@ -63,6 +75,10 @@ class State(ABC, Generic[RowType]):
     @abstractmethod
     def row_at(self, row: RowType, length: int) -> RowType:
         """A row with memory of its own, and just what it needs to go on from a length that `row` reaches."""
+
+    @abstractmethod
+    def footprint(self, row: RowType, length: int) -> Footprint:
+        """Judged from a row that has read `length` tokens, in two passes or more."""
 
     def remember(self, layout: Layout, inputs: tuple[Tensor, ...]) -> None:
         """Notes a pass's packed inputs, if going back will need them."""

@@ -3,6 +3,7 @@
 import copy
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,44 +11,69 @@ from moezoo.errors import CacheOverflow
 from moezoo.kernels.isas import extension
 from moezoo.ops.blocks import from_blocks, row_bytes, to_blocks
 from moezoo.ops.dispatch import Kernels, Op, array
-from moezoo.ops.layout import Layout, Sequences
-from moezoo.ops.state import Form, Row, State
+from moezoo.ops.layout import Layout, Sequences, Span
+from moezoo.ops.state import Footprint, Form, Row, State
 
 SPARE_SLOTS = 64
+DRAFT_SLOTS = 8
+GROWTH = 1.5  # a full buffer's new capacity, over its length
+
+
+def most_slots(tokens: int) -> float:
+    """That a buffer with no window has for so many tokens."""
+    return max(tokens + SPARE_SLOTS, tokens * GROWTH)
 
 
 class TokenRow(Row):
+    """On the CPU its memory is a NumPy array, of which every reader gets a tensor of its own.
+
+    The kernels keep its address, and torch moves a tensor's storage when it is sent to another process.
+    """
+
     def __init__(self) -> None:
-        self.data: Tensor | None = None  # [head, capacity, width]
-        self.first = 0  # the position of data[:, 0]
+        self.held: np.ndarray | Tensor | None = None  # [head, capacity, width]
+        self.first = 0  # the position of held[:, 0]
         self.memory: object = None  # the same, as the kernels take it
+
+    @property
+    def data(self) -> Tensor | None:
+        return None if self.held is None else _as_tensor(self.held)
 
     def view(self, start: int, end: int) -> Tensor:
         """[head, end - start, width or its bytes]; shorter, if the first positions are no longer held."""
-        assert self.data is not None
-        return self.data[:, max(start - self.first, 0) : end - self.first]
+        assert self.held is not None
+        return _as_tensor(self.held)[:, max(start - self.first, 0) : end - self.first]
 
     def read(self, start: int, end: int) -> Tensor:
         """The same, in floats."""
         held = self.view(start, end)
         return from_blocks(held) if held.dtype == torch.int8 else held
 
-    def replace(self, data: Tensor | None, first: int) -> None:
-        self.data, self.first, self.memory = data, first, None  # at once, so that no interrupt parts them
+    def replace(self, held: np.ndarray | Tensor | None, first: int) -> None:
+        self.held, self.first, self.memory = held, first, None  # at once, so that no interrupt parts them
 
-    def move(self, first: int, end: int, capacity: int) -> None:
+    def move(self, first: int, end: int, capacity: int, dtype: torch.dtype | None = None) -> None:
         kept = self.view(first, end)
-        data = _empty((len(kept), capacity, kept.shape[2]), kept.dtype, kept.device)
-        data[:, : kept.shape[1]] = kept
-        self.replace(data, first)
+        held = _empty((len(kept), capacity, kept.shape[2]), dtype or kept.dtype, kept.device)
+        _as_tensor(held)[:, : kept.shape[1]] = kept
+        self.replace(held, first)
+
+    def widen_if_overflowed(self, span: Span) -> bool:
+        """float16 ends at 65,504. If what was just written went beyond, the row becomes float32 and lacks that span."""
+        written = self.view(span.past, span.end)
+        if written.dtype != torch.float16 or not written.isinf().any():
+            return False
+        assert self.held is not None
+        self.move(self.first, span.past, self.held.shape[1], torch.float32)
+        return True
 
     def tensors(self) -> list[Tensor]:
-        return [] if self.data is None else [self.data]
+        return [] if self.held is None else [_as_tensor(self.held)]
 
     def copy(self, shares_past: bool) -> Self:
         twin = copy.copy(self)
-        if self.data is not None and not shares_past:
-            twin.move(self.first, self.first + self.data.shape[1], self.data.shape[1])
+        if self.held is not None and not shares_past:
+            twin.move(self.first, self.first + self.held.shape[1], self.held.shape[1])
         return twin
 
     def __getstate__(self) -> dict[str, object]:
@@ -74,24 +100,23 @@ class TokenBuffer(State[TokenRow]):
         store(new, self, Layout.of(new.shape, past), dtype)
         first = max(row.first for row in self.rows)
         end = past + new.shape[1]
-        if self.requires_grad or torch.compiler.is_compiling():
+        if not all(isinstance(row.held, np.ndarray) for row in self.rows):
             return torch.stack([row.read(first, end) for row in self.rows])
-        return self._side_by_side(first, end)[:, :, : end - first]
+        return torch.from_numpy(self._side_by_side(first, end))[:, :, : end - first]
 
-    def _side_by_side(self, first: int, end: int) -> Tensor:
-        """One tensor [batch, head, capacity, width] whose rows are the rows' own memory, from `first` on."""
-        datas = self.tensors()
-        base = datas[0]._base
-        if base is not None and len(base) == len(datas) and all(row.first == first for row in self.rows):
-            offsets = [data.storage_offset() if data._base is base else None for data in datas]
-            if offsets == [index * base.stride(0) for index in range(len(base))]:
+    def _side_by_side(self, first: int, end: int) -> np.ndarray:
+        """One array [batch, head, capacity, width] whose rows are the rows' own memory, from `first` on."""
+        arrays = [np.asarray(row.held) for row in self.rows]
+        base = arrays[0].base
+        if isinstance(base, np.ndarray) and len(base) == len(arrays) and all(row.first == first for row in self.rows):
+            starts = [own.ctypes.data for own in arrays]
+            if base.shape[1:] == arrays[0].shape and starts == [own.ctypes.data for own in base]:
                 return base
-        heads, capacity, width = datas[0].shape
-        base = _empty((len(datas), heads, max(capacity, end - first), width), datas[0].dtype, datas[0].device)
+        heads, capacity, width = arrays[0].shape
+        base = np.empty((len(arrays), heads, max(capacity, end - first), width), np.result_type(*arrays))
         for index, row in enumerate(self.rows):
-            base[index, :, : end - first] = row.read(first, end)
-            with torch.inference_mode(False):
-                row.replace(base[index], first)
+            base[index, :, : end - first] = row.read(first, end).numpy()
+            row.replace(base[index], first)
         return base
 
     @property
@@ -103,18 +128,16 @@ class TokenBuffer(State[TokenRow]):
 
     @property
     def requires_grad(self) -> bool:
-        return any(tensor.requires_grad for tensor in self.tensors())
+        return any(isinstance(row.held, Tensor) and row.held.requires_grad for row in self.rows)
 
     def make_room(self, row: TokenRow, past: int, end: int, device: torch.device) -> None:
-        if row.data is None or past < row.first:
+        if row.held is None or past < row.first:
             heads, width = self.form.shape
             width = row_bytes(width) if self.form.dtype == torch.int8 else width
             row.replace(_empty((heads, end + SPARE_SLOTS, width), self.form.dtype, device), 0)
-        elif (
-            end - row.first > row.data.shape[1] or row.data.requires_grad or row.data.is_inference()
-        ):  # or not writable
+        elif end - row.first > row.held.shape[1] or not _is_writable(row.held):
             if self.window is None or self.recording:
-                row.move(row.first, past, (end - row.first) * 3 // 2)
+                row.move(row.first, past, int((end - row.first) * GROWTH))
             else:
                 first = max(row.first, past - self.window)
                 row.move(first, past, max(end - first, 2 * self.window + SPARE_SLOTS))
@@ -122,25 +145,40 @@ class TokenBuffer(State[TokenRow]):
     def reserve(self, layout: Layout) -> None:
         for row, span in zip(self.rows_for(layout), layout.spans, strict=True):
             self.make_room(row, span.past, span.end, torch.device("cpu"))
-            row.memory = row.memory or extension().Memory(array(row.data), row.first)
+            row.memory = row.memory or extension().Memory(row.held, row.first)
+
+    def widen(self, layout: Layout) -> None:
+        """After a store that overflowed, which must then be made again. Only the sequences at fault are widened."""
+        for row, span in zip(self.rows, layout.spans, strict=True):
+            if span.count:
+                row.widen_if_overflowed(span)
+        self.reserve(layout)
 
     def reaches(self, row: TokenRow, length: int) -> bool:
         return self.window is None or length == 0 or row.first <= max(0, length - self.window + 1)
 
     def row_at(self, row: TokenRow, length: int) -> TokenRow:
         twin = copy.copy(row)
-        if row.data is not None:
+        if row.held is not None:
             first = row.first if self.window is None else max(row.first, length - self.window)
             twin.move(first, length, length - first + (SPARE_SLOTS if self.window is None else 1))
         return twin
 
+    def footprint(self, row: TokenRow, length: int) -> Footprint:
+        token = row.view(length - 1, length).nbytes
+        if self.window is None:
+            return Footprint(per_slot=token)
+        capacity = 2 * self.window + SPARE_SLOTS
+        return Footprint(capacity * token, snapshot=(self.window + 1) * token)
+
     def settle(self, row: TokenRow, length: int) -> None:
         if length == 0:  # a new sequence may have another type or device
             row.replace(None, 0)
-        if self.window is None or row.data is None:
+        if self.window is None or row.held is None:
             return
         capacity = 2 * self.window + SPARE_SLOTS
-        if row.data.shape[1] > capacity:
+        is_nearly_full = length - row.first + DRAFT_SLOTS > row.held.shape[1]  # while recording, it could only grow
+        if row.held.shape[1] > capacity or (self.recording and is_nearly_full):
             row.move(max(row.first, length - self.window), length, capacity)
 
 
@@ -162,8 +200,8 @@ def store(x: Tensor, buffer: TokenBuffer, step: Sequences, dtype: torch.dtype) -
             buffer.make_room(row, span.past, span.end, x.device)
             written = row.view(span.past, span.end)
             written.copy_(to_blocks(new) if written.dtype == torch.int8 else new)
-            if written.dtype == torch.float16 and (written.isinf() & new.isfinite()).any():
-                raise CacheOverflow
+            if row.widen_if_overflowed(span):
+                row.view(span.past, span.end).copy_(new)
 
 
 @store.native
@@ -172,9 +210,32 @@ def _(kernels: Kernels, x: Tensor, buffer: TokenBuffer, step: Sequences, dtype: 
         return NotImplemented
     layout = step.layout(x)
     buffer.form = Form(tuple(x.shape[2:]), dtype)
-    return kernels.ops.store(kernels.batch(buffer, layout), array(layout.pack(x)))
+    batch = kernels.batch(buffer, layout)
+    new = array(layout.pack(x))
+    try:
+        kernels.ops.store(batch, new)
+    except CacheOverflow:
+        with kernels.preparing():
+            buffer.widen(layout)
+        batch.bind(layout.spans, buffer.rows)
+        kernels.ops.store(batch, new)
+    return None
 
 
-def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> np.ndarray | Tensor:
     with torch.inference_mode(False):  # or it could not be written to outside that mode
-        return torch.empty(shape, dtype=dtype, device=device)
+        tensor = torch.empty(shape, dtype=dtype, device=device)  # torch aligns it to a cache line
+    return tensor.numpy() if _suits_numpy(tensor) else tensor
+
+
+def _suits_numpy(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype != torch.bfloat16
+
+
+def _as_tensor(held: np.ndarray | Tensor) -> Tensor:
+    return held if isinstance(held, Tensor) else torch.from_numpy(held)
+
+
+def _is_writable(held: np.ndarray | Tensor) -> bool:
+    """A tensor on the CPU comes from a pass with gradients, or from a compiled one, and is moved to an array first."""
+    return not (isinstance(held, Tensor) and (_suits_numpy(held) or held.requires_grad or held.is_inference()))

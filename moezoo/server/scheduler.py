@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from moezoo.engine.loop import Engine, stop_at
-from moezoo.engine.prefix import Prefixes, Sizes
+from moezoo.engine.prefix import Prefixes
 from moezoo.engine.prompt import prefill_chunk
 from moezoo.engine.request import Feed, Request
 from moezoo.engine.reusing import ReusingRequest
-from moezoo.errors import RankError
+from moezoo.engine.sizes import Sizes
 from moezoo.server.matchers import Matchers
 from moezoo.server.order import Listener, Order, Scored
 from moezoo.server.scores import Chooser, scored
@@ -53,6 +53,8 @@ class Job:
             stop_at(self.longest, self.order.end_tokens),
             streamer=self,
             forks=self.order.forks,
+            boundaries=self.order.boundaries,
+            owner=self.order.owner,
             score=self._score if scores_prompt else None,
         )
         return self.request
@@ -91,38 +93,34 @@ class Scheduler(Engine):
 
     @property
     def is_decoding(self) -> bool:
-        return True in [not job.is_new for job in self.running]
+        return True in [not request.is_reading_prompt for request in self._requests]
 
     def submit(self, number: int, order: Order, listener: Listener) -> None:
-        self.jobs[number] = Job(order, listener, Chooser(order, self.matchers, self._model.model.kernels))
+        try:
+            chooser = Chooser(order, self.matchers, self._model.model.kernels)
+        except Exception as error:
+            self._refuse_to_go_on_with_ranks(error)
+            listener.end(error)
+            return
+        self.jobs[number] = Job(order, listener, chooser)
         self._is_settled = False
 
     def cancel(self, number: int) -> None:
         """What it has read is kept, so a client that gave up and asks again goes on from there."""
-        self._finish(self.jobs[number], None)
+        if number in self.jobs:
+            self._finish(self.jobs[number], None)
 
     def take_step(self, chunk: int) -> None:
-        """Reads at most `chunk` tokens of prompts."""
+        """Reads at most `chunk` tokens of prompts. A request that fails ends alone, with its own error."""
         self._chunk = chunk
         self._steps += 1
         self.prompt_tokens = 0
-        failure: Exception | None = None
-        try:
-            if not self._is_settled or self._steps % 64 == 0:
-                self._admit()
-            self.step()
-        except RankError:
-            raise
-        except Exception as error:
-            failure = error
-        ended = [job for job in self.running if job.request and job.request.done]
-        if failure and not any(job.request and job.request.error for job in ended):  # the pass itself failed
-            for job in self.running or list(self.jobs.values())[:1]:
-                self._finish(job, failure)
-            return
-        for job in ended:
+        if not self._is_settled or self._steps % 64 == 0:
+            self._admit()
+        failures = self._step()
+        for job in [job for job in self.running if job.request and job.request.done]:
             assert job.request
-            self._finish(job, failure if job.request.error else None)
+            self._finish(job, failures.get(job.request))
 
     def _admit(self) -> None:
         self._is_settled = True
@@ -135,12 +133,17 @@ class Scheduler(Engine):
             size = self.sizes.of(job.reserved_tokens)
             if self.running and (size > free or len(self.running) == self.capacity.running):
                 break
-            if not job.order.scores_prompt and self.prefixes.gain_by_waiting(job.ids) >= WORTH_WAITING:
+            if not job.order.scores_prompt and self.prefixes.gain_by_waiting(job.ids, job.order.owner) >= WORTH_WAITING:
                 self._is_settled = False
+                continue
+            try:
+                self._requests.append(job.start(self.prefixes))
+            except Exception as error:
+                self._refuse_to_go_on_with_ranks(error)
+                self._finish(job, error)
                 continue
             free -= size
             self.running = [*self.running, job]
-            self._requests.append(job.start(self.prefixes))
         self.prefixes.budget = free
         self.prefixes.evict()
 
@@ -152,8 +155,6 @@ class Scheduler(Engine):
         job.request = None
 
     def _finish(self, job: Job, error: Exception | None) -> None:
-        if job.request and error:
-            job.request.fail(error)
         if job.request:
             self.prefixes.budget += self.sizes.of(job.reserved_tokens)
         self._suspend(job)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from moezoo.engine.loop import make_warpers
-from moezoo.engine.sampling import Sampler
+from moezoo.engine.sampling import Sampler, make_warpers, refuse_nan
 from moezoo.ops.dispatch import Kernels
 from moezoo.server.matchers import Matchers
 from moezoo.server.order import Order, Scored
@@ -72,7 +71,8 @@ class Chooser:
 
 def scored(logits: Tensor, tokens: Tensor, top: int) -> list[Scored]:
     """logits [token, vocabulary]; tokens [token]"""
-    logprobs = logits.float().log_softmax(-1).nan_to_num(LEAST_LOGPROB).clamp(min=LEAST_LOGPROB)
+    logprobs = logits.float().log_softmax(-1).clamp(min=LEAST_LOGPROB)
+    refuse_nan(logprobs)
     own = logprobs.gather(1, tokens[:, None].to(logits.device))[:, 0]
     best = logprobs.topk(min(top, logprobs.shape[1]))
     rows = zip(tokens.tolist(), own.tolist(), best.indices.tolist(), best.values.tolist(), strict=True)

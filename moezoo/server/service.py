@@ -9,8 +9,8 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from moezoo.engine.inputs import refuse_media_tokens
-from moezoo.engine.prefix import Sizes
 from moezoo.engine.sampling import checkpoint_sampling
+from moezoo.engine.sizes import Sizes
 from moezoo.loaders.files import PACKED_INDEX
 from moezoo.loaders.memory import available_memory, gibibytes
 from moezoo.parallel.device import free_memory

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from moezoo.engine.loop import Engine, make_warpers, stop_at
+from moezoo.engine.loop import Engine, stop_at
 from moezoo.engine.prefix import Prefixes
 from moezoo.engine.reusing import ReusingRequest
-from moezoo.engine.sampling import Sampler
+from moezoo.engine.sampling import Sampler, make_warpers
 from moezoo.text.reader import Piece, Reply
 from moezoo.text.schemas import Json
 from moezoo.text.stream import ReplyStream
@@ -54,7 +54,7 @@ class Conversation:
         self.template = template
         self.messages = [] if system is None else [Message("system", system)]
         self.variables = variables or {}
-        self.prefixes = Prefixes(model, drafts=model.mtp is not None)
+        self.prefixes = Prefixes(model, drafts=model.mtp is not None, most=1)  # it has one line of descent
         self.reused_tokens = 0  # in the last turn
         self.new_tokens = 0
 
@@ -76,7 +76,6 @@ class Conversation:
         finally:
             streamer.end()
             self.messages = [*chat.messages, Message("assistant", streamer.reply.content)]
-            self.prefixes.entries = self.prefixes.entries[-1:]  # a conversation has one line of descent
             self.reused_tokens = request.cached_tokens
             self.new_tokens = request.slots - request.cached_tokens
         return streamer.reply
