@@ -210,5 +210,5 @@ def test_sampling_with_one_allowed_token_or_none(warper):
     assert sampler(prompt(), scores)[0].tolist() == [5002] * 20
     for value in (-torch.inf, torch.inf, torch.nan):
         scores[3, 5002] = value
-        with pytest.raises(ValueError, match="cannot sample"):
+        with pytest.raises(ValueError, match="cannot sample|logits are nan"):
             sampler(prompt(), scores)

@@ -62,6 +62,7 @@ class Engine:
     ) -> Request:
         """Queues a prompt. docs/generation.md gives the defaults."""
         model = self._model
+        model.check_files()
         ids = checked_ids(_one_row(token_ids), model.vocabulary).to(model.device, copy=True)
         refuse_media_tokens(ids, model.refused_input)
         new_tokens = checked_whole("max_new_tokens", max_new_tokens, least=1) or 256

@@ -35,6 +35,7 @@ class ReusingRequest(Request):
         score: Score | None = None,
     ) -> None:
         model = prefixes.model
+        model.check_files()
         self.prefixes = prefixes
         self.score = score
         self.entry = prefixes.open(ids, [*boundaries, *forks], owner, reuses=score is None)

@@ -44,6 +44,7 @@ class Decoding(GenerationMixin):
         if (cache := kwargs.pop("past_key_values", None)) is not None:
             kwargs["cache"] = cache
         self._checked_cache(kwargs.get("cache"))
+        self.check_files()
         if self.ranks:
             self.ranks.share_random_state(self.device)
         prompt = kwargs.get("input_ids") if inputs is None else inputs

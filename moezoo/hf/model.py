@@ -108,6 +108,8 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
         if self.training and self._or_configured("use_cache", use_cache) is False:
             use_cache = False
         given = past_key_values if cache is None else cache
+        if given is None and not torch.compiler.is_compiling():  # not at every step of a loop
+            self.check_files()
         results = self._pass(input_ids, attention_mask, position_ids, given, inputs_embeds, use_cache, wanted)
         logits = results.last
         if self.ranks and type(self.lm_head) is not HeadShare:  # so that rounding on unlike CPUs cannot part the ranks

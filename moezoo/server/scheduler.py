@@ -15,6 +15,7 @@ from moezoo.engine.prompt import prefill_chunk
 from moezoo.engine.request import Feed, Request
 from moezoo.engine.reusing import ReusingRequest
 from moezoo.engine.sizes import Sizes
+from moezoo.errors import CheckpointError
 from moezoo.server.matchers import Matchers
 from moezoo.server.order import Listener, Order, Scored
 from moezoo.server.scores import Chooser, scored
@@ -124,6 +125,12 @@ class Scheduler(Engine):
 
     def _admit(self) -> None:
         self._is_settled = True
+        try:
+            self._model.check_files()
+        except CheckpointError as error:  # the running requests would read the changed weights too
+            self._refuse_to_go_on_with_ranks(error)
+            for job in list(self.jobs.values()):
+                self._finish(job, error)
         free = self.capacity.cache_bytes - sum(self.sizes.of(job.reserved_tokens) for job in self.running)
         while free < 0 and len(self.running) > 1:
             youngest = self.running[-1]
