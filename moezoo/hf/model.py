@@ -1,9 +1,10 @@
 """The shell that makes a network behave as a transformers causal language model."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from math import prod
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -24,9 +25,11 @@ from moezoo.hf.passes import Passes, Wanted
 from moezoo.layers import Cache, Embedding
 from moezoo.layers.base import as_ours
 from moezoo.layers.linear import Matrix, vocabulary_of
+from moezoo.loaders.adapters import Base
 from moezoo.loaders.names import Names
 from moezoo.loaders.origin import Origin
 from moezoo.loaders.save import SHARD_BYTES, save
+from moezoo.loaders.settings import settings_of
 from moezoo.loaders.state import under_our_names
 from moezoo.models import Network
 from moezoo.models.family import Family, find_family
@@ -139,6 +142,18 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, as_ours(value))
 
+    @cached_property
+    def peft_config(self) -> Any:  # type: ignore[override]
+        """PEFT sets this on a model that it adapts. Before it changes anything, it asks whether the model has one."""
+        if "peft" in sys.modules:
+            _hook_peft()
+        raise AttributeError("peft_config")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "peft_config" in state:
+            _hook_peft()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.replayer = None  # or its captures would keep the old weights
         return super()._apply(fn, recurse)
@@ -154,10 +169,13 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
                 sizes.pop(id(matrix.raw), None)
         return sum(sizes.values())
 
+    @property
+    def tensor_names(self) -> Names:
+        return Names(find_family(self.origin.fields["model_type"]), self.config)
+
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Also takes the publisher's names, which `save_pretrained` writes."""
-        names = Names(find_family(self.origin.fields["model_type"]), self.config)
-        state = under_our_names(state_dict, self, names)
+        state = under_our_names(state_dict, self, self.tensor_names)
         if self.tied and "model.embed_tokens.weight" in state:
             state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
         return super().load_state_dict(state, strict, assign)
@@ -166,6 +184,31 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
         """Raises CheckpointError if another program has written to a file from which the weights are mapped."""
         self.origin.check_files()
 
+    def as_base(self) -> Base:
+        """What an adapter on this model must remember in order to be opened on the same model."""
+        adapted = {module.base_layer for module in self.modules() if getattr(module, "merged", False)}
+        matrices = [module for module in self.modules() if isinstance(module, Matrix)]
+        is_edited = any(matrix.is_edited or (matrix.is_merged and matrix not in adapted) for matrix in matrices)
+        is_pruned = any(
+            value != self.origin.modules.get(name, value)
+            for name, value in settings_of(self).items()
+            if name.endswith(".experts.count")
+        )
+        return replace(self.origin.base, is_edited=is_edited or is_pruned)
+
+    def hold_adapter(self, adapted: nn.Module) -> None:
+        """Keeps PEFT's wrapper around this model. It must not become a submodule, since it contains the model."""
+        vars(self)["_adapted"] = adapted
+
+    def merge_and_unload(self, **options: Any) -> Self:
+        """Merges the adapter that the model was opened with into its weights. The options are PEFT's."""
+        if "_adapted" not in vars(self):
+            raise ValueError("this model was not opened from an adapter, or has been merged already")
+        vars(self)["_adapted"].merge_and_unload(**options)
+        del vars(self)["_adapted"]
+        self.replayer = None  # or its captures would keep the old weights
+        return self
+
     def get_input_embeddings(self) -> nn.Module:
         return self.model.embed_tokens
 
@@ -173,7 +216,7 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
         return self.lm_head
 
     def tie_weights(self, *args: Any, **kwargs: Any) -> None:
-        if self.tied:
+        if self.tied and not getattr(self.lm_head, "is_merged", False):
             self.lm_head.store(self.model.embed_tokens.stored)
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -187,13 +230,19 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
         is_main_process: bool = True,
         **others: Any,
     ) -> None:
-        """Writes the publisher's layout, or the packed format if any weight is quantised. See docs/format.md."""
+        """Writes the publisher's layout, or the packed format if any weight is quantised. See docs/format.md.
+
+        A model that was opened from an adapter saves that adapter.
+        """
         for name, value in others.items():
             if value is not None and (name, value) not in (("safe_serialization", True), ("push_to_hub", False)):
                 raise ValueError(f"save_pretrained does not support {name}; it writes the model's own safetensors")
         if not is_main_process:
             return
         folder = Path(save_directory).expanduser()
+        if "_adapted" in vars(self) and "peft_config" in vars(self):
+            vars(self)["_adapted"].save_pretrained(folder)
+            return
         save(self, self.config, self.origin, folder, convert_file_size_to_int(max_shard_size))
 
     def __repr__(self) -> str:
@@ -201,6 +250,12 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
 
     def _repr_html_(self) -> str:
         return summary_html(self)
+
+
+def _hook_peft() -> None:
+    from moezoo.hf.peft_hooks import install
+
+    install()
 
 
 def model_class(model_type: str) -> type[CausalLM]:

@@ -15,7 +15,7 @@ from moezoo.formats import FLOAT_FORMATS, dtype_name
 from moezoo.formats.quantize import QUANTIZERS
 from moezoo.kernels.isas import KernelsMissing
 from moezoo.loaders.hub import HubOptions
-from moezoo.loaders.load import Storage
+from moezoo.loaders.load import Storage, is_quantization
 from moezoo.ops.dispatch import Kernels
 from moezoo.parallel.placement import GpuExperts, Placement
 from moezoo.parallel.streaming import stream_budget
@@ -36,9 +36,7 @@ def flag(name: str, value: Any) -> bool:
 
 def storage_options(quantize: Any, dtype: Any) -> Storage:
     dtype = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
-    formats = quantize.split("+") if isinstance(quantize, str) else []
-    are_known = all(name in QUANTIZERS or (place and name == "bfloat16") for place, name in enumerate(formats))
-    if not (0 < len(formats) <= 3 and are_known):
+    if not (isinstance(quantize, str) and is_quantization(quantize)):
         try:
             one_of("quantize", quantize, (None, *QUANTIZERS))
         except ValueError as error:

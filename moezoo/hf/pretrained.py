@@ -1,7 +1,7 @@
 """`from_pretrained`: check the options, find the files, plan, and stream the tensors in."""
 
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,21 @@ from moezoo.hf import options, stock_options
 from moezoo.hf.model import CausalLM, model_class
 from moezoo.layers.base import also_named, use_kernels
 from moezoo.layers.linear import Matrix
-from moezoo.loaders.adapters import apply_adapter, check_adapter, has_adapter
-from moezoo.loaders.hub import find
-from moezoo.loaders.load import load_item, progress
+from moezoo.loaders.adapters import Adapter, Base, need_peft
+from moezoo.loaders.hub import Location
+from moezoo.loaders.load import Storage, load_item, progress
 from moezoo.loaders.memory import check_fits
-from moezoo.loaders.opening import find_base, open_model, open_tokenizer
+from moezoo.loaders.opening import (
+    Opened,
+    find_model,
+    open_checkpoint,
+    open_model,
+    open_tokenizer,
+    overrides_for,
+    with_draft_files,
+)
 from moezoo.loaders.origin import Origin
-from moezoo.loaders.overrides import Overrides
+from moezoo.loaders.overrides import Overrides, changed_fields
 from moezoo.loaders.plan import build
 from moezoo.loaders.settings import settings_of
 from moezoo.loaders.summary import check_download
@@ -62,7 +70,8 @@ def from_pretrained(
     """Loads a checkpoint from a folder, a GGUF file or the Hugging Face Hub. "owner/repo:Q4_K_M" picks a GGUF file.
 
     Args:
-        quantize: "int8", "int6", "int5", "int4" or "int3" quantises while loading. None keeps the weights as published.
+        quantize: "int8", "int6", "int5", "int4" or "int3" quantises while loading. None keeps the weights as published,
+            or for an adapter as they were in training.
             Attention and the head get "int8", unless a second format follows, as in "int4+int5". A third is the head's.
         backend: "native" (the CPU kernels), "torch" (plain PyTorch), or "auto": the fast forms on any device.
         exact: float32 activations and cache throughout, for comparisons.
@@ -84,7 +93,7 @@ def from_pretrained(
         MemoryError: the weights would not fit. This is known before any is read.
     """
     own = stock_options.translate(others, dict(quantize=quantize, dtype=dtype, device=device))
-    storage = replace(options.storage_options(own["quantize"], own["dtype"]), widen=own["widen"])
+    asked = replace(options.storage_options(own["quantize"], own["dtype"]), widen=own["widen"])
     target = options.usable_device(own["device"])
     placement = options.placement(gpu_experts, gpu_prefill_threshold, dynamic_experts)
     mtp = options.flag("mtp", mtp)
@@ -97,15 +106,21 @@ def from_pretrained(
     overrides = Overrides(stock_options.config_fields(config, hub), others)
     ranks = Ranks() if options.flag("expert_parallel", expert_parallel) else None
 
-    named = find(name_or_folder, hub)
-    if is_adapted := has_adapter(named.path):
-        if ranks or placement.experts is not None:
-            raise ValueError("an adapter cannot go with expert_parallel or gpu_experts; merge it and save the model")
-        check_adapter(named.path)
-    location = find_base(named, hub)
-    if not location.is_here:
-        check_download(location, storage if on_cpu and not ranks else None, overrides)
-    opened = open_model(location.fetch(), overrides)
+    def fetch(location: Location, adapter: Adapter | None) -> Path:
+        if adapter:
+            if ranks or placement.experts is not None:
+                raise ValueError(
+                    "an adapter cannot go with expert_parallel or gpu_experts; merge it with `moezoo convert`"
+                )
+            need_peft(adapter)
+        location = with_draft_files(location) if mtp else location
+        if not location.is_here:
+            in_memory = _storage(asked, adapter) if on_cpu and not ranks else None
+            check_download(location, in_memory, overrides_for(adapter, overrides))
+        return location.fetch()
+
+    opened = open_model(find_model(name_or_folder, hub), hub, overrides, fetch=fetch)
+    storage = _storage(asked, opened.adapter)
     checkpoint = opened.checkpoint
     config = checkpoint.config
     settings = config.to_dict()
@@ -148,6 +163,7 @@ def from_pretrained(
         dtypes=dtypes,
         companions=opened.side_files,
         mapped=mapped,
+        base=_base(config.name_or_path, opened, storage, overrides, settings),
         has_draft=checkpoint.has_draft,
         gguf=None if checkpoint.carries else checkpoint,
     )
@@ -159,9 +175,29 @@ def from_pretrained(
             model.get_submodule(name).register_forward_hook(CompleteOutput(ranks))
         ranks.meet()
         model.ranks = ranks
-    if is_adapted:
-        apply_adapter(model, named.path)
+    if opened.adapter:
+        from moezoo.loaders.adapting import apply_adapter
+
+        model.hold_adapter(apply_adapter(model, opened.adapter, model.tensor_names))
     return model.eval()
+
+
+def _storage(asked: Storage, adapter: Adapter | None) -> Storage:
+    """An adapter's base is held as it was in training, unless the caller names a format."""
+    return adapter.base.storage if adapter and asked == Storage() else asked
+
+
+def _base(name: str, opened: Opened, storage: Storage, overrides: Overrides, settings: dict[str, Any]) -> Base:
+    """What an adapter that is trained on this model must remember."""
+    location, repository = opened.location, opened.location.repository
+    if opened.adapter and location.path != opened.adapter.folder:
+        name = opened.adapter.fields["base_model_name_or_path"]
+    is_changed = overrides_for(opened.adapter, overrides) != Overrides()
+    stored = open_checkpoint(location.path).config.to_dict() if is_changed else settings
+    base = Base(name, **asdict(storage), config=changed_fields(stored, opened.checkpoint.config.to_dict()))
+    if repository is None:
+        return replace(base, path=str(location.path))
+    return replace(base, revision=repository.revision, subfolder=repository.hub.subfolder)
 
 
 def from_config(

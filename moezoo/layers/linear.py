@@ -28,7 +28,9 @@ class Matrix(Layer):
     subscales: Tensor | None
     zeros: Tensor | None
     order: Tensor | None
-    is_merged = False  # it holds an adapter's update, which rounding it to fewer bits would lose
+    is_edited = False  # since it was loaded
+    is_merged = False  # with an adapter, since it was loaded
+    is_widened = False  # it is a quantised matrix plus an update, which quantising it again would round away
 
     def __init__(self, *shape: int, bias: bool = False, quantizable: bool = True) -> None:
         super().__init__()
@@ -83,6 +85,7 @@ class Matrix(Layer):
             new = with_values(old, values.detach().float())
         except (NotFinite, OverflowError) as error:
             raise ValueError(f"{old.format} cannot hold this matrix: {error}") from None
+        self.is_edited = True
         if new.layout != old.layout:
             self.store(new)
             return

@@ -4,7 +4,7 @@ A stack tells PEFT that it has `count` times its inputs and outputs. So A is [ra
 [expert x out, rank], and each expert has its own share of both.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
 
 from moezoo import ops
-from moezoo.formats import Weight
+from moezoo.formats import FLOAT_FORMATS, Weight
+from moezoo.formats.editing import with_update
+from moezoo.formats.quantize import NotFinite
 from moezoo.layers.base import Layer, scaled
 from moezoo.layers.linear import Linear, Matrix
 from moezoo.ops.latent_attention import LowRank
@@ -36,6 +38,7 @@ class Adapted(lora.Linear, Layer):
     lora_A: Any  # {adapter: Linear}
     lora_B: Any
     is_adapter = True
+    unmerged: tuple[Weight, bool] | None = None  # the base's weight and `is_widened`, where a merge widened it
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -119,33 +122,79 @@ class Adapted(lora.Linear, Layer):
         a, b, _ = self.stacks(adapter)
         return b @ a * self.scaling[adapter]
 
+    def update_of(self, names: list[str], index: int) -> Tensor:
+        """What these adapters add to one matrix: [out, in]"""
+        if len(self.shape) == 2:
+            return torch.stack([self.get_delta_weight(name) for name in names]).sum(0)
+        stacks = {name: self.stacks(name) for name in names}
+        return torch.stack([b[index] @ a[index] * self.scaling[name] for name, (a, b, _) in stacks.items()]).sum(0)
+
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        if self.lora_variant:
-            super().merge(safe_merge, adapter_names)
-        elif names := check_adapters_to_merge(self, adapter_names):
-            self.add_to_base([name for name in names if name in self.lora_A], 1)
-        self.merged_adapters = list(self.merged_adapters)  # a new list, which a capture notices
-
-    def unmerge(self) -> None:
-        if self.lora_variant:
-            super().unmerge()
-        else:
-            self.add_to_base(self.merged_adapters, -1)
-        self.merged_adapters = []
-
-    def add_to_base(self, names: list[str], sign: int) -> None:
         base = self.base_layer
+        names = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
         if not names:
             return
         if base.bias is None and any(self.lora_bias[name] for name in names):
             raise ValueError("an adapter with lora_bias cannot be merged into a layer that has no bias")
-        with torch.no_grad():
-            values = base.dequantize() + sign * sum(map(self.get_delta_weight, names))
-        if not values.isfinite().all():
-            raise ValueError(f"merging {', '.join(names)} would give a weight that is not finite")
-        base.assign(values)
+        old, earlier = base.stored, list(self.merged_adapters)
+        if self.lora_variant:
+            self.add_to_base(self.by_peft(lambda: lora.Linear.merge(self, safe_merge, names)))
+        else:
+            self.add_to_base(lambda index: self.update_of(names, index))
+            self.add_biases(names, 1)
+        if self.unmerged is None and (old.format not in FLOAT_FORMATS or base.format != old.format):
+            self.unmerged = None if earlier else (old, base.is_widened)
+        base.is_widened |= old.format not in FLOAT_FORMATS and base.raw is not old.data
+        base.is_edited |= base.is_merged and not earlier  # by an adapter that has been unloaded
+        base.is_merged = True
+        self.merged_adapters = [*earlier, *names]  # a new list, which a capture notices
+
+    def unmerge(self) -> None:
+        names = list(self.merged_adapters)
+        if not names:
+            return
+        if self.lora_variant:
+            update_of = self.by_peft(lambda: lora.Linear.unmerge(self))
+        else:
+            update_of = lambda index: -self.update_of(names, index)  # noqa: E731
+            self.add_biases(names, -1)
+        if self.unmerged:
+            self.replace_base(self.unmerged[0])
+            self.base_layer.is_widened = self.unmerged[1]
+        else:
+            self.add_to_base(update_of)
+        self.base_layer.is_merged = False
+        self.unmerged = None
+        self.merged_adapters = []
+
+    def by_peft(self, change: Callable[[], None]) -> Callable[[int], Tensor]:
+        """The update that PEFT's own code makes for a variant such as DoRA. It works on a float32 copy."""
+        old, before = self.base_layer.stored, self.base_layer.dequantize()
+        self.replace_base(Weight.of(before.clone()))
+        try:
+            with torch.no_grad():
+                change()
+            update = self.base_layer.dequantize() - before
+        finally:
+            self.replace_base(old)
+        return lambda _: update
+
+    def add_to_base(self, update_of: Callable[[int], Tensor]) -> None:
+        """The sum is a new tensor, so embeddings that were tied to an adapted head keep their values."""
+        try:
+            with torch.no_grad():
+                self.replace_base(with_update(self.base_layer.stored, update_of))
+        except (NotFinite, OverflowError) as error:
+            raise ValueError(f"a merged weight cannot be stored: {error}") from None
+
+    def replace_base(self, weight: Weight) -> None:
+        is_trained = self.base_layer.raw.requires_grad
+        self.base_layer.store(weight)
+        if weight.format in FLOAT_FORMATS:
+            self.base_layer.raw.requires_grad_(is_trained)
+
+    def add_biases(self, names: list[str], sign: int) -> None:
+        bias = self.base_layer.bias
         for name in names:
-            if base.bias is not None and self.lora_bias[name]:
-                update = self.lora_B[name].bias.detach().view_as(base.bias)
-                base.bias.detach().add_(update, alpha=sign * self.scaling[name])
-        self.merged_adapters = [*self.merged_adapters, *names]
+            if bias is not None and self.lora_bias[name]:
+                bias.detach().add_(self.lora_B[name].bias.detach().view_as(bias), alpha=sign * self.scaling[name])

@@ -1,59 +1,83 @@
-"""A folder in which PEFT has saved a LoRA adapter."""
+"""A folder that holds a LoRA adapter, and what the adapter remembers of the model that it was trained on."""
 
+import json
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-
-from torch import nn
+from typing import Any
 
 from moezoo.errors import CheckpointError
+from moezoo.formats.floats import FLOAT_FORMATS
 from moezoo.loaders.companions import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from moezoo.loaders.config import config_errors
-from moezoo.loaders.files import File, read_json, read_shard
+from moezoo.loaders.files import Entry, File, read_json, read_shard
+from moezoo.loaders.load import Storage, is_quantization
+
+BASE_KEY = "moezoo.base"  # in the metadata of the weights, since PEFT warns of any field that its config lacks
+JOINED_KEY = "moezoo.joined_from"  # likewise: see `adapter_layout.to_transformers`
+
+
+@dataclass(frozen=True)
+class Base:
+    """How a model was loaded. An adapter keeps this, so that it is opened on the same weights."""
+
+    name: str = ""  # as the user gave it
+    path: str | None = None  # absolute, of a local folder or file
+    revision: str | None = None  # the commit, of a model on the Hub
+    subfolder: str = ""
+    quantize: str | None = None
+    dtype: str = "auto"
+    widen: bool = False
+    config: dict[str, Any] = field(default_factory=dict)  # the fields that the user changed
+    is_edited: bool = False  # the weights were changed in memory, so no files hold them
+
+    @property
+    def storage(self) -> Storage:
+        return Storage(self.quantize, self.dtype, self.widen)
+
+    @staticmethod
+    def parse(text: str) -> "Base":
+        base = Base(**json.loads(text))
+        for name, value in vars(base).items():
+            if not isinstance(value, dict if name == "config" else Base.__annotations__[name]):
+                raise ValueError(f"its base's {name} cannot be {value!r}")
+        if base.dtype not in ("auto", *FLOAT_FORMATS) or not (base.quantize is None or is_quantization(base.quantize)):
+            raise ValueError(f"its base has an unknown format, {base.quantize or base.dtype}; upgrade moezoo")
+        return base
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    fields: dict[str, Any]  # of its config
+    file: File
+    entries: dict[str, Entry]
+    base: Base  # all defaults, for an adapter that another program saved
 
 
 def has_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).exists()
 
 
-def base_of(folder: Path) -> str | None:
-    """The model that it adapts, unless that is in the same folder."""
-    if not has_adapter(folder) or (folder / "config.json").exists():
-        return None
-    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-    if not isinstance(base, str) or not base.strip():
-        raise CheckpointError(f"{folder / ADAPTER_CONFIG} names no base model; use peft.PeftModel.from_pretrained")
-    return base
-
-
-def check_adapter(folder: Path) -> None:
-    """All that can be known before the model is loaded."""
+def read_adapter(folder: Path) -> Adapter:
+    """Checks all that can be known before the model is loaded."""
     path = folder / ADAPTER_CONFIG
     fields = read_json(path)
-    if not find_spec("peft"):
-        raise ValueError(f"{path} describes an adapter, which needs PEFT; run pip install 'moezoo[train]'")
     if fields.get("peft_type") != "LORA":
         raise CheckpointError(f"{path} is not of a LoRA adapter; use peft.PeftModel.from_pretrained")
     # The first would import a module that the file names.
     if unknown := [name for name in ("megatron_config", "layer_replication") if fields.get(name)]:
         raise CheckpointError(f"{path} has {unknown[0]}, which moezoo cannot apply; merge it in transformers")
+    if not isinstance(fields.get("revision"), str | None):
+        raise CheckpointError(f"{path} has the revision {fields['revision']!r}, which is not a string")
     if not (folder / ADAPTER_WEIGHTS).exists():
         raise CheckpointError(f"{path} has no {ADAPTER_WEIGHTS} beside it; pickled weights are never opened")
+    file = File(folder / ADAPTER_WEIGHTS)
+    entries = read_shard(file)
+    with config_errors(file.path):
+        return Adapter(folder, fields, file, entries, Base.parse(file.metadata.get(BASE_KEY, "{}")))
 
 
-def apply_adapter(model: nn.Module, folder: Path) -> None:
-    import peft
-
-    stored = read_shard(File(folder / ADAPTER_WEIGHTS))
-    entries = {name.replace(".language_model.", "."): entry for name, entry in stored.items()}  # of a multimodal model
-    with config_errors(folder / ADAPTER_CONFIG):
-        config = peft.LoraConfig.from_pretrained(str(folder))
-        config.inference_mode = True
-        config.base_model_name_or_path = None
-        adapted = peft.PeftModel(model, config)
-    expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    # PEFT also saves the matrix under an adapted head, and only warns of tensors that do not fit.
-    for name in sorted(expected.keys() ^ {name for name in entries if ".base_layer." not in name or name in expected}):
-        problem = "is missing from" if name in expected else "adapts no part of this model, but is in"
-        raise CheckpointError(f"{name} {problem} {folder / ADAPTER_WEIGHTS}")
-    with config_errors(folder / ADAPTER_WEIGHTS):
-        peft.set_peft_model_state_dict(adapted, {name: entries[name].read() for name in expected})
+def need_peft(adapter: Adapter) -> None:
+    if not find_spec("peft"):
+        raise ValueError(f"{adapter.folder} holds an adapter, which needs PEFT; run pip install 'moezoo[train]'")

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import shutil
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,73 +13,116 @@ from pathlib import Path
 from moezoo import __version__
 from moezoo.errors import CheckpointError
 from moezoo.formats.weights import Weight
+from moezoo.loaders.adapters import Adapter, need_peft
+from moezoo.loaders.companions import TOKENIZER_KEY, has_tokenizer, tokenizer_digest
 from moezoo.loaders.files import FORMAT_VERSION, PACKED_INDEX, Entry, File, read_shard
+from moezoo.loaders.hub import Location
 from moezoo.loaders.load import Storage, progress, read_weight
-from moezoo.loaders.opening import open_checkpoint, refuse_adapter
+from moezoo.loaders.opening import find_model, open_model, with_draft_files
 from moezoo.loaders.plan import BaseCheckpoint, Item
+from moezoo.loaders.replacing import recover, replacing, sync
+from moezoo.loaders.summary import check_download
 from moezoo.loaders.write import Contents, unit_of, write_files, write_json
+from moezoo.models import Network
 
+INNER = ".moezoo-partial"  # the work folder, in an output folder that already exists
 JOB_FILE = "unfinished-conversion.json"
 
 
 def unused_folder(out: Path) -> Path:
     out = out.expanduser().resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if (out / INNER).exists():
+        recover(out)
+    if out.exists() and (not out.is_dir() or {path.name for path in out.iterdir()} - {INNER, "lost+found"}):
         raise FileExistsError(f"{out} already exists; remove it or choose another name")
-    if out.is_mount():  # the finished folder could not be renamed onto it
-        raise FileExistsError(f"{out} is a mount point; name a folder inside it, such as {out / 'model'}")
     return out
 
 
-def convert(source: Path, out: Path, storage: Storage) -> None:
-    """Works in `out`.partial and renames it at the end. A second call keeps the files that the first finished."""
+def convert(source: str | Path, out: Path, storage: Storage) -> None:
+    """Merges an adapter into its base. A second call keeps the files that an interrupted one finished."""
     out = unused_folder(out)
-    refuse_adapter(source)
-    checkpoint = open_checkpoint(source)
-    generation = checkpoint.generation_config()
-    side_files = checkpoint.side_files()
-    items, carried = _plan(checkpoint)
+    opened = open_model(find_model(source, side_files=True), fetch=_fetch, with_side_files=True)
+    checkpoint, adapter = opened.checkpoint, opened.adapter
+    is_given = checkpoint.carries or (adapter and has_tokenizer(adapter.folder))
+    side_files = opened.side_files if is_given else checkpoint.side_files()
+    network, items, carried = _plan(checkpoint)
+    fields = checkpoint.fields
+    if adapter:
+        from moezoo.loaders.merging import Merge
+
+        merge = Merge(checkpoint, network, items, adapter, storage)
+        items, fields = merge.items, merge.fields
     units = defaultdict[str, list[Item]](list)
     for item in items:
         units[unit_of(item.name)].append(item)
-    stamps = {file.path.name: file.stamp for file in checkpoint.files}
+    stamps = {file.path.name: file.stamp for file in (*checkpoint.files, *([adapter.file] if adapter else []))}
     job = dict(
-        moezoo=__version__, source=str(source.resolve()), files=stamps, config=checkpoint.fields, **asdict(storage)
+        moezoo=__version__, source=str(checkpoint.path.resolve()), files=stamps, config=fields, **asdict(storage)
     )
+    job |= dict(adapter=adapter.fields) if adapter else {}
 
-    with _workplace(out.with_name(f"{out.name}.partial"), json.dumps(job, sort_keys=True)) as folder:
+    # An existing folder may be a mount point or a working directory, so it is filled and not replaced.
+    beside = out.with_name(f"{out.name}.partial")
+    work = out / INNER if out.exists() and not (beside / JOB_FILE).exists() else beside
+    with _workplace(work, json.dumps(job, sort_keys=True)) as folder:
         paths = {unit: folder / f"moezoo-{unit}.safetensors" for unit in (*units, *(["carried"] if carried else []))}
         remaining = [item for unit in units if not paths[unit].exists() for item in units[unit]]
-        contents = Contents()
+        metadata = {TOKENIZER_KEY: tokenizer_digest(side_files)}
+        contents = Contents(metadata)
         for item in progress(remaining, "Converting"):
-            contents.add_packed(
-                item.name, read_weight(item, storage) if item.is_matrix else Weight.of(item.read_floats())
-            )
+            if adapter:
+                contents.add_packed(item.name, *merge.read(item))
+            elif item.is_matrix:
+                contents.add_packed(item.name, read_weight(item, storage), item.is_widened)
+            else:
+                contents.add_packed(item.name, Weight.of(item.read_floats()))
             if item is units[unit_of(item.name)][-1]:
                 contents.write(paths[unit_of(item.name)])
-                contents = Contents()
+                contents = Contents(metadata)
         if carried:
             contents.carry(carried)
             contents.write(paths["carried"])
         write_files(side_files, folder)
-        write_json(folder / "generation_config.json", generation.to_diff_dict())
+        write_json(folder / "generation_config.json", opened.generation_config.to_diff_dict())
         files = {name: path.name for path in paths.values() for name in read_shard(File(path))}
         write_json(folder / PACKED_INDEX, dict(format_version=FORMAT_VERSION, weight_map=files))
-        write_json(folder / "config.json", checkpoint.fields)  # last: without it the folder is no checkpoint
+        write_json(folder / "config.json", fields)  # last: without it the folder is no checkpoint
+        _publish(folder, out)
+
+
+def _fetch(location: Location, adapter: Adapter | None) -> Path:
+    if adapter:
+        need_peft(adapter)
+    location = with_draft_files(location)
+    if not location.is_here:
+        check_download(location)
+    return location.fetch()
+
+
+def _publish(folder: Path, out: Path) -> None:
+    if folder.parent == out:
+        with replacing(out) as change:
+            for path in folder.glob("[!.]*"):
+                if path.name != JOB_FILE:
+                    path.replace(change.new / path.name)
+        shutil.rmtree(folder, ignore_errors=True)  # NFS keeps the open job file until it is closed
+    else:
+        sync(folder)
         folder.replace(out)
         (out / JOB_FILE).unlink()
+        sync(out.parent)
 
 
-def _plan(checkpoint: BaseCheckpoint) -> tuple[list[Item], dict[str, Entry]]:
+def _plan(checkpoint: BaseCheckpoint) -> tuple[Network, list[Item], dict[str, Entry]]:
     """With the draft layer, unless it is stored in a way that we cannot read."""
-    _, items, carried = checkpoint.plan()
+    plan = checkpoint.plan()
     if checkpoint.has_draft:
         try:
-            _, items, carried = checkpoint.plan(draft=True)
+            plan = checkpoint.plan(draft=True)
         except CheckpointError as error:
             fate = "carried unchanged" if checkpoint.carries else "left out"
             warnings.warn(f"the draft layer is {fate}, and mtp=True will not work: {error}", stacklevel=3)
-    return items, carried
+    return plan
 
 
 @contextmanager
@@ -92,6 +136,8 @@ def _workplace(folder: Path, job: str) -> Iterator[Path]:
             fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise FileExistsError(f"another conversion is writing {folder}; wait for it to end") from None
+        except OSError:  # some network file systems have no locks
+            pass
         record.seek(0)
         if record.read() != job:
             if any(folder.glob("*.safetensors")):
@@ -101,4 +147,5 @@ def _workplace(folder: Path, job: str) -> Iterator[Path]:
             record.truncate(0)
             record.write(job)
             record.flush()
+            sync(folder / JOB_FILE)
         yield folder

@@ -24,6 +24,11 @@ from moezoo.loaders.stacks import CommonForm
 BAND_VALUES = 1 << 21  # of a large matrix, read at a time
 
 
+def is_quantization(quantize: str) -> bool:
+    formats = quantize.split("+")
+    return len(formats) <= 3 and all(name in QUANTIZERS or (i and name == "bfloat16") for i, name in enumerate(formats))
+
+
 @dataclass(frozen=True)
 class Storage:
     """The formats that the user asked for."""
@@ -41,7 +46,7 @@ class Storage:
             return self.dtype if stored in FLOAT_FORMATS and self.dtype != "auto" else stored
         wanted = self.wanted_for(item, self.quantize.split("+"))
         is_kept = not FORMATS[stored].requantizable and FORMATS[stored].bits <= FORMATS[wanted].bits
-        return stored if is_kept else wanted
+        return stored if is_kept or item.is_widened else wanted
 
     @staticmethod
     def wanted_for(item: Item, formats: list[str]) -> str:
@@ -90,6 +95,7 @@ def load_item(item: Item, storage: Storage, device: torch.device) -> None:
     if isinstance(item.module, Matrix) and item.is_matrix:
         weight = read_weight(item, storage)
         item.module.store(weight.map(lambda part: part.to(device), weight.shape))
+        item.module.is_widened = item.is_widened
         release_free_heap()
     else:
         values = item.read_floats().to(device)

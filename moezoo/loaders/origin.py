@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from moezoo.formats import Weight
+from moezoo.loaders.adapters import Base
 from moezoo.loaders.companions import TOKENIZER_CORES, side_files
 from moezoo.loaders.files import File
 from moezoo.loaders.load import Storage, read_weight
@@ -28,6 +29,7 @@ class Origin:
         default_factory=dict
     )  # the tokenizer and the licence, as they were at the load
     mapped: list[File] = field(default_factory=list)  # the files in which the weights lie
+    base: Base = field(default_factory=Base)  # what an adapter must remember
     has_draft: bool = False
     gguf: BaseCheckpoint | None = None  # its tokenizer and its draft layer cannot be copied as they are
     draft: dict[str, Weight] = field(default_factory=dict)  # a GGUF file's, in a model that was pickled

@@ -21,9 +21,12 @@ STORAGE_FIELDS = ("quantization_config", "split_kv_b")  # these describe the fil
 class Overrides:
     config: Fields | None = None  # in place of the checkpoint's
     fields: Fields = field(default_factory=dict)
+    remembered: Fields = field(default_factory=dict)  # by an adapter; the two above win over these
 
     def parse(self, stored: Fields, path: Path) -> tuple[Family, PreTrainedConfig, Fields]:
         parsed = parse_config(stored, path)
+        if self.remembered:
+            parsed = parse_config(_with_fields(parsed[2], self.remembered), path)
         if self.config is None and not self.fields:
             return parsed
         try:
@@ -57,6 +60,26 @@ class Overrides:
             for own in owners:
                 own[config.attribute_map.get(name, name)] = value
         return fields
+
+
+def _with_fields(fields: Fields, changes: Fields) -> Fields:
+    fields = {
+        name: value for name, value in fields.items() if name not in ROPE_FIELDS or "rope_parameters" not in changes
+    }
+    if isinstance(fields.get("text_config"), dict) and isinstance(changes.get("text_config"), dict):
+        changes = changes | dict(text_config=_with_fields(fields["text_config"], changes["text_config"]))
+    return fields | changes
+
+
+def changed_fields(before: Fields, after: Fields) -> Fields:
+    """Between two `config.to_dict()`."""
+    changes: Fields = {}
+    for name, value in after.items():
+        if name == "text_config" and isinstance(before.get(name), dict):
+            changes |= {name: inner} if (inner := changed_fields(before[name], value)) else {}
+        elif not name.startswith("_") and (name not in before or value != before[name]):
+            changes[name] = value
+    return changes
 
 
 def _is_setting(config: PreTrainedConfig, name: str) -> bool:

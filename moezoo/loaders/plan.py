@@ -48,6 +48,7 @@ class Item:
     pieces: list[Encoded] = field(default_factory=list)  # one, or one for each expert
     packed: Packed | None = None
     stored_bits: float | None = None  # for each weight, with its share of the scales
+    is_widened: bool = False  # see `Matrix`
     on_cpu: bool = False  # whatever the model's device
 
     @property

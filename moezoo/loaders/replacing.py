@@ -29,7 +29,7 @@ from typing import TypeVar
 from moezoo.errors import CheckpointError
 
 WORK = ".moezoo-save-"  # and a random suffix, so that a slow reader can never move the files of a later save
-CONFIGS = ("adapter_config.json", "config.json")  # every save writes one of these
+CONFIGS = ("adapter_config.json", "config.json")  # a model's save writes one of these
 UNLOCKED_READS = 2
 MOST_READS = 100
 T = TypeVar("T")
@@ -136,7 +136,7 @@ def _switch(work: Path, stale: set[str]) -> None:
     try:
         _link_old(work, names)
     except OSError:
-        _commit(work, next(name for name in CONFIGS if name in new), stale - new)
+        _commit(work, next((name for name in CONFIGS if name in new), names[0]), stale - new)
         return
     for path in (work / "old", work, folder):
         sync(path)
@@ -199,20 +199,29 @@ def _settle_all(folder: Path) -> None:
 
 def _settle(work: Path) -> None:
     """Leaves the model that readers see now, old or new, as plain files."""
-    folder = work.parent
     if os.path.lexists(work / "committed"):
         _move_in(work)
-    links = [path for path in folder.iterdir() if path.is_symlink() and os.readlink(path).startswith(work.name)]
-    if links and work.exists():
-        sync(work)  # `current` must be on disk before any file follows it
+    _replace_links(work.name, work)
+    # Where locks do not work, the folder's owner may still be running. The new name makes its next step fail.
+    with suppress(FileNotFoundError):
+        spent = work.replace(work.with_name(f"{work.name}x"))
+        _replace_links(work.name, spent)
+        shutil.rmtree(spent, ignore_errors=True)
+
+
+def _replace_links(name: str, work: Path) -> None:
+    """Those that lead into the work folder of that name, which is now at `work`."""
+    folder = work.parent
+    links = [path for path in folder.iterdir() if path.is_symlink() and os.readlink(path).startswith(f"{name}/")]
+    if not links:
+        return
+    sync(work)  # `current` must be on disk before any file follows it
     for link in links:
-        if link.exists():
+        if (work / "current" / link.name).exists():
             (work / "current" / link.name).replace(link)
-        else:
+        elif not link.exists():
             link.unlink()
-    if links:
-        sync(folder)
-    shutil.rmtree(work, ignore_errors=True)
+    sync(folder)
 
 
 def _version(folder: Path) -> list[object]:

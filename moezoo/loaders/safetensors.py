@@ -101,6 +101,7 @@ class Checkpoint(BaseCheckpoint):
     def find(self, item: Item) -> bool:
         if item.name in self.layouts:
             item.packed = packed_parts(item, self.layouts[item.name], self.entries)
+            item.is_widened = self.layouts[item.name].get("widened") is True
             item.stored_bits = 8 * sum(entry.nbytes for entry in item.entries) / prod(item.shape)
             return True
         for source in self.names.sources(item.name):

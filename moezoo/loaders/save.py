@@ -35,7 +35,7 @@ from moezoo.loaders.origin import Origin
 from moezoo.loaders.plan import Item, build, model_items
 from moezoo.loaders.replacing import replacing
 from moezoo.loaders.settings import check_unchanged, settings_of
-from moezoo.loaders.write import Contents, Pending, json_file, unit_of, write_files
+from moezoo.loaders.write import Contents, Pending, json_file, unit_of
 from moezoo.models.family import Source, find_family
 
 CONFIG = Path("model.config")  # for errors
@@ -47,13 +47,14 @@ def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, sha
     origin.check_files()
     family = find_family(origin.fields["model_type"])
     items = _checked_items(model, config, origin)
-    formats = {item.module.format for item in items if isinstance(item.module, Matrix)}
+    held = [item.module for item in items if isinstance(item.module, Matrix)]
+    formats = {matrix.format for matrix in held}
     fields = _with_changes(origin.fields, origin.settings, config.to_dict())
     shards = defaultdict[str, Contents](Contents)
     unloaded = origin.stored_draft() if model.mtp is None else {}
     formats |= {weight.format for weight in unloaded.values()}
-    is_split = getattr(config.get_text_config(), "split_kv_b", False)
-    packed = not formats <= FLOAT_FORMATS.keys() or bool(fields.get("quantization_config")) or is_split
+    is_ours = getattr(config.get_text_config(), "split_kv_b", False) or any(matrix.is_widened for matrix in held)
+    packed = not formats <= FLOAT_FORMATS.keys() or bool(fields.get("quantization_config")) or is_ours
     if packed:
         for item in items:
             shards[f"moezoo-{unit_of(item.name)}"].add_module_tensor(item.name, item.module, item.attribute)
@@ -78,7 +79,9 @@ def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, sha
             size += tensor.nbytes
         for level in (fields, fields.get("text_config") or {}):
             level.pop("torch_dtype", None)
-            level["dtype"] = model.lm_head.format
+            level["dtype"] = (
+                "float32" if any(m.is_merged and m.format == "float32" for m in held) else model.lm_head.format
+            )
     generation = model.generation_config.to_diff_dict()
     small = json_file("config.json", fields) | json_file("generation_config.json", generation)
     _check_readable(fields, generation)
@@ -90,7 +93,7 @@ def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, sha
     side_files = origin.side_files()
     metadata = {companions.TOKENIZER_KEY: companions.tokenizer_digest(side_files)}
     with replacing(folder) as change:
-        change.stale = _weight_files(folder) | _adapter_files(folder, items)
+        change.stale = _weight_files(folder) | _adapter_files(folder, held)
         present = companions.side_files(folder) if companions.has_tokenizer(folder) else {}
         if not present or _has_other_tokenizer(folder, present, side_files, origin):
             change.stale |= companions.tokenizer_files(present).keys()
@@ -98,7 +101,8 @@ def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, sha
         for name, contents in files.items():
             contents.metadata = metadata
             contents.write(change.new / name, with_checksum=packed)
-        write_files(small, change.new)
+        for name, data in small.items():
+            (change.new / name).write_bytes(data)
 
 
 def _check_readable(fields: dict[str, Any], generation: dict[str, Any]) -> None:
@@ -125,11 +129,11 @@ def _weight_files(folder: Path) -> set[str]:
     return names | set(DRAFT_FILES if (folder / "config.json").exists() else ())
 
 
-def _adapter_files(folder: Path, items: list[Item]) -> set[str]:
+def _adapter_files(folder: Path, matrices: list[Matrix]) -> set[str]:
     """An adapter beside the new weights would be applied to them. Only a merged model may take its place."""
     if not (folder / companions.ADAPTER_CONFIG).exists():
         return set()
-    if not any(isinstance(item.module, Matrix) and item.module.is_merged for item in items):
+    if not any(matrix.is_merged for matrix in matrices):
         raise FileExistsError(f"{folder} holds an adapter, which would be applied to this model; save it elsewhere")
     return {companions.ADAPTER_CONFIG, companions.ADAPTER_WEIGHTS}
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-NOT_SAVED = {"training", "cache_key", "cache_dtype", "gradient_checkpointing"}
+NOT_SAVED = {"training", "cache_key", "cache_dtype", "gradient_checkpointing", "is_edited", "is_merged", "is_widened"}
 Settings = dict[str, object]
 
 

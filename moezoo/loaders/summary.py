@@ -13,13 +13,14 @@ from transformers import PreTrainedConfig
 from moezoo.formats import FLOAT_FORMATS
 from moezoo.formats.quantize import QUANTIZERS
 from moezoo.layers import Attention, Embedding, Experts, Head, Indexer, LatentAttention, Router
+from moezoo.loaders.adapters import Adapter
 from moezoo.loaders.config import read_fields
 from moezoo.loaders.encodings import Stored
 from moezoo.loaders.files import PACKED_INDEX
 from moezoo.loaders.hub import DEFAULT_HUB, Location, find
 from moezoo.loaders.load import Storage
 from moezoo.loaders.memory import available_memory, check_fits
-from moezoo.loaders.opening import find_base, open_checkpoint
+from moezoo.loaders.opening import find_adapter, find_base, open_checkpoint, overrides_for
 from moezoo.loaders.overrides import NO_OVERRIDES, Overrides
 from moezoo.loaders.plan import Item, build, model_items
 from moezoo.loaders.remote import Unreachable
@@ -67,7 +68,9 @@ def check_download(location: Location, storage: Storage | None = None, overrides
 
 
 def summarize(place: Path | Location) -> dict[str, Any]:
-    found = survey(find_base(find(place) if isinstance(place, Path) else place, DEFAULT_HUB))
+    named = find(place) if isinstance(place, Path) else place
+    adapter = find_adapter(named)
+    found = survey(find_base(named, adapter, DEFAULT_HUB), overrides_for(adapter, NO_OVERRIDES))
     family, config, network, tensors, has_weights = found
     stored = Counter[str]()
     for item, format in tensors:
@@ -75,11 +78,14 @@ def summarize(place: Path | Location) -> dict[str, Any]:
     storages = {"as stored": Storage()} | {name: Storage(name) for name in QUANTIZERS}
     if stored.keys() <= FLOAT_FORMATS.keys():
         storages |= {dtype: Storage(dtype=dtype) for dtype in ("bfloat16", "float32")}
+    if adapter:
+        storages = {"as trained": adapter.base.storage} | storages
     memory = {label: found.size(storage) for label, storage in storages.items()}
     total = sum(prod(item.shape) for item, _ in tensors if item.attribute in item.module._parameters)
     available = available_memory()
     text = config.get_text_config()
     return dict(
+        adapter=adapter and _describe_adapter(adapter),
         model_type=family.model_type,
         layers=text.num_hidden_layers,
         hidden_size=text.hidden_size,
@@ -93,6 +99,16 @@ def summarize(place: Path | Location) -> dict[str, Any]:
         cache_bytes_per_token=CACHE_BYTES * sum(map(_cached_values, network.modules())),
         available_bytes=available,
         fits={label: None if available is None else size <= available for label, size in memory.items()},
+    )
+
+
+def _describe_adapter(adapter: Adapter) -> dict[str, Any]:
+    return dict(
+        path=str(adapter.folder),
+        base=adapter.fields.get("base_model_name_or_path"),
+        revision=adapter.fields.get("revision"),
+        quantize=adapter.base.quantize,
+        rank=adapter.fields.get("r"),
     )
 
 

@@ -45,20 +45,23 @@ class Pending:
 class Contents:
     """The tensors of one file, and the layouts of those in our own format."""
 
-    def __init__(self) -> None:
+    def __init__(self, metadata: dict[str, str] | None = None) -> None:
         self.tensors: dict[str, Pending | Entry] = {}
         self.layouts: dict[str, Any] = {}
-        self.metadata: dict[str, str] = {}
+        self.metadata = metadata or {}
 
-    def add_packed(self, name: str, weight: Weight) -> None:
+    def add_packed(self, name: str, weight: Weight, is_widened: bool = False) -> None:
         optional = {part: True for part in OPTIONAL_PARTS if part in weight.parts}
+        optional |= dict(widened=True) if is_widened else {}
         self.layouts[name] = dict(format=weight.format, shape=weight.shape, block=weight.block, **optional)
         for part, tensor in weight.parts.items():
             self.tensors[part_name(name, part)] = Pending.of(tensor)
 
     def add_module_tensor(self, name: str, module: nn.Module, attribute: str) -> None:
-        is_matrix = isinstance(module, Matrix) and attribute == "weight"
-        self.add_packed(name, module.stored if is_matrix else Weight.of(getattr(module, attribute)))  # type: ignore[arg-type]
+        if isinstance(module, Matrix) and attribute == "weight":
+            self.add_packed(name, module.stored, module.is_widened)
+        else:
+            self.add_packed(name, Weight.of(getattr(module, attribute)))
 
     def carry(self, entries: dict[str, Entry]) -> None:
         """Tensors that go from file to file unchanged."""
@@ -124,7 +127,8 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
-        unfinished.unlink(missing_ok=True)
+        if unfinished.exists():
+            unfinished.unlink()
 
 
 def json_file(name: str, fields: dict[str, Any]) -> dict[str, bytes]:
