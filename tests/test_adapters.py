@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 from adapters import adapt, targets
-from helpers import GRANITE, ROOT, assert_close, decode, load, load_stock, prompt, quick_for
+from helpers import GRANITE, ROOT, assert_close, decode, load, load_stock, prompt, python, quick_for
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
@@ -64,7 +64,7 @@ def test_an_adapter_keeps_and_follows_its_bases_revision(checkpoint, tmp_path, m
     monkeypatch.setattr(hub.Handler, "do_GET", lambda self: (asked.append(self.path), answer(self)))
     with hub.serving(checkpoint("granitemoe"), tmp_path / "cache", monkeypatch):
         adapted = adapt(moezoo.from_pretrained("owner/model"), ["q_proj"])
-        adapted.save_pretrained(tmp_path / "adapter")
+        adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
         path = tmp_path / "adapter/adapter_config.json"
         fields = json.loads(path.read_text())
         path.write_text(json.dumps(fields | dict(revision="older")))
@@ -163,7 +163,7 @@ def test_inspect_names_the_adapter(checkpoint, tmp_path):
     assert facts["memory_bytes"]["as trained"] == facts["memory_bytes"]["int4"]
 
 
-@pytest.mark.parametrize("family", quick_for("granitemoe", "gpt_oss", among=WITH_EXPERTS))
+@pytest.mark.parametrize("family", quick_for("gpt_oss", among=WITH_EXPERTS))
 def test_an_adapter_on_transformers_stacked_experts_gives_its_logits(checkpoint, tmp_path, family):
     folder = checkpoint(family)
     settings = dict(target_parameters=STACKS, rank_pattern={"experts.down_proj": 2}, lora_alpha=6)
@@ -190,6 +190,19 @@ def test_all_linear_moves_both_ways(checkpoint, tmp_path, family):
     assert_close(logits(load(tmp_path / "ours").merge_and_unload()), logits(theirs), 2e-4)
 
 
+@pytest.mark.extended
+def test_pefts_first_call_in_a_process_reads_transformers_layout(checkpoint, tmp_path):
+    theirs = adapt(load_stock(checkpoint("gpt_oss")), [], target_parameters=STACKS)
+    theirs.save_pretrained(tmp_path)
+    code = f"""
+import moezoo, torch
+model = moezoo.from_pretrained("{checkpoint("gpt_oss")}", exact=True)
+import peft
+print(peft.PeftModel.from_pretrained(model, "{tmp_path}")(torch.tensor([[9, 8, 7]])).logits.tolist())
+"""
+    assert_close(torch.tensor(json.loads(python("-c", code).stdout)), theirs(torch.tensor([[9, 8, 7]])).logits)
+
+
 def test_an_adapter_with_a_module_for_each_expert_opens(checkpoint, tmp_path):
     """That is how transformers 4 held GLM's experts."""
     adapted = adapt(load(checkpoint("glm4_moe")), PROJECTIONS)
@@ -202,7 +215,7 @@ def test_an_adapter_with_a_module_for_each_expert_opens(checkpoint, tmp_path):
     assert_close(logits(load(tmp_path)), logits(adapted))
 
 
-@pytest.mark.parametrize("family", quick_for("granitemoe", "falcon_h1"))
+@pytest.mark.parametrize("family", quick_for("granitemoe"))
 def test_our_adapter_opens_in_transformers_and_comes_back_as_it_was(checkpoint, tmp_path, family):
     folder = checkpoint(family)
     model = load(folder)

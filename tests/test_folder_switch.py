@@ -11,6 +11,7 @@ import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import hub
 import numpy as np
@@ -209,6 +210,23 @@ def test_a_load_that_straddles_a_save_gets_one_whole_model(pair, tmp_path, monke
         if len(opened) <= stop:
             break
     assert stop > 2
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("has_links", [True, False])
+def test_loads_get_whole_models_from_a_folder_that_is_saved_to_without_pause(pair, tmp_path, monkeypatch, has_links):
+    old, model, expected = pair("float")
+    folder = shutil.copytree(old, tmp_path / "model")
+    models = [load(old), model]
+    if not has_links:
+        monkeypatch.setattr(os, "link", Mock(side_effect=PermissionError))
+    child = fork(lambda: [each.save_pretrained(folder) for each in itertools.cycle(models)], lambda _: None)
+    try:
+        found = [described(moezoo.from_pretrained(folder, exact=True))[:2] for _ in range(100)]
+    finally:
+        os.kill(child, signal.SIGKILL)
+    assert os.WIFSIGNALED(os.waitpid(child, 0)[1])
+    assert {[whole[:2] for whole in expected].index(one) for one in found} == {0, 1}
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -299,7 +299,7 @@ def test_an_option_is_a_default_or_an_error_that_names_it(checkpoint, option):
 def test_what_is_not_a_folder(checkpoint):
     for name, message in [
         ("./nowhere", "there is no folder"),
-        (checkpoint("granitemoe") / "config.json", "pass its folder"),
+        (checkpoint("granitemoe") / "model.safetensors", "pass its folder"),
     ]:
         with pytest.raises(CheckpointError, match=message):
             moezoo.from_pretrained(name)
