@@ -13,6 +13,8 @@ from common import alternate, in_new_process, memory, print_machine, random_chec
 import moezoo
 from moezoo.harness.speed import random_prompt, seconds
 from moezoo.layers.cache import TokenBuffer
+from moezoo.ops.layout import Layout
+from moezoo.ops.store import store
 
 SMALL = dict(num_hidden_layers=2, vocab_size=1024, intermediate_size=128, pad_token_id=0)
 GLM = SMALL | dict(mlp_layer_types=["dense"] * 2)
@@ -47,9 +49,9 @@ def sparse_step(folder: Path) -> None:
     model, x, runs = moezoo.from_pretrained(folder), torch.randn(1, 1, 6144), {}
     attention = model.model.layers[0].self_attn
     for length in (2048, 20480):
-        step, cache = model.model.new_step(torch.tensor([[length]]), length), attention.new_cache()
+        step, cache = model.model.new_step(torch.tensor([[length]]), Layout.of((1, 1), length)), attention.new_cache()
         for name, width in (("latents", 576), ("index_keys", 128)):
-            cache[name].append(torch.randn(1, length, 1, width), 0, step.cache_dtype)
+            store(torch.randn(1, length, 1, width), cache[name], Layout.of((1, length)), step.cache_dtype)
         runs[length] = partial(seconds, partial(attention, x, step, cache))
     times = alternate(runs, 15)
     short, long = median(times[2048]), median(times[20480])

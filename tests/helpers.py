@@ -11,6 +11,8 @@ import torch
 import transformers
 
 import moezoo
+from moezoo.layers import Step
+from moezoo.ops.layout import Layout
 
 ROOT = Path(__file__).parents[1]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -94,3 +96,9 @@ def need(available, what):
 def python(*arguments, env=None, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, env=os.environ | (env or {}), **options)
+
+
+def step_for(x, past=0, rope=None, **fields):
+    """For calling a layer directly, with a sequence in each row of x."""
+    positions = torch.arange(past, past + x.shape[1]).expand(len(x), -1)
+    return Step(Layout.of(x.shape, past), positions, rope and rope(positions), **fields)

@@ -10,6 +10,7 @@ import torch.multiprocessing  # teaches ForkingPickler to move tensors into shar
 from helpers import FAMILIES, assert_close, decode, in_pieces, load, prompt, quick_for, stock
 
 import moezoo
+from moezoo import ops
 from moezoo.layers import Attention
 
 
@@ -41,9 +42,11 @@ def test_a_cache_that_was_sent_to_another_process_goes_on_in_both(checkpoint, fa
 def test_a_mixer_may_send_away_what_the_cache_gives_it(checkpoint, batch):
     class Sending(Attention):
         def forward(self, x, step, cache):
-            held = cache["keys"].append(x[:, :, None], step.past, torch.float32)
-            held.share_memory_()
-            return held.cumsum(2)[:, 0, -x.shape[1] :] / 10
+            ops.store(x[:, :, None], cache["keys"], step, torch.float32)
+            return ops.for_each_sequence(self.running_sum, step, x, cache["keys"])
+
+        def running_sum(self, x, held):
+            return held.share_memory_()[0].cumsum(0)[-len(x) :] / 10
 
     model = load(checkpoint("granitemoe"))
     model.model.layers[1].self_attn.__class__ = Sending

@@ -1,6 +1,8 @@
 """A decode step is the `forward` that a person reads, replayed without Python."""
 
+import functools
 import gc
+import importlib
 import inspect
 import sys
 import textwrap
@@ -13,10 +15,12 @@ from quantized import quantized_pair
 from torch import nn
 
 import moezoo
-from moezoo.engine.capture import Capture, Replayer
-from moezoo.engine.recorder import Recorder
+from moezoo import ops
+from moezoo.engine.replay.capture import Capture, Replayer
+from moezoo.engine.replay.recorder import Recorder
 from moezoo.layers import Attention, Linear, RMSNorm
 from moezoo.layers.rope import Rotation
+from moezoo.models import Block
 
 
 @pytest.fixture
@@ -70,16 +74,17 @@ def test_beam_search_and_drafting_replay(checkpoint, family, replays):
     assert sum(capture.tokens == 3 for capture in replays[7:]) > 4
 
 
-def halved_output(kind, file=None):
+def halved_output(kind, is_marked):
     """The class's `forward`, compiled from a copy of its source in which the result is halved."""
     source = textwrap.dedent(inspect.getsource(kind.forward))
+    source = source if is_marked else source.removeprefix("@ops.replayable\n")
     assert source.count("\n    return ") == 1
     scope = dict(vars(sys.modules[kind.__module__]))
-    exec(compile(source.replace("\n    return ", "\n    return 0.5 * "), file or "copy.py", "exec"), scope)
+    exec(compile(source.replace("\n    return ", "\n    return 0.5 * "), "copy.py", "exec"), scope)
     return scope["forward"]
 
 
-@pytest.mark.parametrize("way", ["class", "subclass", "instance", "copied source", "edited file"])
+@pytest.mark.parametrize("way", ["class", "subclass", "instance", "copied source", "marked copy"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_decode_step_follows_a_change_to_a_mixers_forward(checkpoint, family, way, monkeypatch, replays):
     model, expected = load(checkpoint(family)), load(checkpoint(family), "torch")
@@ -96,6 +101,7 @@ def test_a_decode_step_follows_a_change_to_a_mixers_forward(checkpoint, family, 
     logits = expected(ids).logits
     original = kind.forward
 
+    @functools.wraps(original)
     def halved(self, *args):
         return 0.5 * original(self, *args)
 
@@ -106,12 +112,11 @@ def test_a_decode_step_follows_a_change_to_a_mixers_forward(checkpoint, family, 
         for mixer in mixers:
             mixer.forward = halved.__get__(mixer)
     else:
-        changed = {"class": halved, "copied source": halved_output(kind)}
-        monkeypatch.setattr(kind, "forward", changed.get(way) or halved_output(kind, inspect.getfile(kind)))
+        monkeypatch.setattr(kind, "forward", halved if way == "class" else halved_output(kind, way == "marked copy"))
     replays.clear()
     assert_close(decode(model, ids), logits)
     assert (logits - before).abs().max() > 0.1
-    assert bool(replays) == (way == "edited file" or len(mixers) < len(model.model.layers))
+    assert bool(replays) == (way == "marked copy" or len(mixers) < len(model.model.layers))
 
 
 @pytest.mark.parametrize(
@@ -123,16 +128,16 @@ def test_a_decode_step_follows_a_change_to_a_mixers_forward(checkpoint, family, 
         ("out * x.flatten().tolist()[3]", False),
         ("out * x.numpy().max()", False),
         ("out * x[x > 0].mean()", False),
-        ("out * (1 + step.past % 3)", False),
+        ("out * (1 + step.layout(x).longest % 3)", False),
         ("out * torch.tensor([2.0]).add_(1)", False),
     ],
 )
-def test_any_edit_to_our_own_file_is_followed(checkpoint, monkeypatch, replays, expression, is_recorded):
+def test_any_marked_forward_is_followed(checkpoint, monkeypatch, replays, expression, is_recorded):
     """Torch operations are repeated. A block that reads a value or a length into Python runs there."""
     scope = dict(torch=torch, original=Attention.forward)
     source = f"def forward(self, x, step, cache):\n    out = original(self, x, step, cache)\n    return {expression}"
-    exec(compile(source, inspect.getfile(Attention), "exec"), scope)
-    monkeypatch.setattr(Attention, "forward", scope["forward"])
+    exec(compile(source, "notebook", "exec"), scope)
+    monkeypatch.setattr(Attention, "forward", ops.replayable(scope["forward"]))
     with torch.no_grad():
         expected = in_pieces(load(checkpoint("granitemoe"), "torch"), prompt(1, 9), 1)
         assert_close(in_pieces(load(checkpoint("granitemoe")), prompt(1, 9), 1), expected)
@@ -183,6 +188,43 @@ def test_a_steady_step_makes_as_many_python_calls_at_8_layers_as_at_2(checkpoint
     for folders, options in jobs:
         few, many = (counts(folder, options) for folder in folders)
         assert few == many and 20 < few[0] < 600, options
+
+
+def test_a_copy_of_our_attention_in_a_users_module_is_as_good_as_ours(checkpoint, tmp_path, monkeypatch):
+    (tmp_path / "my_attention.py").write_text(inspect.getsource(sys.modules[Attention.__module__]))
+    monkeypatch.syspath_prepend(tmp_path)
+    results = []
+    for kind in (Attention, importlib.import_module("my_attention").Attention):
+        model = moezoo.from_pretrained(checkpoint("gpt_oss"))
+        for block in model.model.layers:
+            block.self_attn.__class__ = kind
+        engine = moezoo.Engine(model)
+        requests = [engine.add(prompt(1, length), eos_token_id=[]) for length in (20, 25)]
+        for _ in range(5):
+            engine.step()
+        results.append((calls_in_a_step(engine.step), [request.tokens for request in requests]))
+        assert [capture.tokens for capture in model.replayer.idle] == [2]  # they share one pass
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("method", ["forward", "mix"])
+def test_an_unmarked_override_runs_at_every_step(checkpoint, method, replays):
+    calls = []
+    model = load(checkpoint("granitemoe"))
+    override = {method: lambda *args: calls.append(1) or getattr(Block, method)(*args)}
+    model.model.layers[1].__class__ = type("Counting", (Block,), override)
+    model.generate(prompt(1, 3), max_new_tokens=9, eos_token_id=None)
+    assert len(calls) == 9 and replays
+
+
+@pytest.mark.parametrize("replay", [False, True])
+def test_without_replay_a_marked_forward_runs_at_every_step(checkpoint, monkeypatch, replay):
+    calls = []
+    forward = Attention.forward
+    monkeypatch.setattr(Attention, "forward", ops.replayable(lambda *args: calls.append(1) or forward(*args)))
+    model = load(checkpoint("granitemoe", num_hidden_layers=1), replay=replay)
+    model.generate(prompt(1, 3), max_new_tokens=9, eos_token_id=None)
+    assert len(calls) == (3 if replay else 9)
 
 
 class Adapter(nn.Module):
@@ -427,7 +469,17 @@ def share_a_hooked_norm(model, monkeypatch):
     block.input_layernorm.register_forward_hook(lambda _, __, out: out * 0.5)
 
 
-@pytest.mark.parametrize("edit", [drop_rotation, patch_rotation, narrow_router, share_a_hooked_norm])
+def patch_a_helper_method(model, monkeypatch):
+    monkeypatch.setattr(Block, "mix", lambda block, x, step, cache: 0.5 * block.self_attn(x, step, cache))
+
+
+def patch_a_global(model, monkeypatch):
+    monkeypatch.setattr("moezoo.models.decoder.scaled", lambda x, scale: x * 0.3)
+
+
+@pytest.mark.parametrize(
+    "edit", [patch_a_helper_method, patch_a_global, drop_rotation, patch_rotation, narrow_router, share_a_hooked_norm]
+)
 def test_edits_from_the_side_reach_decode(checkpoint, monkeypatch, edit, replays):
     model = load(checkpoint("granitemoe"))
     before = decode(model, prompt(1, 20))
@@ -435,4 +487,4 @@ def test_edits_from_the_side_reach_decode(checkpoint, monkeypatch, edit, replays
     expected = model(prompt(1, 20)).logits
     replays.clear()
     assert_close(decode(model, prompt(1, 20)), expected)
-    assert replays and (expected - before).abs().max() > 0.1
+    assert bool(replays) == (edit is not patch_a_helper_method) and (expected - before).abs().max() > 0.1

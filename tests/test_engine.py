@@ -8,8 +8,6 @@ from helpers import FAMILIES, assert_close, left_padded, load, prompt, quick_for
 
 import moezoo
 from moezoo.engine.prompt import PREFILL_CHUNK
-from moezoo.layers import Attention
-from moezoo.models import Decoder
 
 
 def run_at_random(model, seed, steps=40):
@@ -69,19 +67,41 @@ def test_a_step_is_one_pass_with_no_padding_that_mixes_prefill_with_decode(check
     assert all(request.cache is None for request in requests)
 
 
-def test_a_mixer_that_works_on_padded_batches_gets_one_request_at_a_time(checkpoint):
-    class Counting(Attention):
-        def forward(self, x, step, cache):
-            return super().forward(x, step, cache) * (1 + step.past % 2 * (x.shape[1] == 1))
-
-    model = load(checkpoint("granitemoe"))
-    model.model.layers[1].self_attn.__class__ = Counting
-    engine = moezoo.Engine(model)
-    prompts = [prompt(1, length)[0].tolist() for length in (4, 7)]
-    requests = [engine.add(ids, max_new_tokens=8) for ids in prompts]
+@pytest.mark.parametrize("family", quick_for("gpt_oss", "falcon_h1"))
+def test_an_engine_with_cache_memory_reuses_finished_sequences(checkpoint, family):
+    model = load(checkpoint(family))
+    engine = moezoo.Engine(model, cache_memory=0.01, max_running=2)
+    ids = prompt(1, 30)[0].tolist()
+    first = engine.add(ids, max_new_tokens=5, eos_token_id=[])
     while engine.busy:
         engine.step()
-    assert [request.tokens for request in requests] == [alone(model, ids, max_new_tokens=8) for ids in prompts]
+    prompts = [ids + first.tokens + [7, 8], ids, [9, 10, 11]]
+    requests = [engine.add(own, max_new_tokens=4, eos_token_id=[]) for own in prompts]
+    engine.step()
+    assert [request.cache is None for request in requests] == [False, False, True]
+    while engine.busy:
+        engine.step()
+    assert [request.cached_tokens for request in (first, *requests)] == [0, 34, 29, 0]
+    expected = [alone(stock(checkpoint(family)), own, max_new_tokens=4, eos_token_id=None) for own in prompts]
+    assert [request.tokens for request in requests] == expected
+    with pytest.raises(ValueError, match="cache_memory holds"):
+        engine.add(ids, max_new_tokens=10**6)
+
+
+@pytest.mark.parametrize("cache_memory", [None, 0.01])
+def test_requests_that_draft_in_different_ways_share_their_steps(checkpoint, cache_memory):
+    model = load(checkpoint("glm4_moe_lite", mtp=True), mtp=True)
+    ids = list(range(1, 256))  # the lookup then always finds a match
+    expected = alone(model, ids, max_new_tokens=12, eos_token_id=None)
+    engine = moezoo.Engine(model, cache_memory=cache_memory)
+    for _ in range(2):
+        ways = {}, dict(use_mtp=True), dict(prompt_lookup_num_tokens=3)
+        requests = [engine.add(ids, max_new_tokens=12, eos_token_id=[], **way) for way in ways]
+        while engine.busy:
+            engine.step()
+        assert [request.tokens for request in requests] == [expected] * 3
+        assert [request.proposed > 5 for request in requests] == [False, True, True]
+    assert {request.cached_tokens for request in requests} == {254 if cache_memory else 0}
 
 
 @pytest.mark.parametrize(
@@ -96,6 +116,8 @@ def test_a_mixer_that_works_on_padded_batches_gets_one_request_at_a_time(checkpo
         *((dict([pair]), pair[0]) for pair in [("max_new_tokens", 0), ("temperature", -1), ("top_k", 1.5)]),
         *((dict([pair]), pair[0]) for pair in [("top_p", 2), ("min_p", "x"), ("seed", -1), ("eos_token_id", "x")]),
         (dict(temperature=float("nan")), "temperature"),
+        (dict(use_mtp=True), "mtp=True"),
+        (dict(prompt_lookup_num_tokens=-1), "prompt_lookup_num_tokens"),
     ],
 )
 def test_a_bad_request_is_refused_as_it_is_added(checkpoint, options, message):
@@ -192,46 +214,11 @@ def test_documents_packed_in_a_row_each_equal_their_own_run(checkpoint, family, 
     assert_close(warm.logits, out.logits[:, 2:])
 
 
-def test_packed_documents_with_a_mixer_that_works_on_padded_batches(checkpoint):
-    class Summing(Attention):
-        def forward(self, x, step, cache):
-            return super().forward(x, step, cache) + x.cumsum(1) / 5
-
-    model = load(checkpoint("granitemoe"))
-    model.model.layers[1].self_attn.__class__ = Summing
-    ids = prompt(1, 7)
-    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3]])
-    expected = torch.cat([model(document).logits for document in ids.split([3, 4], 1)], 1)
-    assert_close(model(ids, position_ids=positions).logits, expected)
-    with pytest.raises(ValueError, match="packed position_ids"):
-        model(ids, position_ids=positions, cache=model.new_cache())
-
-
 def test_the_loss_of_a_left_padded_batch_equals_transformers(checkpoint):
     """It scores each row's last padding token against its first real one."""
     ids, mask = left_padded()
     labels = ids.masked_fill(mask == 0, -100)
     assert_close(*(model(checkpoint("granitemoe"))(ids, mask, labels=labels).loss for model in (load, stock)))
-
-
-def test_any_patched_method_or_decoder_sees_the_callers_rows(checkpoint):
-    class Positioned(Decoder):
-        def forward(self, x, step, *rest):
-            return super().forward(x + (step.past + torch.arange(x.shape[1])[:, None]).sin(), step, *rest)
-
-    model = load(checkpoint("granitemoe"))
-    block = model.model.layers[1]
-    block.mix = lambda x, step, cache, mix=block.mix: mix(x, step, cache) + 0.1 * step.zero_padding(x).cumsum(1)
-    ids, mask = left_padded()
-    assert_close(model(ids, mask).logits[1], model(ids[1:2]).logits[0])
-    del block.mix
-    model.model.__class__ = Positioned
-    engine = moezoo.Engine(model)
-    prompts = [prompt(1, length)[0].tolist() for length in (4, 7)]
-    requests = [engine.add(ids, max_new_tokens=8) for ids in prompts]
-    while engine.busy:
-        engine.step()
-    assert [request.tokens for request in requests] == [alone(model, ids, max_new_tokens=8) for ids in prompts]
 
 
 @pytest.mark.parametrize("vocabulary", [256, 5000])

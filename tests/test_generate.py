@@ -196,7 +196,9 @@ def test_sampling_a_large_vocabulary_keeps_transformers_distribution(settings, k
     scores, draws = 3 * torch.randn(1, 5003), 3000
     scores[0, -1], scores[0, :200] = scores.max() - 0.5, -torch.inf
     expected = transformers.LogitsProcessorList(warpers)(None, scores)[0].softmax(-1) * draws
-    counts = Sampler(warpers, True, False, kernels)(prompt(), scores.expand(draws, -1))[0].bincount(minlength=5003)
+    counts = torch.tensor(Sampler(warpers, True, False, kernels)(prompt(), scores.expand(draws, -1))[0]).bincount(
+        minlength=5003
+    )
     assert not counts[expected == 0].any()
     common = expected > 5  # the others are pooled, for a chi-squared test
     observed, expected = (torch.cat([x[common], x[~common].sum()[None] + 1e-9]) for x in (counts.float(), expected))
@@ -207,7 +209,7 @@ def test_sampling_a_large_vocabulary_keeps_transformers_distribution(settings, k
 def test_sampling_with_one_allowed_token_or_none(warper):
     sampler, scores = Sampler([warper], True, False, Kernels()), torch.full((20, 5003), -torch.inf)
     scores[:, 5002] = -1e30
-    assert sampler(prompt(), scores)[0].tolist() == [5002] * 20
+    assert sampler(prompt(), scores)[0] == [5002] * 20
     for value in (-torch.inf, torch.inf, torch.nan):
         scores[3, 5002] = value
         with pytest.raises(ValueError, match="cannot sample|logits are nan"):

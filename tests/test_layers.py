@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from helpers import EXACT_BACKENDS, FAMILIES, assert_close, in_pieces, load, prompt
+from helpers import EXACT_BACKENDS, FAMILIES, assert_close, in_pieces, load, prompt, step_for
 
 import moezoo
 from moezoo.layers import Indexer, Rope, Router
 from moezoo.layers.base import use_kernels
 from moezoo.layers.cache import Cache, RecurrentState, TokenBuffer
 from moezoo.layers.rope import yarn_ramp
-from moezoo.layers.step import Step
 from moezoo.ops.delta import delta_scan
 from moezoo.ops.dispatch import Kernels
 from moezoo.ops.layout import Layout
@@ -100,9 +99,9 @@ def test_consecutive_mamba_heads_share_a_group(checkpoint, backend):
         .mamba
     )
     mamba.out_proj, u = torch.nn.Identity(), torch.randn(1, 5, 64)
-    before = mamba(u, Step(), mamba.new_cache())
+    before = mamba(u, step_for(u), mamba.new_cache())
     mamba.in_proj.weight[96:112] *= 2  # the first group's B, after z and x
-    moved = (mamba(u, Step(), mamba.new_cache()) - before).view(5, 4, 12).abs().amax((0, 2))
+    moved = (mamba(u, step_for(u), mamba.new_cache()) - before).view(5, 4, 12).abs().amax((0, 2))
     assert (moved > 0).tolist() == [True, True, False, False]
 
 

@@ -83,7 +83,7 @@ def test_a_saved_adapter_loads_by_its_folder_and_decode_is_replayed(checkpoint, 
     adapted.save_pretrained(tmp_path)
     again = load(tmp_path, quantize="int8")
     assert_close(decode(again, prompt(1, 20)), expected, 2e-4)
-    assert again.replayer.survey.is_untouched and again.replayer.idle
+    assert again.replayer.guards.is_untouched and again.replayer.idle
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe"])

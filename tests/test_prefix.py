@@ -9,10 +9,10 @@ from test_capture import calls_in_a_step
 from test_drafting_layer import with_draft
 
 import moezoo
-from moezoo.engine import reusing
+from moezoo.engine import scheduler as scheduling
+from moezoo.engine import sequence
 from moezoo.engine.prefix import NEAR, SNAPSHOTS
 from moezoo.engine.sizes import Sizes
-from moezoo.server import scheduler as scheduling
 from moezoo.server.order import Listener, Order
 from moezoo.server.scheduler import Capacity, Scheduler
 
@@ -68,7 +68,7 @@ def assert_as_cold(model, heard):
 
 @pytest.mark.parametrize(("family", "mtp"), [(name, False) for name in FAMILIES] + [(name, True) for name in DRAFTING])
 def test_edited_branched_cancelled_and_evicted_conversations(checkpoint, monkeypatch, family, mtp):
-    monkeypatch.setattr(reusing, "SNAPSHOT_INTERVAL", 24)
+    monkeypatch.setattr(sequence, "SNAPSHOT_INTERVAL", 24)
     model = load(checkpoint(family, mtp=True), mtp=True) if mtp else load(checkpoint(family))
     rng = random.Random(family)
     budget = 3 * Sizes(model, mtp).of(130)
@@ -280,12 +280,15 @@ def test_reuse_tells_nothing_of_a_partly_right_guess(checkpoint, family, is_runn
 def test_each_failure_at_admission_or_in_a_step_goes_to_its_own_request(checkpoint, monkeypatch):
     model = load(checkpoint("granitemoe"))
     driver = Driver(model)
-    start, put = scheduling.Job.start, Heard.put
+    start, put = sequence.SequenceRequest.start, Heard.put
 
     def fail(ids):
         raise ValueError(ids[0])
 
-    monkeypatch.setattr(scheduling.Job, "start", lambda job, *a: fail(job.ids) if job.ids == [11] else start(job, *a))
+    def failing_start(request, prefixes):
+        return fail([11]) if request.ids.tolist() == [[11]] else start(request, prefixes)
+
+    monkeypatch.setattr(sequence.SequenceRequest, "start", failing_start)
     monkeypatch.setattr(Heard, "put", lambda own, *a: fail(own.ids) if own.ids[0] in (12, 13) else put(own, *a))
     bystander = driver.ask(prompt(length=5)[0].tolist(), 9)
     driver.scheduler.take_step(64)
@@ -323,7 +326,7 @@ UNLIKE_THE_DRAFT_LAYER = dict(  # the last layer is of another kind, as in the p
 )
 def test_the_budget_is_what_a_sequence_allocates(own_checkpoint, monkeypatch, family, mtp):
     """At its largest: with every snapshot, and just after its buffers have grown."""
-    monkeypatch.setattr(reusing, "SNAPSHOT_INTERVAL", 24)
+    monkeypatch.setattr(sequence, "SNAPSHOT_INTERVAL", 24)
     folder = with_draft(own_checkpoint, family, 2, **UNLIKE_THE_DRAFT_LAYER[family]) if mtp else own_checkpoint(family)
     model = moezoo.from_pretrained(folder, mtp=mtp)
     driver = Driver(model)
@@ -334,7 +337,7 @@ def test_the_budget_is_what_a_sequence_allocates(own_checkpoint, monkeypatch, fa
         entry = job.request.entry
         rows = [row for snapshot in entry.snapshots.values() for rows in snapshot for row in rows]
         held = sum(cache.nbytes for cache in entry.caches) + sum(own.nbytes for row in rows for own in row.tensors())
-        return 1 - (held + 16 * len(job.ids)) / driver.sizes.of(len(job.ids))
+        return 1 - (held + 16 * job.request.slots) / driver.sizes.of(job.request.slots)
 
     spares = []
     with model.register_forward_hook(lambda *_: spares.append(spare())):

@@ -66,7 +66,7 @@ def test_a_client_that_goes_frees_its_place_within_a_step(model, stream):
         wait_until(lambda: job.listener.is_over)
         permits.release()
         wait_until(lambda: not scheduler.jobs)
-        assert len(job.ids) == 2
+        assert job.request.slots == 2
 
 
 def test_a_full_queue_refuses_and_waiting_streams_get_heartbeats(model, monkeypatch):

@@ -170,7 +170,31 @@ def test_an_engine_goes_on_after_an_interrupt_at_any_line(checkpoint, repeats):
     at_every_line(prepare, repeats)
 
 
-@pytest.mark.parametrize(("steps", "vocabulary"), [(1, 256), (3, 5000)], ids=["prefill", "steady"])
+def test_an_engine_that_keeps_prefixes_goes_on_after_an_interrupt_at_any_line(checkpoint):
+    """In two steps a request is admitted, goes on from a finished one, and ends."""
+    folder = checkpoint("granitemoe", num_hidden_layers=1)
+    model = load(folder, replay=False)
+    ids = prompt(1, 5)[0].tolist()
+    expected = stock(folder).generate(prompt(1, 5), max_new_tokens=2)[0, 5:].tolist()
+
+    def prepare():
+        engine = moezoo.Engine(model, cache_memory=float("inf"), max_running=1)
+        requests = [engine.add(ids, max_new_tokens=count) for count in (1, 2, 2)]
+        engine.step()
+        engine.step()
+
+        def check():
+            while engine.busy:
+                engine.step()
+            assert [request.tokens for request in requests] == [expected[:1], expected, expected]
+            assert not engine.scheduler.prefixes.running
+
+        return lambda: [engine.step(), engine.step()], check
+
+    at_every_line(prepare, 1)
+
+
+@pytest.mark.parametrize(("steps", "vocabulary"), [(1, 256), (3, 5000)], ids=["prefill", "decode"])
 def test_an_interrupted_step_gives_seeded_requests_the_same_bits_and_gradients_back(checkpoint, steps, vocabulary):
     """With the default rounding, where a pass of another size would show in the cache."""
     model = moezoo.from_pretrained(checkpoint("granitemoe", num_hidden_layers=1, vocab_size=vocabulary))
@@ -180,9 +204,9 @@ def test_an_interrupted_step_gives_seeded_requests_the_same_bits_and_gradients_b
         engine = moezoo.Engine(model, prefill_chunk_size=6)
         options = dict(max_new_tokens=4, temperature=5.0, eos_token_id=[])
         requests = [engine.add(prompt(1, length), seed=seed, **options) for length, seed in [(2, None), (9, 1)]]
-        caches = [request.cache for request in requests]
         for _ in range(steps):
             engine.step()
+        caches = [request.cache for request in requests]
 
         def step():
             torch.set_grad_enabled(True)

@@ -6,15 +6,14 @@ import re
 import pytest
 import tiny
 import torch
-from helpers import FAMILIES, assert_close, load, prompt, quick_for, stock
+from helpers import FAMILIES, assert_close, load, prompt, quick_for, step_for, stock
 from quantized import quantized_pair
 
 import moezoo
-from moezoo.engine import aten
+from moezoo.engine.replay import aten
 from moezoo.harness.reference import Reference, make_reference
 from moezoo.harness.subject import FolderSubject
 from moezoo.harness.weights import Weights
-from moezoo.layers.step import Step
 from moezoo.loaders.convert import convert
 from moezoo.loaders.files import Entry
 from moezoo.loaders.load import Storage
@@ -133,7 +132,7 @@ def test_faults_in_a_folder_a_residual_and_a_cache(checkpoint, own_checkpoint):
     assert verify(model).first_divergence == "model.layers.2"
     attention = model.model.layers[1].self_attn
     forward = attention.forward
-    attention.forward = lambda x, step, cache: forward(x, Step(0, step.mask, step.rotation), cache)  # forgets the past
+    attention.forward = lambda x, step, cache: forward(x, step_for(x, rope=model.model.rope), cache)  # no past
     assert [(c.part, c.kind) for c in verify(model).checks if not c.ok][:2] == [
         ("model.layers.1.self_attn", kind) for kind in ("split", "cached")
     ]

@@ -1,4 +1,4 @@
-"""The door: from a caller's rows, mask and positions to the sequences that the layers work on, and back."""
+"""From a caller's rows, mask and positions to the sequences that the layers work on, and back."""
 
 from dataclasses import dataclass
 
@@ -70,8 +70,7 @@ class Batch:
     cache: Cache  # that the layers work on
     positions: Tensor  # [batch, token], as the caller has them
     layout: Layout  # of the caller's rows
-    past: int = -1
-    mask: Tensor | None = None
+    mask: Tensor | None = None  # bool [batch, token]: False at this pass's padding, if it has any
     source: Tensor | None = None
     real: Tensor | None = None  # bool [batch, token]: the tokens that are no padding, if the layers do not see that
     is_kept: bool = True  # whether the cache can go on from this pass
@@ -131,7 +130,7 @@ def admit(ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cac
     layout = Layout.of(shape, past, held)
     if mask is not None and held is not None and not torch.equal(mask, held):
         layout.spans = [span._replace(visible=mask[row, held[row]]) for row, span in enumerate(layout.spans)]
-    return Batch(cache, positions, layout, past, mask)
+    return Batch(cache, positions, layout, None if mask is None else mask[:, past:])
 
 
 def document_starts(positions: Tensor) -> Tensor:
@@ -142,15 +141,7 @@ def document_starts(positions: Tensor) -> Tensor:
 def without_padding(batch: Batch) -> Batch:
     """All sequences in one row."""
     assert batch.mask is not None and batch.layout.places is not None
-    real = batch.mask[:, batch.past :]
-    return Batch(batch.cache, batch.positions, batch.layout, source=batch.layout.places[None], real=real)
-
-
-def row_for_each_document(batch: Batch, cache: Cache) -> Batch:
-    """For mixers that work on a padded batch. A row's filling comes last, where no token looks."""
-    counts = torch.tensor([span.count for span in batch.layout.spans], device=batch.positions.device)[:, None]
-    offsets = torch.arange(int(counts.max()), device=counts.device).minimum(counts - 1)
-    return Batch(cache, batch.positions, batch.layout, 0, source=counts.cumsum(0) - counts + offsets, is_kept=False)
+    return Batch(batch.cache, batch.positions, batch.layout, source=batch.layout.places[None], real=batch.mask)
 
 
 def traceable(ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache) -> Batch:
@@ -161,7 +152,7 @@ def traceable(ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache:
     real = None if mask is None else mask.to(ids.device, torch.bool)
     positions = checked_positions(positions, ids, 0, real)
     if real is None:
-        return Batch(cache, positions, layout, 0, is_kept=False)
+        return Batch(cache, positions, layout, is_kept=False)
     starts = torch.arange(len(ids), device=ids.device)[:, None] * ids.shape[1]
     source = starts + (~real).int().argsort(dim=1, stable=True)
-    return Batch(cache, positions, layout, 0, source=source, real=real, is_kept=False)
+    return Batch(cache, positions, layout, source=source, real=real, is_kept=False)

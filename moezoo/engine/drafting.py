@@ -11,8 +11,9 @@ from transformers.generation import candidate_generator as candidates
 from moezoo.engine.prompt import PREFILL_CHUNK, Prompt
 from moezoo.layers import Cache
 from moezoo.ops.dispatch import run_with
+from moezoo.ops.layout import Layout
 from moezoo.ops.linear import head_linear
-from moezoo.ops.plain import is_plain
+from moezoo.ops.marks import only_computes
 
 # (the prompt, the ids so far, the model's last output, the drafts that it rejected) -> drafts [1, count]
 Drafter = Callable[[Prompt, Tensor, Any, int], Tensor]
@@ -32,7 +33,8 @@ def make_drafter(
             raise ValueError(f"{option} is not supported; use assistant_model, prompt_lookup_num_tokens or use_mtp")
     drafter: Drafter
     if config.prompt_lookup_num_tokens:
-        drafter = _prompt_lookup(config)
+        lookup = config.prompt_lookup_num_tokens, config.max_length, config._eos_token_tensor
+        drafter = prompt_lookup(*lookup, config.max_matching_ngram_size or 2)
     elif getattr(config, "use_mtp", None):
         drafter = DraftLayerDrafter(model, config.num_assistant_tokens, config.num_assistant_tokens_schedule)
     elif assistant is not None:
@@ -44,12 +46,9 @@ def make_drafter(
     return drafter
 
 
-def _prompt_lookup(config: Any) -> Drafter:
+def prompt_lookup(count: int, max_length: int, end_tokens: Tensor | None, longest_match: int = 2) -> Drafter:
     lookup = candidates.PromptLookupCandidateGenerator(
-        eos_token_id=config._eos_token_tensor,
-        num_output_tokens=config.prompt_lookup_num_tokens,
-        max_matching_ngram_size=config.max_matching_ngram_size or 2,
-        max_length=config.max_length,
+        eos_token_id=end_tokens, num_output_tokens=count, max_matching_ngram_size=longest_match, max_length=max_length
     )
     return lambda prompt, ids, *_: lookup.get_candidates(ids)[0][:, ids.shape[1] :]
 
@@ -96,12 +95,16 @@ def likely_tokens(ids: Tensor) -> int:
     return max(COMMON_TOKENS, int(ids[0, -LATEST_TOKENS:].float().quantile(COVERAGE, interpolation="higher")) + 1)
 
 
+def need_draft_layer(model: Any) -> None:
+    if model.mtp is None:
+        raise ValueError("use_mtp needs the draft layer; load the model with from_pretrained(..., mtp=True)")
+
+
 class DraftLayerDrafter:
     """The draft layer's slot t holds the model's state at t with the embedding of token t + 1."""
 
     def __init__(self, model: Any, count: int, schedule: str | None = None, cache: Cache | None = None) -> None:
-        if model.mtp is None:
-            raise ValueError("use_mtp needs the draft layer; load the model with from_pretrained(..., mtp=True)")
+        need_draft_layer(model)
         if not isinstance(count, int) or count < 1:
             raise ValueError(f"num_assistant_tokens must be a whole number from 1 up, not {count!r}")
         self.model = model
@@ -133,15 +136,15 @@ class DraftLayerDrafter:
 
     def advance(self, hidden: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
         """-> the state at the last of these tokens"""
-        step = self.model.model.new_step(positions, self.cache.length)
+        step = self.model.model.new_step(positions, Layout.of(tokens.shape, self.cache.length))
         hidden = self.model.mtp(hidden, self.model.model.embed_tokens(tokens), step, self.cache)
-        self.cache.commit(tokens, step.layout(tokens))
+        self.cache.commit(tokens, step.sequences)
         return hidden[:, -1:]
 
     def choose(self, hidden: Tensor, vocabulary: int) -> Tensor:
         """The best of the first so many tokens. The whole head can cost more than the draft layer."""
         head = self.model.lm_head
-        if vocabulary < head.shape[0] and is_plain(head) and not self.model.ranks:
+        if vocabulary < head.shape[0] and only_computes(head, "head"):
             logits = run_with(head.kernels, head_linear, hidden, head, 0, vocabulary)
         else:
             logits = head(hidden)

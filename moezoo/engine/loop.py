@@ -1,52 +1,60 @@
 """The one loop. Every step is one pass of the model over all the requests that are running."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+import math
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from moezoo.engine.batch import Joined
-from moezoo.engine.inputs import checked_ids, checked_whole, refuse_media_tokens
-from moezoo.engine.prompt import Prompt, prefill_chunk
-from moezoo.engine.request import NO_EXTRAS, Feed, Request
-from moezoo.engine.sampling import Sampler, make_warpers
-from moezoo.engine.steady import Steady
+from moezoo.engine.drafting import need_draft_layer
+from moezoo.engine.inputs import checked_ids, checked_number, checked_whole, refuse_media_tokens
+from moezoo.engine.prompt import prefill_chunk
+from moezoo.engine.replay.decode import DecodeReplay
+from moezoo.engine.request import NO_EXTRAS, Feed, Output, Request
+from moezoo.engine.sampling import make_sampler
+from moezoo.engine.scheduler import Scheduler
+from moezoo.engine.sequence import SequenceRequest
 from moezoo.errors import RankError
 from moezoo.ops.dispatch import run_with
-
-# What is left of a step for one request once the pass is made: the request, its ids at the pass, and the call that
-# gives it its token. If it has other ids by now, that call has been made.
-Ending = tuple[Request, Tensor, Callable[[], None]]
 
 
 class Engine:
     """Runs many sequences on one model. They join and leave between steps, and each chosen expert is read once a step.
 
     A step gives every running request one token, and reads up to `prefill_chunk_size` tokens of the oldest prompts.
+    `cache_memory` is in GiB. With it, finished sequences are kept, and later prompts go on from them.
     """
 
-    def __init__(self, model: Any, *, prefill_chunk_size: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        *,
+        prefill_chunk_size: int | None = None,
+        cache_memory: float | None = None,
+        max_running: int | None = None,
+        shortest_first: bool = False,
+    ) -> None:
         if not hasattr(model, "replayer"):
             raise ValueError(f"Engine needs a model from moezoo.from_pretrained, not a {type(model).__name__}")
-        self._model = model
-        self._chunk = checked_whole("prefill_chunk_size", prefill_chunk_size, least=1) or prefill_chunk(model)
-        self._requests: list[Request] = []
+        self.model = model
+        self.chunk = checked_whole("prefill_chunk_size", prefill_chunk_size, least=1) or prefill_chunk(model)
+        gibibytes = math.inf if cache_memory == math.inf else checked_number("cache_memory", cache_memory, math.inf)
+        most = checked_whole("max_running", max_running, least=1) or math.inf
+        self.scheduler = Scheduler(model, None if gibibytes is None else gibibytes * 2**30, most, shortest_first)
         self._joined: Joined | None = None  # of the last pass
-        self._steady: Steady | None = None
+        self._replay: DecodeReplay | None = None
         # How far the step has come, so that one which was interrupted ends just as it would have.
-        self._starts: dict[Request, int] = {}  # during the pass: each cache's length before it
-        self._endings: list[Ending] = []  # after the pass
+        self._starts: dict[Request, Tensor] = {}  # during the pass: the ids that each cache held before it
+        self._outputs: list[tuple[Request, Tensor, Any]] = []  # after it: a request, its ids then, and its output
         self._failures: dict[Request, Exception] = {}
 
     @property
     def busy(self) -> bool:
         """Whether any request is not done."""
-        return not all([request.done for request in self._requests])  # noqa: C419  (a generator is a call for each)
+        return False in [request.done for request in self.scheduler.requests]
 
     def add(
         self,
@@ -59,129 +67,133 @@ class Engine:
         min_p: float | None = None,
         seed: int | None = None,
         eos_token_id: int | Sequence[int] | None = None,
-    ) -> Request:
+        prompt_lookup_num_tokens: int | None = None,
+        use_mtp: bool | None = False,
+    ) -> SequenceRequest:
         """Queues a prompt. docs/generation.md gives the defaults."""
-        model = self._model
+        model = self.model
         model.check_files()
-        ids = checked_ids(_one_row(token_ids), model.vocabulary).to(model.device, copy=True)
+        ids = checked_ids(_one_row(token_ids), model.vocabulary)
         refuse_media_tokens(ids, model.refused_input)
         new_tokens = checked_whole("max_new_tokens", max_new_tokens, least=1) or 256
         ends = _end_tokens(model.generation_config.eos_token_id if eos_token_id is None else eos_token_id)
-        stopping = stop_at(ids.shape[1] + new_tokens, ends)
-        warpers = make_warpers(temperature, top_k, top_p, min_p)
-        seed = checked_whole("seed", seed, least=0, most=2**64 - 1)
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
-        sampler = Sampler(warpers, bool(temperature), False, model.model.kernels, generator)
-        request = Request(model, Prompt(ids, ids.shape[1]), model.new_cache(), sampler, stopping)
-        self._requests.append(request)
+        settings: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+        sampler = make_sampler(model.model.kernels, seed, **settings)
+        lookup = checked_whole("prompt_lookup_num_tokens", prompt_lookup_num_tokens, least=0)
+        if use_mtp:
+            need_draft_layer(model)
+        if use_mtp and lookup:
+            raise ValueError("pass prompt_lookup_num_tokens or use_mtp, not both")
+        sizes, longest = self.scheduler.sizes, ids.shape[1] + new_tokens
+        if sizes and sizes.of(longest) > self.scheduler.cache_bytes:
+            fitting = sizes.tokens_in(int(self.scheduler.cache_bytes))
+            raise ValueError(f"the prompt and its reply may have {longest} tokens, but cache_memory holds {fitting}")
+        request = SequenceRequest(
+            model, ids[0].tolist(), sampler, new_tokens, ends, use_mtp=bool(use_mtp), lookup_tokens=lookup
+        )
+        self.scheduler.add(request)
         return request
+
+    def run(self, request: Request) -> None:
+        """Steps until it is done. One from `generate` may have several rows and a mask, and so must be alone."""
+        self.scheduler.add(request)
+        try:
+            while not request.done:
+                self.step()
+        finally:
+            request.cancel()
+            self._outputs = []
+            self.scheduler.retire(self.fail)
 
     def step(self) -> None:
         """One pass over what is running. If it is interrupted, call it again.
 
         A request that fails is done, with its `error`. The others get their tokens, and then the error is raised.
         """
-        if failures := self._step():
+        if failures := self.try_step():
             raise failures.pop(next(iter(failures)))
 
-    def _step(self) -> dict[Request, Exception]:
-        """-> the requests that failed"""
+    def try_step(self) -> dict[Request, Exception]:
+        """The same, but it returns the errors."""
         has_gradients = torch.is_grad_enabled()
         try:  # neither `with` nor `finally`, whose own lines an interrupt could skip
-            torch.set_grad_enabled(False)
-            self._endings = self._endings or self._forward()
-            self._end_step()
-            torch.set_grad_enabled(has_gradients)
+            self._outputs = self._outputs or self._forward()
+            self._advance()
+            if torch.is_grad_enabled() != has_gradients:
+                torch.set_grad_enabled(has_gradients)
         except BaseException:
             torch.set_grad_enabled(has_gradients)
             raise
         failures, self._failures = self._failures, {}
         return failures
 
-    def _forward(self) -> list[Ending]:
-        advances = self._steady.forward(self._requests) if self._steady else {}
-        if not advances:
-            self._steady = None
-            self._retire()
-            advances = {request: partial(request.advance, out) for request, out in self._run_model().items()}
-        return [(request, request.ids, advance) for request, advance in advances.items()]
+    def fail(self, request: Request, error: Exception) -> None:
+        """All ranks refuse a bad argument alike. After any other fault, they would add the sums of different layers."""
+        if isinstance(error, RankError):
+            raise error
+        if self.model.ranks and not isinstance(error, ValueError):
+            raise RankError(f"a step failed on this rank, and the others cannot follow: {error!r}") from error
+        self._failures[request] = error
+        request.fail(error)
 
-    def _end_step(self) -> None:
+    def _forward(self) -> list[tuple[Request, Tensor, Any]]:
+        if self._starts:
+            self._undo_pass()
+        self.scheduler.update(self.fail)
+        running = self.scheduler.running
+        self._starts = {request: request.cache.token_ids for request in running if request.cache}
+        if self._replay and (outputs := self._replay.forward(running)):
+            self.scheduler.prompt_tokens = 0
+            return [(request, request.ids, out) for request, out in zip(running, outputs, strict=True)]
+        self._replay = None
+        torch.set_grad_enabled(False)
+        return [(request, request.ids, out) for request, out in self._call_model().items()]
+
+    def _advance(self) -> None:
+        """Each request takes its token, if it has not done so before an interrupt."""
         self._starts = {}
-        for request, ids, advance in self._endings:
+        if not self._replay:  # for the draft layer
+            torch.set_grad_enabled(False)
+        for request, ids, out in self._outputs:
             if request.ids is ids and not request.done:
                 try:
-                    advance()
+                    request.advance(out)
                 except Exception as error:
-                    self._fail(request, error)
-        self._endings = []
-        if self._steady:
-            self._steady.release()
-        self._retire()
-        self._steady = self._steady or Steady.of(self._model, self._requests[:], self._joined)
+                    self.fail(request, error)
+        self._outputs = []
+        if self._replay:
+            self._replay.release()
+        if True in [request.done for request in self.scheduler.requests]:
+            self._joined = self._replay = None
+            self.scheduler.retire(self.fail)
+        self._replay = self._replay or DecodeReplay.of(self.model, self.scheduler.running, self._joined)
 
-    def _run_model(self) -> dict[Request, Any]:
+    def _call_model(self) -> dict[Request, Any]:
         """Each request's output. If the shared pass fails they run one by one, and only those at fault fail."""
-        self._undo_pass()
-        feeds = self._schedule()
-        self._starts = {request: request.cache.length for request in feeds if request.cache}
-        if len(feeds) > 1 and self._model.takes_any_layout():
+        feeds = self.scheduler.feeds(self.chunk)
+        if len(feeds) > 1:
             try:
                 return self._run_together(feeds)
             except Exception as error:
-                self._refuse_to_go_on_with_ranks(error)
+                if self.model.ranks and not isinstance(error, ValueError):
+                    self.fail(next(iter(feeds)), error)
                 self._undo_pass()
-                feeds = self._schedule()
+                feeds = self.scheduler.feeds(self.chunk)
         outputs = {}
         for request, feed in feeds.items():
             try:
-                outputs[request] = self._model(**feed.arguments)
+                outputs[request] = self.model(**feed.arguments)
             except Exception as error:
-                self._refuse_to_go_on_with_ranks(error)
-                self._fail(request, error)
+                self.fail(request, error)
         return outputs
 
     def _undo_pass(self) -> None:
         """The model commits a pass just before it returns. One whose outputs were then lost is made again."""
-        for request, start in self._starts.items():
-            if request.cache and request.cache.length > start:
-                run_with(request.kernels, request.cache.rewind, start)
+        for request, before in self._starts.items():
+            if request.cache and request.cache.length > before.shape[1]:
+                run_with(request.kernels, request.cache.rewind, before.shape[1])
 
-    def _refuse_to_go_on_with_ranks(self, error: Exception) -> None:
-        """All ranks refuse a bad argument alike. After any other fault, they would add the sums of different layers."""
-        if self._model.ranks and not isinstance(error, ValueError | RankError):
-            raise RankError(f"a step failed on this rank, and the others cannot follow: {error!r}") from error
-
-    def _fail(self, request: Request, error: Exception) -> None:
-        if isinstance(error, RankError):  # no request can go on
-            raise error
-        self._failures[request] = error
-        request.fail(error)
-
-    def _run_alone(self, request: Request) -> None:
-        """For `generate`, whose request may have several rows, a mask and drafts."""
-        self._requests.append(request)
-        try:
-            while self.busy:
-                self.step()
-        finally:
-            request.close()
-
-    def _schedule(self) -> dict[Request, Feed]:
-        requests = self._requests[:]  # another thread may add one
-        feeds = {request: request.next_feed(self._chunk) for request in requests if not request.is_reading_prompt}
-        return feeds | self._prompt_feeds([request for request in requests if request not in feeds])
-
-    def _prompt_feeds(self, reading: list[Request]) -> dict[Request, Feed]:
-        feeds = {}
-        budget = self._chunk
-        for request in reading:
-            if budget:
-                feeds[request] = request.next_feed(budget)
-                budget -= feeds[request].count
-        return feeds
-
-    def _run_together(self, feeds: dict[Request, Feed]) -> dict[Request, SimpleNamespace]:
+    def _run_together(self, feeds: dict[Request, Feed]) -> dict[Request, Output]:
         arguments = [feed.arguments for feed in feeds.values()]
         caches = [own["cache"] for own in arguments]
         is_recording = True in [cache.recording for cache in caches]
@@ -191,7 +203,7 @@ class Engine:
         kept = [own["logits_to_keep"] for own in arguments]
         places = [end - back for end, own in zip(accumulate(counts), kept, strict=True) for back in range(own, 0, -1)]
         wants_states = True in [bool(own["output_hidden_states"]) for own in arguments]
-        out = self._model(
+        out = self.model(
             torch.cat([own["input_ids"] for own in arguments], 1),
             cache=self._joined,
             logits_to_keep=0 if kept == counts else torch.tensor(places),
@@ -199,18 +211,9 @@ class Engine:
         )
         states = [(own,) for own in out.hidden_states[-1].split(counts, 1)] if wants_states else [None] * len(feeds)
         return {
-            request: SimpleNamespace(logits=logits, hidden_states=hidden, router_logits=None)
+            request: Output(logits, hidden)
             for request, logits, hidden in zip(feeds, out.logits.split(kept, 1), states, strict=True)
         }
-
-    def _retire(self) -> None:
-        for request in [request for request in self._requests if request.done]:
-            self._joined = self._steady = None
-            try:
-                request.close()
-            except Exception as error:
-                self._fail(request, error)
-            self._requests.remove(request)
 
 
 def _one_row(token_ids: Sequence[int] | Tensor) -> Tensor:
@@ -226,10 +229,3 @@ def _one_row(token_ids: Sequence[int] | Tensor) -> Tensor:
 def _end_tokens(ids: Any) -> list[int]:
     listed = [] if ids is None else list(ids) if isinstance(ids, Iterable) else [ids]
     return [end for value in listed if (end := checked_whole("eos_token_id", value, least=0)) is not None]
-
-
-def stop_at(length: int, end_tokens: list[int]) -> transformers.StoppingCriteriaList:
-    stopping = transformers.StoppingCriteriaList([transformers.MaxLengthCriteria(length)])
-    if end_tokens:
-        stopping.append(transformers.EosTokenCriteria(end_tokens))
-    return stopping

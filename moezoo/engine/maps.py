@@ -17,7 +17,7 @@ def placed_maps(maps: list[Tensor], batch: Batch) -> Tensor:
     if past:
         held[:, :past] = cache.token_ids != PADDING
     if batch.mask is not None:
-        held[:, past:] = batch.mask[:, past:]
+        held[:, past:] = batch.mask
     places = held.nonzero().split([span.end for span in batch.layout.spans])  # [key, (row, slot)] for each sequence
     out = maps[0].new_zeros(rows, past + tokens, tokens, len(maps[0]))
     for own, place, span in zip(maps, places, batch.layout.spans, strict=True):

@@ -39,7 +39,7 @@ class Entry:
         self.caches = caches
         self.ids = np.asarray(prompt, np.int64)  # which the caches hold a start of
         self.boundaries = {*boundaries, len(prompt)}  # beside the multiples of BLOCK
-        self.owner = owner
+        self.pool = owner, len(caches)  # it shares only with sequences of the same owner that have the same caches
         self.prompt_length = len(prompt)
         self.snapshots: dict[int, Snapshot] = {}  # by length
         self.is_running = True
@@ -146,8 +146,8 @@ class Index:
 
 
 def _digests(entry: Entry, lengths: list[int]) -> dict[int, bytes]:
-    """Of the owner and each of these starts, which come in rising order."""
-    running = hashlib.sha256(entry.owner.to_bytes(8))
+    """Of the pool and each of these starts, which come in rising order."""
+    running = hashlib.sha256(repr(entry.pool).encode())
     digests = {}
     for start, stop in zip([0, *lengths], lengths, strict=False):
         running.update(entry.ids[start:stop].tobytes())
@@ -158,20 +158,20 @@ def _digests(entry: Entry, lengths: list[int]) -> dict[int, bytes]:
 class Prefixes:
     """Finished sequences may take `budget` bytes, and `most` are kept. The least recently used go first."""
 
-    def __init__(self, model: Any, budget: float = math.inf, drafts: bool = False, most: float = math.inf) -> None:
+    def __init__(self, model: Any, budget: float) -> None:
         self.model = model
         self.budget = budget
-        self.drafts = drafts
-        self.most = most
-        self.running: list[Entry] = []
+        self.most = math.inf
+        self.restart([])
+
+    def restart(self, running: list[Entry]) -> None:
+        self.running = running
         self.finished: OrderedDict[Entry, None] = OrderedDict()  # the latest last
         self.nbytes = 0  # of the finished ones
         self._index = Index()
 
-    def open(self, prompt: Ids, boundaries: Iterable[int] = (), owner: int = 0, reuses: bool = True) -> Entry:
-        """A running entry, whose caches hold as much of the prompt as could be found among its owner's sequences."""
-        caches = [self.model.new_cache(), *([self.model.mtp.new_cache()] if self.drafts else [])]
-        entry = Entry(caches, prompt, boundaries, owner)
+    def open(self, entry: Entry, reuses: bool) -> None:
+        """Fills a new entry's caches with as much of its prompt as can be found."""
         source, length = self._best_source(entry) if reuses else (None, 0)
         if source and length:
             replaces_it = source.gives_way_at(length)
@@ -181,12 +181,10 @@ class Prefixes:
                 self.finished.move_to_end(source)
             entry.go_on_from(source, length, shares_memory=replaces_it)
         self.running.append(entry)
-        return entry
 
-    def gain_by_waiting(self, prompt: Ids, owner: int) -> int:
+    def gain_by_waiting(self, entry: Entry) -> int:
         """How many more of its tokens could be reused, once the running sequences have read their prompts."""
-        entry = Entry([], prompt, (), owner)
-        reading = [other for other in self.running if other.owner == owner and other.length < other.prompt_length]
+        reading = [other for other in self.running if other.pool == entry.pool and other.length < other.prompt_length]
         matches = [matched for other in reading if (matched := other.matches(entry.ids)) > other.length]
         return max(matches) - self._best_source(entry)[1] if matches else 0
 
@@ -207,7 +205,7 @@ class Prefixes:
             self._drop(next(iter(self.finished)))
 
     def _best_source(self, entry: Entry) -> tuple[Entry | None, int]:
-        sources = self._index.candidates(entry) + [other for other in self.running if other.owner == entry.owner]
+        sources = self._index.candidates(entry) + [other for other in self.running if other.pool == entry.pool]
         lengths = [(source, source.resumes_at(source.matches(entry.ids), len(entry.ids))) for source in sources]
         return max(lengths, key=lambda pair: pair[1], default=(None, 0))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,14 @@ class Feed(NamedTuple):
     arguments: dict[str, Any]  # for the model
 
 
+@dataclass
+class Output:
+    """One request's share of a pass that several made together."""
+
+    logits: Tensor
+    hidden_states: tuple[Tensor, ...] | None = None
+
+
 class Request:
     """`Engine.add` makes one for a sequence. `generate` makes one for its whole batch, whose rows keep in step.
 
@@ -38,7 +47,7 @@ class Request:
         sampler: Sampler,
         stopping: StoppingCriteriaList,
         *,
-        pad_token: Tensor | None = None,  # follows a finished row's last token
+        pad_token: int | None = None,  # follows a finished row's last token
         streamer: Any = None,
         drafter: Drafter | None = None,
         outputs: Sequence[str] = (),  # to keep from each step: scores, logits, hidden_states, router_logits, attentions
@@ -57,10 +66,12 @@ class Request:
         self.options = NO_EXTRAS | (options or {})
         self.outputs: dict[str, tuple] = dict.fromkeys(outputs, ())
         self.ids = prompt.ids
+        self._omitted = prompt.slots - prompt.ids.shape[1]
         self.finished = [False] * len(prompt.ids)
         self.done = False
         self.error: str | None = None
-        self.drafts = prompt.ids[:, :0]  # guesses at what follows `ids`
+        self.last_tokens: list[int] = []  # of each row, once it has chosen one
+        self.drafts: list[int] = []  # guesses at what follows `ids`
         self.proposed = 0
         self.accepted = 0
         self._was_recording = cache is not None and cache.recording
@@ -80,7 +91,12 @@ class Request:
 
     @property
     def slots(self) -> int:
-        return self.prompt.slots_with(self.ids)
+        return self._omitted + self.ids.shape[1]
+
+    @property
+    def is_waiting(self) -> bool:
+        """For the scheduler to give it a cache."""
+        return False
 
     @property
     def is_reading_prompt(self) -> bool:
@@ -95,8 +111,8 @@ class Request:
                 run_with(self.kernels, self.cache.rewind, stop - 1)
             start = self.cache.length
             stop = min(stop, start + most)
-        drafts = self.drafts.shape[1]
-        ids = torch.cat([self.ids, self.drafts], 1) if drafts else self.ids
+        drafts = len(self.drafts)
+        ids = torch.cat([self.ids, self.ids.new_tensor([self.drafts])], 1) if drafts else self.ids
         arguments = self.prompt.inputs(ids, start, stop + drafts) | self.options
         arguments |= dict(cache=self.cache, use_cache=self.cache is not None, logits_to_keep=drafts + 1)
         return Feed(stop + drafts - start, arguments)
@@ -110,32 +126,20 @@ class Request:
         if self.cache is not None and self.cache.length < self.slots:
             self._chunks += [out] if any(self.options.values()) else []
             return
-        out = joined_outputs([*self._chunks, out])
-        self._chunks = []
-        drafts = self.drafts[0].tolist()
-        kept = 0
-        while True:
-            token = self._choose(out, kept if drafts else None)
-            if self.done or kept == len(drafts) or token != drafts[kept]:
+        if self._chunks:
+            out, self._chunks = joined_outputs([*self._chunks, out]), []
+        drafts = self.drafts
+        for kept, draft in enumerate([*drafts, None]):
+            self._choose(out, kept if drafts else None)
+            if self.done or self.last_tokens[0] != draft:
                 break
-            kept += 1
         self.proposed += len(drafts)
         self.accepted += kept
         if self.drafter and self.cache and not self.done:
             self._drop_rejected()
             self.cache.activate_past_recording()
             guesses = self.drafter(self.prompt, self.ids, out, len(drafts) - kept)
-            self.drafts = guesses[:, : max(0, (self.stopping.max_length or 1 << 30) - self.ids.shape[1] - 1)]
-
-    def extend(self, ids: Tensor, tokens: list[int]) -> None:
-        """Takes `ids`, which are its own and one of `tokens` in each row. Streams those, and sees whether to stop."""
-        if self.streamer is not None:
-            self.streamer.put(torch.from_numpy(np.array(tokens)))
-        finished = self.finished
-        if ids.shape[1] >= self._free_length or not self._end_tokens.isdisjoint(tokens):
-            stops = self.stopping(ids, self.outputs.get("scores")).tolist()
-            finished = [before or now for before, now in zip(finished, stops, strict=True)]
-        self.ids, self.finished, self.done = ids, finished, self.done or all(finished)  # at once, for an interrupt
+            self.drafts = guesses[0, : max(0, (self.stopping.max_length or 1 << 30) - self.ids.shape[1] - 1)].tolist()
 
     def close(self) -> None:
         """Leaves no draft in the cache, and lets go of it."""
@@ -143,23 +147,37 @@ class Request:
             self._drop_rejected()
             if not self._was_recording:
                 self.cache.stop_recording()
-        self.cache = None
+        self.cache, self.drafts = None, []
 
-    def agreed(self, token: Tensor) -> Tensor:
-        """The first rank's draw. Unlike CPUs round the probabilities differently."""
-        return self.ranks.from_first(token.float()).long() if self.ranks and self.sampler.sample else token
-
-    def _choose(self, out: Any, place: int | None) -> Tensor:
+    def _choose(self, out: Any, place: int | None) -> None:
         """Adds one token to each row. `place` picks its logits out of a pass that also checked drafts."""
-        logits = out.logits[:, place or 0].to(self.ids.device)
-        token, scores = self.sampler(self.ids, logits.clone() if "logits" in self.outputs else logits)
-        token = self.agreed(token)
-        if self.pad_token is not None and any(self.finished):
-            token = token.masked_fill(token.new_tensor(self.finished, dtype=torch.bool), self.pad_token)
+        logits = out.logits[:, place or 0]
+        if not (logits.is_cpu and self.ids.is_cpu):
+            logits = logits.to(self.ids.device)
+        tokens, scores = self.sampler(self.ids, logits)
+        if self.ranks and self.sampler.sample:  # unlike CPUs round the probabilities differently
+            tokens = self.ranks.from_first(logits.new_tensor(tokens)).long().tolist()
+        if self.pad_token is not None and True in self.finished:
+            tokens = [self.pad_token if ended else token for token, ended in zip(tokens, self.finished, strict=True)]
         if self.outputs:
             self._keep_outputs(out, scores, logits, slice(None) if place is None else slice(place, place + 1))
-        self.extend(torch.cat([self.ids, token[:, None]], 1), token.tolist())
-        return token
+        self._extend(tokens)
+
+    def _extend(self, tokens: list[int]) -> None:
+        """Streams a token for each row, adds them, and sees whether to stop."""
+        new = np.array(tokens)
+        if self.streamer is not None:
+            self.streamer.put(torch.from_numpy(new.copy()))
+        if self.ids.is_cpu:  # on cold caches NumPy's calls cost less than torch's
+            ids = torch.from_numpy(np.concatenate([self.ids.numpy(), new[:, None]], 1))
+        else:
+            ids = torch.cat([self.ids, self.ids.new_tensor(tokens)[:, None]], 1)
+        finished = self.finished
+        if ids.shape[1] >= self._free_length or not self._end_tokens.isdisjoint(tokens):
+            stops = self.stopping(ids, self.outputs.get("scores")).tolist()
+            finished = [before or now for before, now in zip(finished, stops, strict=True)]
+        done = self.done or False not in finished
+        self.ids, self.last_tokens, self.finished, self.done = ids, tokens, finished, done  # at once, for an interrupt
 
     def _keep_outputs(self, out: Any, scores: Tensor | None, logits: Tensor, own: slice) -> None:
         step = dict(

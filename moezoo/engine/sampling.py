@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    GenerationConfig,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from moezoo.engine.inputs import checked_number, checked_whole
 from moezoo.errors import CheckpointError
@@ -46,8 +53,10 @@ class Sampler:
         self.top_p = getattr(self.warpers.get(TopPLogitsWarper), "top_p", 1)
         self.min_p = getattr(self.warpers.get(MinPLogitsWarper), "min_p", 0)
 
-    def __call__(self, ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor | None]:
-        """scores [batch, vocabulary] -> tokens [batch], and the processed scores if they are kept"""
+    def __call__(self, ids: Tensor, scores: Tensor) -> tuple[list[int], Tensor | None]:
+        """scores [batch, vocabulary] -> a token for each row, and the processed scores if they are kept"""
+        if self.processors:
+            scores = scores.clone()  # one may change or keep them, and they may be a replay's own memory
         for processor in self.processors:
             scores = processor(ids, scores)
         if not self.sample:
@@ -58,23 +67,9 @@ class Sampler:
                 _refuse_unless_finite(best)
             scores = self.warp(scores)
             weights = scores.softmax(-1).to(self.generator.device if self.generator else scores.device)
-            return torch.multinomial(weights, 1, generator=self.generator)[:, 0].to(scores.device), scores
-        tokens = torch.tensor(
-            [self.pick(row) for row in scores.float().contiguous().numpy(force=True)], device=scores.device
-        )
+            return torch.multinomial(weights, 1, generator=self.generator)[:, 0].tolist(), scores
+        tokens = [self.pick(row) for row in scores.float().contiguous().numpy(force=True)]
         return tokens, self.warp(scores) if self.keep_scores else None
-
-    def one(self, ids: Tensor, scores: np.ndarray) -> int:
-        """The same token for a batch of one, with no call of torch where none is needed. scores [vocabulary]"""
-        if self.processors or (self.sample and len(scores) <= SMALL_VOCABULARY):
-            return int(self(ids, torch.from_numpy(scores[None].copy()))[0])
-        if self.sample:
-            self._prepare_draw(ids)
-            return self.pick(scores)
-        token = int(scores.argmax())  # that of a NaN, if there is one
-        if math.isnan(scores[token]):
-            raise ValueError(NAN_LOGITS)
-        return token
 
     def _prepare_draw(self, ids: Tensor) -> None:
         """If the draw for this very place was interrupted, it is made again from the same random numbers."""
@@ -126,7 +121,9 @@ class Sampler:
         return int(sums.searchsorted(uniform * sums[-1], "right"))
 
 
-def make_warpers(temperature: float | None, top_k: int | None, top_p: float | None, min_p: float | None) -> list[Any]:
+def make_warpers(
+    temperature: float | None = None, top_k: int | None = None, top_p: float | None = None, min_p: float | None = None
+) -> list[Any]:
     """A `top_k` of 0 or -1 is none."""
     settings = {
         TemperatureLogitsWarper: max(checked_number("temperature", temperature, math.inf) or 0, 1e-30),
@@ -135,6 +132,15 @@ def make_warpers(temperature: float | None, top_k: int | None, top_p: float | No
         MinPLogitsWarper: checked_number("min_p", min_p, most=1),
     }
     return [kind(value) for kind, value in settings.items() if value is not None] if temperature else []
+
+
+def make_sampler(kernels: Kernels | None, seed: int | None, repetition_penalty: float = 1, **settings: Any) -> Sampler:
+    """`settings` are `make_warpers`' arguments. Without a seed it uses torch's own generator."""
+    processors = [] if repetition_penalty == 1 else [RepetitionPenaltyLogitsProcessor(float(repetition_penalty))]
+    warpers = make_warpers(**settings)
+    seed = checked_whole("seed", seed, least=0, most=2**64 - 1)
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
+    return Sampler(processors + warpers, bool(warpers), False, kernels, generator)
 
 
 def checkpoint_sampling(config: GenerationConfig) -> dict[str, Any]:
@@ -165,13 +171,13 @@ def _refuse_unless_finite(best: float) -> None:
         raise ValueError(f"cannot sample: the best score is {best}, so no token is allowed or the model overflowed")
 
 
-def _argmax(scores: Tensor) -> Tensor:
-    """Both kinds of argmax give the place of a NaN, if there is one."""
-    if scores.is_cpu and scores.dtype == torch.float32:  # NumPy's is vectorised, and ten times as fast
-        tokens = torch.from_numpy(scores.numpy().argmax(-1))
-    else:
-        tokens = scores.argmax(-1)
-    refuse_nan(scores.gather(1, tokens[:, None]))
+def _argmax(scores: Tensor) -> list[int]:
+    """Both kinds of argmax give the place of a NaN, if there is one. NumPy's is vectorised, and ten times as fast."""
+    values = scores.numpy() if scores.is_cpu and scores.dtype == torch.float32 else scores
+    tokens = values.argmax(-1).tolist()
+    for row, token in enumerate(tokens):
+        if math.isnan(values[row, token]):
+            raise ValueError(NAN_LOGITS)
     return tokens
 
 

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from moezoo.engine.capture import Replayer
+from moezoo.engine.replay.capture import Replayer
 from moezoo.harness.reference import CHOOSERS, PARTS, Trace
 from moezoo.harness.report import Check
 from moezoo.layers import Cache
 from moezoo.layers.step import Step
 from moezoo.ops.dispatch import Kernels, run_with
+from moezoo.ops.layout import Layout
 
 R = TypeVar("R")
 
@@ -57,8 +58,12 @@ class BlockChecker:
         self.selection: Tensor | None = None
         self.rounds = decoder.kernels is not None and not decoder.kernels.exact
 
+    def plain_step(self, start: int, stop: int) -> Step:
+        positions = torch.arange(start, stop, device=self.device)[None]
+        return self.decoder.new_step(positions, Layout.of(positions.shape, start))
+
     def step(self, start: int, stop: int, exact: bool = True) -> Step:
-        step = self.decoder.new_step(torch.arange(start, stop, device=self.device)[None], start)
+        step = self.plain_step(start, stop)
         if exact:
             step.cache_dtype = torch.float32
             step.quantizes_cache = False
@@ -88,15 +93,13 @@ class BlockChecker:
 
     def decode(self, block: nn.Module, x: Tensor, replaying: bool) -> Tensor | None:
         """The block's output for its last token, fed singly as the few before. None if that step was no replay."""
-        blocks = nn.ModuleList([block])
-        replayer = Replayer(blocks)
-        replayer.survey.watch()
+        replayer = Replayer(nn.ModuleList([block]))
+        replayer.guards.watch()
         cache = block.new_cache()  # type: ignore[operator]
         for start, stop in pairwise(sorted({0, *range(max(0, self.tokens - DECODED), self.tokens + 1)})):
             piece = x[:, start:stop].clone()
-            step = self.decoder.new_step(torch.arange(start, stop, device=self.device)[None], start)
-            step.sequences = step.layout(piece)
-            replayed = replayer.blocks(blocks, piece, step, [cache]) if replaying else None
+            step = self.plain_step(start, stop)
+            replayed = replayer.run_of_blocks([0], piece, step, [cache]) if replaying else None
             out = block(piece, step, cache) if replayed is None else replayed
         return replayed if replaying else out
 
@@ -158,7 +161,7 @@ class BlockChecker:
         # Row 0 is padded on the left and row 1 on the right.
         slots = torch.arange(self.tokens + PADDING, device=self.device)
         mask = torch.stack([slots >= PADDING, slots < self.tokens])
-        step = self.decoder.new_step((mask.cumsum(1) - 1).clamp(min=0), 0, mask)
+        step = self.decoder.new_step((mask.cumsum(1) - 1).clamp(min=0), Layout.of(mask.shape, 0, mask))
         step.cache_dtype = torch.float32
         step.quantizes_cache = False
         if (kept := self.selection) is not None:

@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from moezoo.harness.plots import figure_html, new_figure, plain_text
 from moezoo.hf.display import html_table
-from moezoo.layers import Experts, Linear
-from moezoo.ops.plain import is_plain
+from moezoo.layers import Experts
+from moezoo.ops.marks import only_computes
 
 BAND = 512  # tokens whose experts' outputs are held at a time
 
@@ -160,7 +160,7 @@ def record_routing(model: Any) -> Iterator[Routing]:
 
 def _can_run_unseen(experts: nn.Module) -> bool:
     """Running them a second time must fire no hook of the user's, and draw no dropout."""
-    matrices_are_plain = all(type(matrix) is Linear and is_plain(matrix) for matrix in experts.children())
+    matrices_are_plain = all(only_computes(matrix, "product") for matrix in experts.children())
     return type(experts) is Experts and matrices_are_plain
 
 

@@ -7,7 +7,7 @@ from moezoo.formats import FLOAT_FORMATS, FORMATS, Codes, Weight
 from moezoo.formats.quantize import QUANTIZERS, quantize_packed
 from moezoo.harness.report import Check
 from moezoo.harness.subject import Subject
-from moezoo.layers.latent_attention import joined_halves
+from moezoo.layers.mixers.latent_attention import joined_halves
 from moezoo.loaders.plan import BaseCheckpoint
 
 SCALE_ERROR = 0.035  # rounding is nearly unbiased, so a matrix that is larger or smaller overall has a wrong scale

@@ -12,8 +12,11 @@ HUB_OPTIONS = signature(load_tokenizer).parameters.keys()
 
 
 class AutoModelForCausalLM:
-    from_pretrained = staticmethod(from_pretrained)
     from_config = staticmethod(from_config)
+
+    @staticmethod
+    def from_pretrained(pretrained_model_name_or_path: str | os.PathLike, **options: Any) -> Any:
+        return from_pretrained(pretrained_model_name_or_path, **options)
 
 
 class AutoTokenizer:

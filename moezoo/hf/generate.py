@@ -65,7 +65,7 @@ class Decoding(GenerationMixin):
     def _get_logits_processor(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         if generation_config.top_k == -1:  # as servers write "no limit"
             generation_config.top_k = 0
-        processors = super()._get_logits_processor(generation_config, *args, **kwargs)
+        processors = GenerationMixin._get_logits_processor(self, generation_config, *args, **kwargs)
         if (generation_config.num_beams or 1) > 1:  # our sampler does this itself
             processors.append(_RefuseNan())
         return processors
@@ -127,19 +127,20 @@ class Decoding(GenerationMixin):
             cache,
             Sampler(logits_processor, config.do_sample, "scores" in outputs, self.model.kernels),
             stopping_criteria,
-            pad_token=config._pad_token_tensor if pads_finished else None,
+            pad_token=int(config._pad_token_tensor) if pads_finished else None,
             streamer=streamer,
             drafter=drafter,
             outputs=outputs,
             options=options,
         )
-        Engine(self, prefill_chunk_size=config.prefill_chunk_size or None)._run_alone(request)
+        Engine(self, prefill_chunk_size=config.prefill_chunk_size or None).run(request)
+        sequences = request.ids.clone()  # the cache may hold the same tensor
         if streamer is not None:
             streamer.end()
         if not config.return_dict_in_generate:
-            return request.ids
+            return sequences
         acceptance = request.accepted / request.proposed if request.proposed else None
-        return Generated(sequences=request.ids, cache=cache, draft_acceptance=acceptance, **request.outputs)
+        return Generated(sequences=sequences, cache=cache, draft_acceptance=acceptance, **request.outputs)
 
     _assisted_decoding = _sample  # type: ignore[assignment]
 

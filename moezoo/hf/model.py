@@ -16,14 +16,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import ModelOutput
 from transformers.utils.hub import convert_file_size_to_int
 
-from moezoo.engine.capture import Replayer
 from moezoo.engine.inputs import refuse_other_arguments
+from moezoo.engine.replay.capture import Replayer
 from moezoo.hf.display import summary_html, summary_text
 from moezoo.hf.generate import Decoding
 from moezoo.hf.losses import Frozen, balancing_loss, next_token_loss
 from moezoo.hf.passes import Passes, Wanted
 from moezoo.layers import Cache, Embedding
-from moezoo.layers.base import as_ours
 from moezoo.layers.linear import Matrix, vocabulary_of
 from moezoo.loaders.adapters import Base
 from moezoo.loaders.names import Names
@@ -33,6 +32,7 @@ from moezoo.loaders.settings import settings_of
 from moezoo.loaders.state import under_our_names
 from moezoo.models import Network
 from moezoo.models.family import Family, find_family
+from moezoo.ops.marks import computes
 from moezoo.parallel.ranks import Ranks
 from moezoo.parallel.vocabulary import HeadShare
 
@@ -81,6 +81,7 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
         self.gpu_prefill_threshold: int | None = None
         self.all_tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"} if self.tied else {}
 
+    @computes("model")
     def forward(
         self,
         input_ids: Tensor | None = None,  # [batch, token]
@@ -138,9 +139,6 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
         if given is not None:
             return given
         return getattr(self.config, name, None) or getattr(getattr(self.config, "text_config", self.config), name, None)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, as_ours(value))
 
     @cached_property
     def peft_config(self) -> Any:  # type: ignore[override]

@@ -1,4 +1,4 @@
-"""A caller's arguments, through the door and the decoder, to the outputs that were asked for."""
+"""A caller's arguments, through the decoder, to the outputs that were asked for."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from moezoo.engine.batch import Batch, Documents, Unfilled, admit, row_for_each_document, traceable, without_padding
-from moezoo.engine.capture import Replayer
+from moezoo.engine.batch import Batch, Documents, Unfilled, admit, traceable, without_padding
 from moezoo.engine.inputs import checked_ids, refuse_other_arguments
 from moezoo.engine.maps import placed_maps
+from moezoo.engine.replay.capture import Replayer
 from moezoo.layers import Cache
 from moezoo.layers.cache import UNKNOWN
 from moezoo.layers.linear import vocabulary_of
@@ -91,20 +91,15 @@ class Passes:
         needs_cache = cache is not None or use_cache
         if torch.compiler.is_compiling() and not needs_cache and (mask is not None or positions is not None):
             return traceable(ids, mask, positions, self.new_cache())
-        batch = admit(ids, mask, positions, cache or self.new_cache())
-        if isinstance(batch.cache, Documents) and not self.takes_any_layout():
-            if needs_cache:
-                raise ValueError("with a mixer of your own, packed position_ids cannot fill a cache; use one row each")
-            return row_for_each_document(batch, self.new_cache())
-        return batch
+        return admit(ids, mask, positions, cache or self.new_cache())
 
     def _is_untouched(self) -> bool:
         """A hook, or a layer of the user's, expects the rows that the caller passed."""
-        return not torch.compiler.is_compiling() and self.current_replayer().survey.is_untouched
+        return not torch.compiler.is_compiling() and self.current_replayer().guards.is_untouched
 
     def _run(self, ids: Tensor, embeds: Tensor | None, batch: Batch, wanted: Wanted, recomputes: bool) -> Results:
         """From a replay of `run`, where there can be one."""
-        may_replay = active_kernels() and self.lm_head and ids.is_cpu and not recomputes
+        may_replay = self.model.replays and active_kernels() and self.lm_head and ids.is_cpu and not recomputes
         replayer = self.current_replayer() if may_replay else None
         trace: list[Tensor] | None = [] if wanted.hidden_states and wanted.hidden_states != -1 else None
         routing: list[Tensor] | None = [] if wanted.router_logits else None
@@ -112,8 +107,7 @@ class Passes:
 
         def run(replay: "Replay | None", ids: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
             x = self.model.embed_tokens(ids) if embeds is None else embeds
-            step = self.model.new_step(batch.to_layers(positions), batch.past, batch.mask)
-            step.sequences = batch.sequences
+            step = self.model.new_step(batch.to_layers(positions), batch.sequences)
             step.router_logits = routing
             step.attentions = maps
             step.is_training = self.model.training
@@ -138,20 +132,17 @@ class Passes:
     def current_replayer(self) -> Replayer:
         """Drops every capture if a weight, hook or module has changed."""
         replayer = self.replayer
-        outer = (self.model,) if self.lm_head is None else (self.model, self.lm_head)
-        if replayer is None or replayer.survey.outer != outer or not replayer.survey.holds():
+        head = self.lm_head
+        outer = (self.model,) if head is None else (self.model, head)
+        if replayer is None or replayer.guards.outer != outer or not replayer.guards.holds():
             replayer = Replayer(self.model.layers, outer)
             if self.model.kernels and self._is_on_cpu():
-                replayer.survey.watch()
+                replayer.guards.watch()
             self.replayer = replayer
         return replayer
 
     def _is_on_cpu(self) -> bool:
         return next(self.model.parameters()).is_cpu
-
-    def takes_any_layout(self) -> bool:
-        """Whether one row may hold many sequences."""
-        return self.current_replayer().survey.takes_any_layout
 
     def _checked_input(self, input_ids: Tensor | None, embeds: Tensor | None) -> tuple[Tensor, Tensor | None]:
         embedding = self.model.embed_tokens
@@ -226,4 +217,4 @@ class Backbone(Passes):
         return out.to_tuple() if return_dict is False else out
 
 
-Decoder.door = Backbone
+Decoder.backbone = Backbone

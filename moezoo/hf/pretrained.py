@@ -14,7 +14,7 @@ from moezoo.formats import FLOAT_FORMATS
 from moezoo.formats.quantize import QUANTIZERS
 from moezoo.hf import options, stock_options
 from moezoo.hf.model import CausalLM, model_class
-from moezoo.layers.base import also_named, use_kernels
+from moezoo.layers.base import use_kernels
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.adapters import Adapter, Base, need_peft
 from moezoo.loaders.hub import Location
@@ -41,7 +41,6 @@ from moezoo.parallel.ranks import CompleteOutput, Ranks
 from moezoo.parallel.vocabulary import split_vocabulary
 
 
-@also_named(pretrained_model_name_or_path="name_or_folder")
 def from_pretrained(
     name_or_folder: str | os.PathLike,
     *,
@@ -56,6 +55,7 @@ def from_pretrained(
     dynamic_experts: bool | None = False,
     expert_parallel: bool | None = False,
     mtp: bool | None = False,
+    replay: bool | None = True,
     latent_norm_eps: float | None = None,
     revision: str | None = None,
     cache_dir: str | os.PathLike | None = None,
@@ -83,6 +83,7 @@ def from_pretrained(
         dynamic_experts: the experts on `device` follow the routing.
         expert_parallel: under torchrun, share each layer among the ranks.
         mtp: also load GLM's draft layer, for `generate(use_mtp=True)`.
+        replay: False runs every `forward` in Python at every step, for a debugger or a `print`.
         latent_norm_eps: the epsilon of latent attention's two norms. By default the config's rms_norm_eps.
         revision, cache_dir, token, local_files_only, subfolder, gguf_file, force_download, config: as in transformers.
         others: fields of the config to change, and transformers' options such as `device_map`. See docs/api.md.
@@ -97,6 +98,7 @@ def from_pretrained(
     target = options.usable_device(own["device"])
     placement = options.placement(gpu_experts, gpu_prefill_threshold, dynamic_experts)
     mtp = options.flag("mtp", mtp)
+    replay = replay is None or options.flag("replay", replay)
     latent_norm_eps = options.epsilon("latent_norm_eps", latent_norm_eps)
     on_cpu = target.type == "cpu"
     uses_cpu = on_cpu or placement.experts is not None
@@ -151,6 +153,7 @@ def from_pretrained(
     placement.start(network, target)
     use_kernels(network, kernels)
     network.model.cache_dtype = cache_type
+    network.model.replays = replay
     network.requires_grad_((kernels is None or not uses_cpu) and ranks is None)
 
     config.name_or_path = os.fspath(name_or_folder) + (f":{gguf_file}" if gguf_file else "")

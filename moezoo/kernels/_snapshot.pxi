@@ -2,105 +2,62 @@
 # caches, so the time goes to waiting for memory, unless each object is asked for well before it is read.
 
 cdef extern from *:
-    """
-    /* In Python 3.11 alone, every change of a dictionary gives it a new tag, which is its fourth word. */
-    #define HAS_TAGS (Py_Version >> 16 == 0x030B && sizeof(void *) == 8)
-    #define TAG_OF(dictionary) (HAS_TAGS ? ((uint64_t *)(dictionary))[3] : 0)
-    #define IS_UNCHANGED(dictionary, tag) (HAS_TAGS && TAG_OF(dictionary) == (tag))
-    """
-    bint IS_UNCHANGED(PyObject *dictionary, uint64_t tag)
-    uint64_t TAG_OF(PyObject *dictionary)
     void __builtin_prefetch(const void *address)
 
 cdef enum:
-    AHEAD = 16  # dictionaries, or regions
+    AHEAD = 8  # objects
 
 
 @cython.final
 @cython.auto_pickle(False)
 cdef class Snapshot:
-    """The items of some dictionaries, or of classes', by identity."""
+    """The items of some dictionaries, or of classes', by identity; and where some tensors lie, and in what form."""
 
-    cdef list dictionaries
-    cdef list items  # for each dictionary, its keys and values in turn; held, so that no address is used again
-    cdef uint64_t[::1] addresses, tags
+    cdef list dictionaries, tensors
+    cdef list items  # all the keys and values in turn; held, so that no address is used again
+    cdef uint64_t[::1] sizes, addresses
+    cdef list facts
 
-    def __cinit__(self, list owners not None):
+    def __cinit__(self, list owners not None, list tensors not None):
         self.dictionaries = [class_members(x) if isinstance(x, type) else x for x in owners]
-        self.items = [[part for item in dict.items(dictionary) for part in item] for dictionary in self.dictionaries]
-        self.addresses = numpy.array(list(map(id, self.dictionaries)), "uint64")
-        self.tags = numpy.array([TAG_OF(<PyObject *>dictionary) for dictionary in self.dictionaries], "uint64")
+        self.items = [part for dictionary in self.dictionaries for item in dict.items(dictionary) for part in item]
+        self.sizes = numpy.array(list(map(dict.__len__, self.dictionaries)), "uint64")
+        self.addresses = numpy.array(list(map(id, self.items)), "uint64")
+        self.tensors = tensors
+        self.facts = self.tensor_facts()
 
     def holds(self):
-        cdef Py_ssize_t index, count = len(self.dictionaries)
+        return self.has_same_items() and self.tensor_facts() == self.facts
+
+    cdef bint has_same_items(self) except -1:
+        cdef Py_ssize_t index, place, done = 0, count = len(self.dictionaries)
+        cdef PyObject *key
+        cdef PyObject *value
         for index in range(count):
             if index + AHEAD < count:
-                __builtin_prefetch(<char *>self.addresses[index + AHEAD] + 24)
-            if IS_UNCHANGED(<PyObject *>self.addresses[index], self.tags[index]):
-                continue
-            if not has_items(self.dictionaries[index], self.items[index]):
+                __builtin_prefetch(PyList_GetItem(self.dictionaries, index + AHEAD))
+            dictionary = self.dictionaries[index]
+            if <uint64_t>PyDict_Size(dictionary) != self.sizes[index]:
                 return False
+            place = 0
+            while self.sizes[index] and PyDict_Next(dictionary, &place, &key, &value):
+                if <uint64_t>key != self.addresses[done] or <uint64_t>value != self.addresses[done + 1]:
+                    return False
+                done += 2
         return True
 
-
-@cython.final
-@cython.auto_pickle(False)
-@cython.boundscheck(False)
-@cython.wraparound(False)
-cdef class Image:
-    """A copy of some regions of memory, each given as (address, words, a value that is among those words).
-
-    They are compared in order, up to the first difference. So a region is safe to read if an earlier one points to it.
-    If a value is missing, the objects are not laid out as the caller thought, and the image never matches.
-    """
-
-    cdef uint64_t[:, ::1] regions
-    cdef uint64_t[::1] words
-    cdef readonly bint is_usable
-
-    def __cinit__(self, list regions not None):
-        cdef uint64_t address, count, value
-        copies = []
-        self.is_usable = True
-        for address, count, value in regions:
-            words = [(<uint64_t *>address)[i] for i in range(count)]
-            self.is_usable &= value in words
-            copies += words
-        self.regions = numpy.array(regions, "uint64")
-        self.words = numpy.array(copies, "uint64")
-
-    def matches(self):
-        cdef Py_ssize_t index, ahead, count = self.regions.shape[0]
-        cdef uint64_t word, difference
-        cdef uint64_t *copy = &self.words[0]
-        cdef uint64_t *region
-        for index in range(count if self.is_usable else 0):
-            ahead = min(index + AHEAD, count - 1)
-            for word in range(0, self.regions[ahead, 1] + 7, 8):
-                __builtin_prefetch(<uint64_t *>self.regions[ahead, 0] + min(word, self.regions[ahead, 1] - 1))
-            region = <uint64_t *>self.regions[index, 0]
-            difference = 0
-            for word in range(self.regions[index, 1]):
-                difference |= region[word] ^ copy[word]
-            if difference:
-                return False
-            copy += self.regions[index, 1]
-        return self.is_usable
+    cdef list tensor_facts(self):
+        """What `weight.data = other` or `share_memory_()` can change while every dictionary stays the same."""
+        cdef Py_ssize_t index, count = len(self.tensors)
+        facts = []
+        for index in range(count):
+            if index + AHEAD < count:
+                __builtin_prefetch(PyList_GetItem(self.tensors, index + AHEAD))
+            tensor = self.tensors[index]
+            facts += tensor.data_ptr(), tensor.nbytes, tensor.is_contiguous(), tensor.dtype
+        return facts
 
 
 cdef dict class_members(kind):
     """The dictionary behind the read-only view."""
     return gc.get_referents(vars(kind))[0]
-
-
-cdef bint has_items(object dictionary, list items) except -1:
-    cdef Py_ssize_t place = 0, done = 0
-    cdef PyObject *key
-    cdef PyObject *value
-    if 2 * PyDict_Size(dictionary) != len(items):
-        return False
-    while PyDict_Next(dictionary, &place, &key, &value):
-        if key != PyList_GetItem(items, done) or value != PyList_GetItem(items, done + 1):
-            return False
-        done += 2
-    return True

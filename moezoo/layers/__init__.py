@@ -1,16 +1,21 @@
 """The layers that families are made of. Each `forward` is a straight line of modules and `moezoo.ops`."""
 
-from importlib import import_module
-
-from moezoo.layers.attention import Attention
-from moezoo.layers.cache import Cache
-from moezoo.layers.indexer import Indexer
-from moezoo.layers.latent_attention import LatentAttention
+from moezoo.layers import peft_hook  # noqa: F401
+from moezoo.layers.base import Layer
+from moezoo.layers.cache import Cache, RecurrentState, TokenBuffer
+from moezoo.layers.hyper_connection import HyperConnection
 from moezoo.layers.linear import Embedding, Head, Linear
+from moezoo.layers.mixers.attention import Attention
+from moezoo.layers.mixers.convolution import ShortConvolution
+from moezoo.layers.mixers.delta_attention import DeltaAttention
+from moezoo.layers.mixers.indexer import Indexer, PooledIndexer
+from moezoo.layers.mixers.latent_attention import LatentAttention
+from moezoo.layers.mixers.mamba import Mamba2
 from moezoo.layers.mlp import Experts, GatedMLP, SwiGLU
 from moezoo.layers.moe import MoE, Router
-from moezoo.layers.norm import RMSNorm
+from moezoo.layers.norm import LayerNorm, RMSNorm
 from moezoo.layers.rope import Rope
+from moezoo.layers.step import Step
 
 __all__ = [
     "Attention",
@@ -23,26 +28,18 @@ __all__ = [
     "HyperConnection",
     "Indexer",
     "LatentAttention",
+    "Layer",
+    "LayerNorm",
     "Linear",
     "Mamba2",
     "MoE",
     "PooledIndexer",
     "RMSNorm",
+    "RecurrentState",
     "Rope",
     "Router",
+    "ShortConvolution",
+    "Step",
     "SwiGLU",
+    "TokenBuffer",
 ]
-
-# Layers that one family alone uses are in its file. They are public under these names too.
-_FAMILY_LAYERS = {
-    "DeltaAttention": "glm5_next",
-    "HyperConnection": "glm5_next",
-    "Mamba2": "falcon_h1",
-    "PooledIndexer": "glm5_next",
-}
-
-
-def __getattr__(name: str) -> type:
-    if name not in _FAMILY_LAYERS:
-        raise AttributeError(f"module 'moezoo.layers' has no attribute {name!r}")
-    return getattr(import_module(f"moezoo.models.{_FAMILY_LAYERS[name]}"), name)

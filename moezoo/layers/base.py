@@ -1,22 +1,28 @@
 """What every layer shares."""
 
 from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec, Self, TypeVar
+from types import CodeType, FunctionType
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from moezoo.ops.dispatch import Kernels, has_backend, run_with
 
-P = ParamSpec("P")
-R = TypeVar("R")
+
+class Assignments:
+    latest = object()  # another object after each assignment to any layer, which tells a replay to look for changes
 
 
 class Layer(nn.Module):
     """Activations are always float32. A layer's ops run on the backend of the model that calls it."""
 
     kernels: Kernels | None = None  # for a call from outside the model
+    defined_code: ClassVar[dict[str, CodeType]]  # of the class's own methods, by which a replay knows a patched one
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.defined_code = {name: own.__code__ for name, own in vars(cls).items() if isinstance(own, FunctionType)}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.kernels is None or has_backend():
@@ -24,7 +30,12 @@ class Layer(nn.Module):
         return run_with(self.kernels, super().__call__, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, as_ours(value))
+        super().__setattr__(name, value)
+        Assignments.latest = object()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        Assignments.latest = object()
 
     def may_cast(self, tensor: Tensor, dtype: torch.dtype) -> bool:
         return False
@@ -42,36 +53,10 @@ class Layer(nn.Module):
         return super()._apply(keep_type, recurse=False)
 
 
-def as_ours(value: Any) -> Any:
-    """For whatever is put into a model. PEFT's LoRA layer learns about stacks and quantised weights."""
-    if isinstance(value, nn.Module) and type(value).__module__.startswith("peft."):
-        from moezoo.layers.lora import adopt
-
-        adopt(value)
-    return value
-
-
 def use_kernels(network: nn.Module, kernels: Kernels | None) -> None:
     for module in network.modules():
         if isinstance(module, Layer):
             module.kernels = kernels
-
-
-def also_named(**aliases: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Lets a function take each of these keywords for the parameter that it names."""
-
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        @wraps(function)
-        def with_aliases(*args: P.args, **kwargs: P.kwargs) -> R:
-            for alias in aliases.keys() & kwargs.keys():
-                if aliases[alias] in kwargs:
-                    raise TypeError(f"{alias} is another name for {aliases[alias]}; pass one of them")
-                kwargs[aliases[alias]] = kwargs.pop(alias)
-            return function(*args, **kwargs)
-
-        return with_aliases
-
-    return decorate
 
 
 def scaled(x: Tensor, scale: float) -> Tensor:

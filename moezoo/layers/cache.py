@@ -4,7 +4,6 @@ Each layer declares its states, and a state has a row for each sequence, which h
 cache takes effect in one assignment, so an interrupt leaves it as it was before, or as it is after.
 """
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -59,9 +58,12 @@ class Cache:
         if layout.places is not None:
             ids = layout.unpack(layout.pack(ids), fill=PADDING)
         token_ids = torch.cat([self.token_ids, ids], 1) if self.length else ids.clone()
-        self.token_ids, self.lengths = token_ids, [span.past + span.count for span in layout.spans]
+        self.move_to(token_ids, [span.past + span.count for span in layout.spans])
         if ids.shape[1] > SPARE_SLOTS and not self.recording and not torch.compiler.is_compiling():
             self._settle()  # a long pass has stretched the sliding windows
+
+    def move_to(self, token_ids: Tensor, lengths: list[int]) -> None:
+        self.token_ids, self.lengths = token_ids, lengths  # at once, so that no interrupt parts them
 
     def reorder_cache(self, rows: Tensor) -> None:
         """Row i becomes the old row rows[i]. The batch may change size."""
@@ -102,18 +104,12 @@ class Cache:
                 f"the cache's sliding or recurrent state cannot go back to {length} tokens; "
                 "call activate_past_recording() before feeding tokens that you may remove"
             )
-        self.token_ids, self.lengths = self.token_ids[:, :length], self._lengths_at(length)
+        self.move_to(self.token_ids[:, :length], self._lengths_at(length))
         self._settle()
 
     def rewind(self, length: int) -> None:
         """Goes back to `length` tokens if it can, and else to none."""
         self.crop((length if self.reaches(length) else 0) - self.length)
-
-    def branch(self) -> "Cache":
-        """A cheap copy to return to. It shares the buffers, so only one of the two may go on from here."""
-        branch = copy.copy(self)
-        branch.layers = self.with_rows(lambda rows: [row.copy(shares_past=True) for row in rows])
-        return branch
 
     def with_rows(self, change: Callable[[list[Row]], list[Row]]) -> list[LayerCache]:
         """New layers, in which each state has other rows."""
@@ -125,9 +121,7 @@ class Cache:
     def _rows(self, length: int) -> Iterator[tuple[State, Row, int]]:
         """Each row of each state, with its own length when the cache has `length` slots."""
         lengths = self._lengths_at(length)
-        for state in self.states():
-            for row, own in zip(state.rows, lengths, strict=False):
-                yield state, row, length if state.counts_padding else own
+        return ((state, row, own) for state in self.states() for row, own in zip(state.rows, lengths, strict=False))
 
     def _settle(self) -> None:
         for state, row, length in self._rows(self.length):

@@ -13,6 +13,7 @@ from moezoo.formats.quantize import NotFinite
 from moezoo.formats.unpacked import Unpacked
 from moezoo.formats.weights import PARTS
 from moezoo.layers.base import Layer, parameter, random_parameter, scaled
+from moezoo.ops.marks import computes
 
 
 class Matrix(Layer):
@@ -116,7 +117,6 @@ class Linear(nn.Linear, Matrix):
     """It is an `nn.Linear` so that PEFT finds it."""
 
     bias: Tensor | None  # type: ignore[assignment]
-    only_multiplies = True  # so a fused op may use the weight in place of a call
     compute_dtype = torch.float32  # PEFT gives its adapters this type
     extra_repr = Matrix.extra_repr
 
@@ -139,6 +139,7 @@ class Linear(nn.Linear, Matrix):
         """Whether the kernels must keep more than 8 bits of the input."""
         return False
 
+    @computes("product")
     def forward(self, x: Tensor, index: int | None = None) -> Tensor:
         """x [..., in] -> [..., out]. `index` picks the matrix of a stack."""
         return ops.linear(x, self, index, self.precise)
@@ -157,14 +158,13 @@ class Embedding(Matrix):
     def __init__(self, vocabulary: int, width: int) -> None:
         super().__init__(vocabulary, width)
 
+    @ops.replayable
     def forward(self, ids: Tensor) -> Tensor:
         """ids [...] -> [..., width]"""
         return ops.embedding(ids, self)
 
 
 class Head(Linear):
-    only_multiplies = False
-
     def __init__(self, width: int, vocabulary: int, scale: float = 1.0) -> None:
         super().__init__(width, vocabulary)
         self.scale = scale
@@ -174,5 +174,6 @@ class Head(Linear):
         """Rounding its input's outliers would add a tenth to int8's KL divergence. Narrower weights err far more."""
         return FORMATS[self.format].bits >= 8
 
+    @computes("head")
     def forward(self, x: Tensor, index: int | None = None) -> Tensor:
         return super().forward(scaled(x, self.scale), index)  # the input is much smaller than the logits

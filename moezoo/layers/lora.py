@@ -19,10 +19,10 @@ from moezoo.formats.quantize import NotFinite
 from moezoo.layers.base import Layer, scaled
 from moezoo.layers.linear import Linear, Matrix
 from moezoo.ops.latent_attention import LowRank
+from moezoo.ops.marks import computes
 
 
 def adopt(module: nn.Module) -> None:
-    """PEFT has no register of layers beyond each config's own, so its layer becomes ours as it joins a model."""
     base = getattr(module, "base_layer", None)
     if type(module) is lora.Linear and isinstance(base, Linear):
         module.__class__ = Adapted
@@ -43,6 +43,11 @@ class Adapted(lora.Linear, Layer):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.base_layer.shape
+
+    @property
+    def peft_tables(self) -> tuple[dict, ...]:
+        """What PEFT changes in place, and a replay must notice."""
+        return self.scaling, self.lora_variant
 
     def update_layer(self, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         super().update_layer(adapter_name, *args, **kwargs)
@@ -81,6 +86,7 @@ class Adapted(lora.Linear, Layer):
         bias = None if b.bias is None else b.bias.view(count, -1)
         return a.weight.unflatten(1, (count, -1)).transpose(0, 1), b.weight.unflatten(0, (count, -1)), bias
 
+    @computes("lora")
     def forward(self, x: Tensor, index: int | None = None, **others: Any) -> Tensor:
         """x [..., in] -> [..., out]. `index` picks the matrix of a stack."""
         if index is None and (others or self.lora_variant):

@@ -9,6 +9,7 @@ from torch import Tensor
 from moezoo import ops
 from moezoo.layers.base import Layer, scaled
 from moezoo.layers.linear import Linear
+from moezoo.ops.marks import computes
 from moezoo.ops.mlp import SwiGLU
 
 PLAIN_SWIGLU = SwiGLU()
@@ -30,6 +31,7 @@ class GatedMLP(Gated):
         super().__init__(width, inner, None, bias, activation)
         self.scale = scale
 
+    @ops.replayable
     def forward(self, x: Tensor) -> Tensor:
         """x [..., width] -> the same"""
         return scaled(ops.gated_mlp(x, self.gate_proj, self.up_proj, self.down_proj, self.activation), self.scale)
@@ -42,6 +44,7 @@ class Experts(Gated):
         super().__init__(width, inner, count, bias, activation)
         self.count = count
 
+    @computes("experts")
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """x [token, width], ids and weights [token, top_k] -> the weighted sum of each token's experts"""
         return ops.experts(x, ids, weights, self.count, self.gate_proj, self.up_proj, self.down_proj, self.activation)

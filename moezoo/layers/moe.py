@@ -48,6 +48,7 @@ class Router(Matrix):
         """x [token, width] -> [token, expert]"""
         return ops.linear(x, self)
 
+    @ops.replayable
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x [token, width] -> ids and weights [token, top_k]"""
         rule = Rule(self.top_k, self.sigmoid, self.normalize, self.scale, self.groups, self.top_groups)
@@ -74,6 +75,7 @@ class MoE(Layer):
             )
         return logits(x.reshape(-1, x.shape[-1]))
 
+    @ops.replayable
     def forward(self, x: Tensor) -> Tensor:
         """x [..., width] -> the same"""
         tokens = x.reshape(-1, x.shape[-1])

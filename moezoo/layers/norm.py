@@ -13,6 +13,7 @@ class RMSNorm(Layer):
         self.eps = eps
         self.groups = groups
 
+    @ops.replayable
     def forward(self, x: Tensor) -> Tensor:
         if self.groups == 1:
             return ops.rms_norm(x, self.weight, self.eps)
@@ -29,5 +30,6 @@ class LayerNorm(Layer):
         self.bias = parameter(width)
         self.eps = eps
 
+    @ops.replayable
     def forward(self, x: Tensor) -> Tensor:
         return ops.layer_norm(x, self.weight, self.bias, self.eps)

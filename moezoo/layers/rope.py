@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moezoo import ops
-from moezoo.layers.base import Layer, also_named
+from moezoo.layers.base import Layer
 
 
 class Rotation(NamedTuple):
@@ -26,7 +26,6 @@ class Rotation(NamedTuple):
 class Rope(Layer):
     """`settings` is a config's `rope_parameters`."""
 
-    @also_named(head_width="head_dim")
     def __init__(self, head_dim: int, settings: Mapping[str, Any], *, interleaved: bool = False) -> None:
         super().__init__()
         width = int(head_dim * settings.get("partial_rotary_factor", 1.0))
@@ -50,6 +49,7 @@ class Rope(Layer):
             self.frequencies = torch.lerp(self.frequencies, self.frequencies / settings["factor"], stretch)
             self.amplitude = yarn_amplitude(settings)
 
+    @ops.replayable
     def forward(self, positions: Tensor) -> Rotation:
         """positions [batch, token]"""
         return Rotation(*ops.angles(positions, self.frequencies, self.amplitude), self.interleaved)

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 from moezoo.formats import FLOAT_FORMATS, Weight
-from moezoo.layers.base import as_ours
 from moezoo.layers.linear import Matrix
 from moezoo.layers.lora import Adapted
 from moezoo.loaders.adapters import Adapter
@@ -37,7 +36,6 @@ class Merge:
                 load_item(item, self.base, CPU)
         network.tie()
         adapted = apply_adapter(network, adapter, Names(checkpoint.family, checkpoint.config))
-        as_ours(network.lm_head)  # a bare network does not do this for its own members
         self.stacks: dict[str, Adapted] = {}
         for path, module in list(network.named_modules()):
             if isinstance(module, Adapted) and len(module.shape) == 3:

@@ -13,9 +13,9 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from moezoo.errors import CheckpointError
 from moezoo.formats.weights import FORMATS, Codes, Weight
-from moezoo.layers.attention import Attention
 from moezoo.layers.base import parameter
 from moezoo.layers.linear import Matrix
+from moezoo.layers.mixers.attention import Attention
 from moezoo.loaders.config import MOST_EXPERTS, config_errors
 from moezoo.loaders.encodings import Encoded
 from moezoo.loaders.files import Entry, File

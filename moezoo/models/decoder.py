@@ -9,38 +9,45 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from moezoo import ops
 from moezoo.layers import Cache, Embedding, Head, Linear, MoE, RMSNorm, Rope
-from moezoo.layers.base import Layer, also_named, scaled
+from moezoo.layers.base import Layer, scaled
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.step import Step
 from moezoo.ops.dispatch import active_kernels, run_with
+from moezoo.ops.layout import Layout
 
-Replay = Callable[[nn.ModuleList, Tensor, Step, list[LayerCache]], Tensor | None]  # see engine/capture.py
+Replay = Callable[[nn.ModuleList, Tensor, Step, list[LayerCache]], Tensor | None]  # see engine/replay/capture.py
 
 
 class Block(Layer):
-    """A pre-norm residual block: a token mixer, then a feed-forward.
+    """A pre-norm residual block: a token mixer, then a feed-forward. Either may be None, and so is its norm then.
 
     A mixer has `new_cache()` and is called with (x, step, cache). A feed-forward is called with x alone.
     """
 
-    def __init__(
-        self, self_attn: Any, mlp: nn.Module, width: int, norm_eps: float, residual_scale: float = 1.0
-    ) -> None:
+    input_layernorm: Any
+    post_attention_layernorm: Any
+
+    def __init__(self, self_attn: Any, mlp: Any, width: int, norm_eps: float, residual_scale: float = 1.0) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(width, norm_eps)
+        self.input_layernorm = None if self_attn is None else RMSNorm(width, norm_eps)
         self.self_attn = self_attn
-        self.post_attention_layernorm = RMSNorm(width, norm_eps)
+        self.post_attention_layernorm = None if mlp is None else RMSNorm(width, norm_eps)
         self.mlp = mlp
         self.residual_scale = residual_scale
 
     def new_cache(self) -> LayerCache:
-        return self.self_attn.new_cache()
+        return {} if self.self_attn is None else self.self_attn.new_cache()
 
+    @ops.replayable
     def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
         """x [batch, token, width] -> the same"""
-        x = x + scaled(self.mix(x, step, cache), self.residual_scale)
-        return x + scaled(self.feed_forward(x, step), self.residual_scale)
+        if self.self_attn is not None:
+            x = x + scaled(self.mix(x, step, cache), self.residual_scale)
+        if self.mlp is not None:
+            x = x + scaled(self.feed_forward(x, step), self.residual_scale)
+        return x
 
     def mix(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
         return self.self_attn(self.input_layernorm(x), step, cache)
@@ -55,15 +62,16 @@ class Block(Layer):
 class Decoder(Layer):
     """Embeddings, blocks and a final norm."""
 
-    door: ClassVar[Any]  # takes a call with ids, as transformers' decoders do; see hf/passes.py
+    backbone: ClassVar[Any]  # takes a call with ids, as transformers' decoders do; see hf/passes.py
     gradient_checkpointing = False
+    replays = True  # from_pretrained's `replay`
 
     def __init__(
         self,
         embed_tokens: Embedding,
         layers: Iterable[Block],
         norm: RMSNorm,
-        rope: Rope | None,
+        rope: Rope | None,  # for the mixers that have none of their own
         input_scale: float = 1.0,
     ) -> None:
         super().__init__()
@@ -78,21 +86,21 @@ class Decoder(Layer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if "step" in kwargs or (len(args) > 1 and not isinstance(args[1], Tensor | None)):
             return super().__call__(*args, **kwargs)
-        return Decoder.door(self)(*args, **kwargs)
+        return Decoder.backbone(self)(*args, **kwargs)
 
     def new_cache(self) -> Cache:
         return Cache([block.new_cache() for block in self.layers], self.cache_key)  # type: ignore[operator]
 
-    def new_step(self, positions: Tensor, past: int = 0, mask: Tensor | None = None) -> Step:
-        """positions [batch, token]; mask [batch, past + token]"""
+    def new_step(self, positions: Tensor, sequences: Layout | None = None) -> Step:
+        """positions [batch, token]. By default each row is one sequence, from its start."""
         rounds = self.kernels is not None and not self.kernels.exact
         narrow = torch.float16 if positions.is_cpu else torch.bfloat16
+        quantizes = self.cache_dtype == torch.int8
+        dtype = narrow if quantizes else self.cache_dtype or (narrow if rounds else torch.float32)
         rotation = self.rope(positions) if self.rope else None
-        if self.cache_dtype == torch.int8:
-            return Step(past, mask, rotation, narrow, quantizes_cache=True)
-        return Step(past, mask, rotation, self.cache_dtype or (narrow if rounds else torch.float32))
+        return Step(sequences or Layout.of(positions.shape), positions, rotation, dtype, quantizes)
 
-    @also_named(lowered="replay")
+    @ops.replayable
     def forward(
         self,
         x: Tensor,  # embeddings [batch, token, width]
@@ -147,6 +155,7 @@ class DraftLayer(Layer):
     def new_cache(self) -> Cache:
         return Cache([self.block.new_cache()])
 
+    @ops.replayable
     def forward(self, hidden: Tensor, embeddings: Tensor, step: Step, cache: Cache | None = None) -> Tensor:
         """Both inputs are [batch, token, width]. `hidden`, like the result, is taken after the final norm."""
         x = self.eh_proj(torch.cat([self.enorm(embeddings), self.hnorm(hidden)], -1))

@@ -14,19 +14,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from moezoo import ops
-from moezoo.layers import Attention, Embedding, GatedMLP, Linear, RMSNorm, Rope, SwiGLU
-from moezoo.layers.base import Layer, also_named, parameter, scaled
-from moezoo.layers.cache import LayerCache, RecurrentState
-from moezoo.layers.convolution import ShortConvolution
+from moezoo.layers import Attention, Embedding, GatedMLP, Mamba2, RMSNorm, Rope, SwiGLU
+from moezoo.layers.base import scaled
+from moezoo.layers.cache import LayerCache
 from moezoo.layers.step import Step
 from moezoo.models.decoder import Block, Decoder, Network
 from moezoo.models.family import AttentionConfig, Family, Source
-from moezoo.ops.mamba import mamba_scan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,72 +49,6 @@ class Config(AttentionConfig):
     ssm_out_multiplier: float
     ssm_multipliers: Sequence[float]
     mlp_multipliers: Sequence[float]
-
-
-class Mamba2(Layer):
-    """For each head, at each token:  state = exp(dt * A) * state + dt * x B^T;  y = state C + D * x.
-
-    Consecutive heads share a group's B and C. z gates the result.
-    """
-
-    @also_named(head_width="head_dim", taps="kernel_size", step_limits="time_step_limit")
-    def __init__(
-        self,
-        width: int,
-        *,
-        heads: int,
-        head_dim: int,
-        groups: int,
-        state_size: int,
-        kernel_size: int,
-        in_bias: bool = False,
-        conv_bias: bool = True,
-        out_bias: bool = False,
-        norm_eps: float | None = None,  # None: no norm
-        norm_before_gate: bool = False,
-        time_step_limit: Sequence[float] = (0.0, math.inf),
-        multipliers: Sequence[float] = (1.0,) * 5,  # on z, x, B, C and dt
-    ) -> None:
-        super().__init__()
-        if heads % groups:
-            raise ValueError(f"{heads} Mamba heads do not divide into {groups} groups")
-        inner = heads * head_dim
-        self.xBC_sizes = inner, groups * state_size, groups * state_size
-        self.projected_sizes = inner, sum(self.xBC_sizes), heads
-        self.head_shape = groups, heads // groups
-        self.norm_before_gate = norm_before_gate
-        self.dt_min, self.dt_max = map(float, time_step_limit)
-        parts = zip(multipliers, (inner, *self.xBC_sizes, heads), strict=True)
-        with torch.inference_mode(False):  # so that a backward pass may keep it
-            self.multipliers = torch.cat([torch.full((n,), m, dtype=torch.float32, device="cpu") for m, n in parts])
-        self.in_proj = Linear(width, sum(self.projected_sizes), bias=in_bias)
-        self.conv1d = ShortConvolution(sum(self.xBC_sizes), kernel_size, bias=conv_bias)
-        self.dt_bias = parameter(heads)
-        self.A_log = parameter(heads)
-        self.D = parameter(heads, fill=1.0)
-        self.norm = None if norm_eps is None else RMSNorm(inner, norm_eps, groups)
-        self.out_proj = Linear(inner, width, bias=out_bias)
-
-    def new_cache(self) -> LayerCache:
-        return {"convolution": self.conv1d.new_cache(), "recurrent": RecurrentState(mamba_scan)}
-
-    def forward(self, u: Tensor, step: Step, cache: LayerCache) -> Tensor:
-        """u [batch, token, width] -> the same"""
-        z, xBC, dt = (self.in_proj(u) * self.multipliers.to(u.device)).split(self.projected_sizes, -1)
-        x, B, C = self.conv1d(xBC, step, cache["convolution"]).split(self.xBC_sizes, -1)
-        x = x.unflatten(-1, (*self.head_shape, -1))  # [batch, token, group, head, channel]
-        B = B.unflatten(-1, (self.head_shape[0], -1))  # [batch, token, group, state]
-        C = C.unflatten(-1, (self.head_shape[0], -1))
-        dt = ops.softplus(dt + self.dt_bias).clamp(self.dt_min, self.dt_max).unflatten(-1, self.head_shape)
-        A = -ops.exp(self.A_log).view(self.head_shape)
-        y = ops.scan(cache["recurrent"], step, x * dt[..., None], dt * A, B, C)
-        y = (y + x * self.D.view(*self.head_shape, 1)).flatten(2)
-        if self.norm and self.norm_before_gate:
-            y = self.norm(y)
-        y = y * ops.silu(z)
-        if self.norm and not self.norm_before_gate:
-            y = self.norm(y)
-        return self.out_proj(y)
 
 
 class HybridBlock(Block):
@@ -159,6 +90,7 @@ class HybridBlock(Block):
     def new_cache(self) -> LayerCache:
         return self.self_attn.new_cache() | self.mamba.new_cache()
 
+    @ops.replayable
     def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
         normed = self.input_layernorm(x)
         x = x + scaled(self.self_attn(scaled(normed, self.attention_in), step, cache), self.attention_out)

@@ -2,11 +2,15 @@
 
 from moezoo.ops.attention import attention
 from moezoo.ops.convolution import convolution
+from moezoo.ops.delta import delta_scan
 from moezoo.ops.elementwise import exp, sigmoid, silu, softplus
 from moezoo.ops.latent_attention import latent_attention
 from moezoo.ops.linear import embedding, linear
+from moezoo.ops.mamba import mamba_scan
+from moezoo.ops.marks import replayable
 from moezoo.ops.mlp import experts, gated_mlp
 from moezoo.ops.norm import layer_norm, rms_norm
+from moezoo.ops.per_sequence import for_each_sequence, token_by_token
 from moezoo.ops.recurrence import scan
 from moezoo.ops.rope import angles, rope
 from moezoo.ops.route import route
@@ -20,15 +24,19 @@ __all__ = [
     "angles",
     "attention",
     "convolution",
+    "delta_scan",
     "embedding",
     "exp",
     "experts",
+    "for_each_sequence",
     "gated_mlp",
     "latent_attention",
     "layer_norm",
     "linear",
+    "mamba_scan",
     "mix_streams",
     "pool_keys",
+    "replayable",
     "rms_norm",
     "rope",
     "route",
@@ -40,4 +48,5 @@ __all__ = [
     "sinkhorn",
     "softplus",
     "store",
+    "token_by_token",
 ]

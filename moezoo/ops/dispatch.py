@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from moezoo.formats import Weight
 from moezoo.kernels.isas import choose_isa, extension
 from moezoo.kernels.threads import thread_counter
-from moezoo.ops.layout import Layout
+from moezoo.ops.layout import Layout, Sequences
 from moezoo.ops.state import State
 
 P = ParamSpec("P")
@@ -63,7 +63,7 @@ class Op(Generic[P, R]):
 class Kernels:
     """The native backend on one instruction set. Without `exact`, a product may round its input to 8 or 16 bits.
 
-    Native forms reach the extension only through here, so that `engine.recorder` can stand in and take notes.
+    Native forms reach the extension only through here, so that `engine.replay.recorder` can stand in and take notes.
     """
 
     def __init__(self, exact: bool = False, isa: str | None = None) -> None:
@@ -98,8 +98,8 @@ class Kernels:
         """Surrounds work that is done once, and is no part of a pass."""
         return nullcontext()
 
-    def assume_within(self, limit: int, answer: bool) -> None:
-        """The pass has chosen its path by whether every sequence has at most `limit` tokens."""
+    def all_within(self, x: Tensor, step: Sequences, limit: int) -> bool:
+        return step.layout(x).longest <= limit
 
 
 _ACTIVE = ContextVar[Kernels | None]("kernels")  # None is the torch backend

@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from moezoo.ops.attention import attend, attention, wants_maps
 from moezoo.ops.layout import Layout, Sequences, Span
 from moezoo.ops.linear import head_linear, linear
+from moezoo.ops.marks import only_computes
 from moezoo.ops.mlp import Projection
-from moezoo.ops.plain import is_plain
 from moezoo.ops.store import TokenBuffer, TokenRow, store
 
 TOKEN_CHUNK = 192  # queries in latent space are wide: 144 KiB a token in GLM-5
@@ -42,14 +42,13 @@ def latent_attention(
     selection: Tensor | None,
 ) -> Tensor:
     """-> [batch, token, head, v_head_dim]"""
-    is_adapted = getattr(kv_b_proj, "is_adapter", False) and is_plain(kv_b_proj)
+    is_adapted = only_computes(kv_b_proj, "lora")
     base, updates = (kv_b_proj.base_layer, kv_b_proj.low_ranks()) if is_adapted else (kv_b_proj, [])
-    only_multiplies = getattr(base, "only_multiplies", False) and is_plain(base) and base.bias is None
-    if not only_multiplies or updates is None or wants_maps(step):
+    if not only_computes(base, "product") or base.bias is not None or updates is None or wants_maps(step):
         return expanded(q_nope, q_rope, latents, kv_b_proj, step, scale, selection)
-    layout = step.layout(q_nope)
-    if layout.tokens <= TOKEN_CHUNK:
+    if q_nope.shape[0] * q_nope.shape[1] <= TOKEN_CHUNK or not step.layout(q_nope).tokens:
         return absorbed(q_nope, q_rope, latents, base, step, scale, selection, updates)
+    layout = step.layout(q_nope)
     if q_nope.is_cpu and selection is None and not updates and expanding_pays(layout, q_nope.shape[2], base):
         sequences = zip(layout.split(q_nope), layout.split(q_rope), latents.rows, layout.spans, strict=True)
         return layout.join(

@@ -35,8 +35,6 @@ class Layout:
     def of(shape: Sequence[int], past: int = 0, mask: Tensor | None = None) -> "Layout":
         """A sequence in each row, after `past` slots. mask [batch, past + token] is False at padding."""
         batch, tokens = shape[:2]
-        if past < 0:
-            raise ValueError("the sequences of this pass differ in length, so step.past has no meaning")
         if mask is None:
             return Layout((batch, tokens), [Span(tokens, past)] * batch)
         real = mask[:, past:]

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from moezoo.formats import FORMATS, Weight, dtype_name
 from moezoo.kernels.isas import extension
 from moezoo.ops.dispatch import Kernels
-from moezoo.ops.plain import is_plain
+from moezoo.ops.marks import only_computes
 
 
 class Matrix(Protocol):
@@ -33,7 +33,7 @@ _HANDLES = WeakIdKeyDictionary()  # by the weight's tensor, so that a handle nev
 
 def is_bare(module: nn.Module) -> bool:
     """Whether an op may use a projection's weight in place of calling it."""
-    return getattr(module, "only_multiplies", False) and is_plain(module)
+    return only_computes(module, "product")
 
 
 def is_fusable(module: nn.Module) -> bool:
@@ -43,8 +43,8 @@ def is_fusable(module: nn.Module) -> bool:
 
 def is_composable(module: nn.Module) -> bool:
     """Whether a projection, with any adapters, is made of our ops alone."""
-    if getattr(module, "is_adapter", False):
-        return is_plain(module) and is_composable(module.get_submodule("base_layer"))
+    if only_computes(module, "lora"):
+        return is_composable(module.get_submodule("base_layer"))
     return is_fusable(module)
 
 

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from moezoo.ops.dispatch import Kernels, Op, array, needs_torch
 from moezoo.ops.elementwise import sigmoid, silu
 from moezoo.ops.grouped import Groups
+from moezoo.ops.marks import computes, role_of
 from moezoo.ops.matrices import handle_of, is_bare, is_composable, is_fusable
-from moezoo.ops.plain import is_ours
 from moezoo.ops.streams import mix_streams
 
 Projection = Any  # a `layers.Linear`, or whatever a user has put in its place
@@ -26,6 +26,7 @@ class SwiGLU(NamedTuple):
     limit: float = math.inf
     up_offset: float = 0.0
 
+    @computes("activation")
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
         if self == SwiGLU():  # the same in two passes over memory, not eight
             return silu(gate) * up
@@ -138,7 +139,7 @@ def _unfused(
 
 
 def _is_ours(activation: Activation) -> bool:
-    return type(activation) is SwiGLU and is_ours(SwiGLU.__call__)
+    return role_of(type(activation).__call__) == "activation"
 
 
 def _is_composable(activation: Activation, *projections: Projection) -> bool:

@@ -66,15 +66,6 @@ class RecurrentState(State[RecurrentRow]):
         super().__init__()
         self.scan = scan
 
-    def advance(self, past: int, *inputs: Tensor) -> Tensor:
-        """For a mixer that works on the padded batch, where `past` is `step.past`. Returns the scan's outputs."""
-        self.counts_padding = True
-        layout = Layout.of(inputs[0].shape, past)
-        out = self.scan_together(self.rows_for(layout), layout.spans, inputs)
-        if self.recording:
-            self.remember(layout, tuple(layout.pack(x.expand(*layout.shape, *x.shape[2:])) for x in inputs))
-        return out
-
     def scan_together(self, rows: list[RecurrentRow], spans: list[Span], inputs: Sequence[Tensor]) -> Tensor:
         """For sequences that bring as many tokens each, and have either all read some or all read none."""
         before = [self.state_at(row, span.past) for row, span in zip(rows, spans, strict=True)]

@@ -17,10 +17,8 @@ TOKEN_CHUNK, KEY_CHUNK = 32, 2048  # scored at a time: the scores of all heads t
 
 def all_within(x: Tensor, step: Sequences, limit: int) -> bool:
     """Whether every sequence has at most `limit` tokens. A capture holds only while the answer does."""
-    answer = step.layout(x).longest <= limit
-    if kernels := active_kernels():
-        kernels.assume_within(limit, answer)
-    return answer
+    kernels = active_kernels()
+    return kernels.all_within(x, step, limit) if kernels else step.layout(x).longest <= limit
 
 
 @Op

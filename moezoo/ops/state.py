@@ -50,7 +50,6 @@ class State(ABC, Generic[RowType]):
         self.rows: list[RowType] = []
         self.form = Form((), torch.float32)  # known from the first pass on
         self.recording = False  # whether it must be able to go back
-        self.counts_padding = False  # whether it is addressed by slot, as `append` and `advance` do
 
     @property
     def keeps_every_token(self) -> bool:

@@ -91,34 +91,6 @@ class TokenBuffer(State[TokenRow]):
         super().__init__()
         self.window = window
 
-    def append(self, new: Tensor, past: int, dtype: torch.dtype) -> Tensor:
-        """For a mixer that works on the padded batch, where `past` is `step.past`.
-
-        new [batch, token, head, width] -> a view [batch, head, kept + token, width] that ends with it.
-        """
-        self.counts_padding = True
-        store(new, self, Layout.of(new.shape, past), dtype)
-        first = max(row.first for row in self.rows)
-        end = past + new.shape[1]
-        if not all(isinstance(row.held, np.ndarray) for row in self.rows):
-            return torch.stack([row.read(first, end) for row in self.rows])
-        return torch.from_numpy(self._side_by_side(first, end))[:, :, : end - first]
-
-    def _side_by_side(self, first: int, end: int) -> np.ndarray:
-        """One array [batch, head, capacity, width] whose rows are the rows' own memory, from `first` on."""
-        arrays = [np.asarray(row.held) for row in self.rows]
-        base = arrays[0].base
-        if isinstance(base, np.ndarray) and len(base) == len(arrays) and all(row.first == first for row in self.rows):
-            starts = [own.ctypes.data for own in arrays]
-            if base.shape[1:] == arrays[0].shape and starts == [own.ctypes.data for own in base]:
-                return base
-        heads, capacity, width = arrays[0].shape
-        base = np.empty((len(arrays), heads, max(capacity, end - first), width), np.result_type(*arrays))
-        for index, row in enumerate(self.rows):
-            base[index, :, : end - first] = row.read(first, end).numpy()
-            row.replace(base[index], first)
-        return base
-
     @property
     def keeps_every_token(self) -> bool:
         return self.window is None

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from moezoo import ops
 from moezoo.formats import GROUP
-from moezoo.layers import Attention, RMSNorm
-from moezoo.layers.latent_attention import KeysAndValues, LatentAttention
+from moezoo.layers import Attention, DeltaAttention, Mamba2, RMSNorm
+from moezoo.layers.mixers.latent_attention import KeysAndValues, LatentAttention
 from moezoo.loaders.plan import Item
-from moezoo.models.falcon_h1 import Mamba2
-from moezoo.models.glm5_next import DeltaAttention
 from moezoo.parallel.portion import Portion, share_of
 from moezoo.parallel.ranks import Ranks, sum_over_ranks
 
@@ -56,6 +55,7 @@ class GatheredNorm(RMSNorm):
         self.own = own
         self.ranks = ranks
 
+    @ops.replayable
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(sum_over_ranks(x, self.ranks, self.own.start, len(self.weight)))[..., self.own]
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from moezoo.errors import RankError
 from moezoo.kernels.isas import KernelsMissing, extension
 from moezoo.ops.dispatch import Kernels, Op, array
-from moezoo.ops.plain import OpHook
+from moezoo.ops.marks import replayable
 from moezoo.parallel.numa import bind_to_node
 
 DEFAULT_TIMEOUT = 120.0  # seconds that a rank waits for the others at one layer
@@ -140,12 +140,13 @@ def _(kernels: Kernels, part: Tensor, ranks: Ranks, start: int = 0, width: int |
     return torch.from_numpy(kernels.ops.sum_over_ranks(array(part), ranks.shared, start, width or part.shape[-1]))
 
 
-class CompleteOutput(OpHook):
+class CompleteOutput:
     """A forward hook for a module that holds only this rank's share."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
 
+    @replayable
     def __call__(self, module: Any, inputs: Any, output: Tensor) -> Tensor:
         return sum_over_ranks(output, self.ranks)
 

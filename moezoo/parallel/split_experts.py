@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from moezoo.layers.mlp import Experts
 from moezoo.layers.moe import MoE
 from moezoo.ops.dispatch import active_kernels, run_with
+from moezoo.ops.marks import only_computes
 from moezoo.ops.matrices import is_bare
-from moezoo.ops.plain import is_plain
 from moezoo.parallel.streaming import TURN, Streamer, copy_of, helper_thread
 
 SWAP_TOKENS = 64  # routed between two chances to swap
@@ -110,7 +110,9 @@ class SplitExperts(nn.Module):
         """A copy would lack a hook or an adapter."""
         parts = [part for part in (self.on_cpu, self.on_device) if part is not None]
         is_streamed = self.streamer is None or self.streamer.layers[self.layer] is self.on_cpu
-        return is_streamed and all(is_plain(part) and all(map(is_bare, part.children())) for part in parts)
+        return is_streamed and all(
+            only_computes(part, "experts") and all(map(is_bare, part.children())) for part in parts
+        )
 
     def _follow(self, ids: Tensor, load: Tensor) -> None:
         """Swaps by the earlier passes' counts, and then adds this one's."""

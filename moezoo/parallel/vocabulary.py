@@ -19,6 +19,7 @@ class EmbeddingShare(Embedding):
         self.first = own.start
         self.ranks = ranks
 
+    @ops.replayable
     def forward(self, ids: Tensor) -> Tensor:
         return sum_over_ranks(ops.embedding(ids, self, self.first), self.ranks)
 
@@ -32,6 +33,7 @@ class HeadShare(Head):
         self.first = own.start
         self.ranks = ranks
 
+    @ops.replayable
     def forward(self, x: Tensor, index: int | None = None) -> Tensor:
         return sum_over_ranks(super().forward(x), self.ranks, self.first, self.vocabulary)
 

@@ -1,16 +1,15 @@
 """A conversation at the command line."""
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from transformers import RepetitionPenaltyLogitsProcessor
 
-from moezoo.engine.loop import Engine, stop_at
-from moezoo.engine.prefix import Prefixes
-from moezoo.engine.reusing import ReusingRequest
-from moezoo.engine.sampling import Sampler, make_warpers
+from moezoo.engine.loop import Engine
+from moezoo.engine.sampling import make_sampler
+from moezoo.engine.sequence import SequenceRequest
 from moezoo.text.reader import Piece, Reply
 from moezoo.text.schemas import Json
 from moezoo.text.stream import ReplyStream
@@ -54,7 +53,9 @@ class Conversation:
         self.template = template
         self.messages = [] if system is None else [Message("system", system)]
         self.variables = variables or {}
-        self.prefixes = Prefixes(model, drafts=model.mtp is not None, most=1)  # it has one line of descent
+        self.engine = Engine(model, cache_memory=math.inf)
+        assert self.engine.scheduler.prefixes
+        self.engine.scheduler.prefixes.most = 1  # a conversation has one line of descent
         self.reused_tokens = 0  # in the last turn
         self.new_tokens = 0
 
@@ -66,13 +67,18 @@ class Conversation:
         ids = self.template.vocabulary.encode(prompt)
         ends = self.template.end_tokens(model.generation_config.eos_token_id)
         streamer = ReplyStreamer(ReplyStream.after(self.template, prompt), ends, show)
-        stopping = stop_at(len(ids) + (max_new_tokens or room_after(model, len(ids))), ends)
-        forks = self.template.forks(chat, ids)
-        request = ReusingRequest(
-            self.prefixes, ids, _sampler(model, sampling), stopping, streamer=streamer, forks=forks
+        request = SequenceRequest(
+            model,
+            ids,
+            make_sampler(model.model.kernels, None, **sampling),
+            max_new_tokens or room_after(model, len(ids)),
+            ends,
+            streamer=streamer,
+            use_mtp=model.mtp is not None,
+            forks=self.template.forks(chat, ids),
         )
         try:
-            Engine(model)._run_alone(request)
+            self.engine.run(request)
         finally:
             streamer.end()
             self.messages = [*chat.messages, Message("assistant", streamer.reply.content)]
@@ -87,10 +93,3 @@ def room_after(model: Any, prompt_tokens: int) -> int:
     if prompt_tokens >= context:
         raise ValueError(f"the prompt has {prompt_tokens:,} tokens, but the model's context is {context:,}")
     return context - prompt_tokens
-
-
-def _sampler(model: Any, sampling: dict[str, Any]) -> Sampler:
-    penalty = sampling.get("repetition_penalty", 1)
-    processors = [] if penalty == 1 else [RepetitionPenaltyLogitsProcessor(penalty)]
-    warpers = make_warpers(*(sampling.get(name) for name in ("temperature", "top_k", "top_p", "min_p")))
-    return Sampler(processors + warpers, bool(warpers), False, model.model.kernels)

@@ -13,8 +13,8 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from moezoo.engine.recorder import Notes, PythonCall, Recorder
-from moezoo.engine.survey import Survey
+from moezoo.engine.replay.guards import Guards
+from moezoo.engine.replay.recorder import Notes, PythonCall, Recorder
 from moezoo.kernels.isas import extension
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.rope import Rotation
@@ -53,9 +53,10 @@ class Capture:
     def replay(self, inputs: list[Tensor], layout: Layout, caches: list[LayerCache]) -> list[Tensor] | None:
         """None if a state carries gradients, which the kernels would drop."""
         states = self.states(caches)
-        if not self.bind(layout.spans, [state.rows for state in states]):
-            if torch.is_grad_enabled() and any(state.requires_grad for state in states):
-                return None
+        is_bound = self.bind(layout.spans, [state.rows for state in states])
+        if not (is_bound and self.is_native) and _carry_gradients(caches):
+            return None
+        if not is_bound:
             for state, (form, batch) in zip(states, self.notes.states.values(), strict=True):
                 state.form = form
                 state.reserve(layout)
@@ -83,10 +84,15 @@ class Capture:
 
         for call in self.notes.calls:
             if isinstance(call, PythonCall):
-                call()
+                with torch.no_grad():
+                    call(layout, caches)
             else:
                 call.play(widen)
         self._native.release_all(self.batches)
+
+
+def _carry_gradients(caches: list[LayerCache]) -> bool:
+    return torch.is_grad_enabled() and any(state.requires_grad for cache in caches for state in cache.values())
 
 
 def _is_decode(layout: Layout) -> bool:
@@ -98,13 +104,13 @@ def key_of(variant: Hashable, kernels: Kernels, inputs: list[Tensor], is_decode:
 
 
 class Replayer:
-    """The captures of a model as it now is. Its owner drops it when `survey.holds()` no longer does.
+    """The captures of a model as it now is. Its owner drops it when `guards.holds()` no longer does.
 
     A pass takes its capture out while it runs, so threads never share one.
     """
 
     def __init__(self, blocks: nn.ModuleList, outer: Sequence[nn.Module] = ()) -> None:
-        self.survey = Survey(blocks, outer)
+        self.guards = Guards(blocks, outer)
         self.seen: set[Hashable] = set()
         self.idle: list[Capture] = []  # the latest last
 
@@ -115,7 +121,7 @@ class Replayer:
         self, run: Pass, variant: Hashable, inputs: list[Tensor], layout: Layout, caches: list[LayerCache]
     ) -> Sequence[Tensor] | None:
         """A pass from ids to logits, if nothing in the model has to run in Python. None if the caller should run it."""
-        if not self.survey.is_untouched:
+        if not self.guards.is_untouched:
             return None
         return self._run(run, variant, inputs, layout, caches)
 
@@ -125,13 +131,13 @@ class Replayer:
         One with a hook or a user's layer runs in Python, and may change anything. So each run of blocks between such
         ones has its own capture, and the model is checked again before it.
         """
-        if blocks is not self.survey.blocks or self.survey.runs_only_in_python() or len(blocks) != len(caches):
+        if blocks is not self.guards.blocks or self.guards.runs_only_in_python() or len(blocks) != len(caches):
             return None
-        if step.sequences is None or step.sequences.tokens > FEW_TOKENS:
+        if step.sequences.tokens > FEW_TOKENS:
             return None
-        for in_python, group in groupby(range(len(blocks)), lambda index: blocks[index] in self.survey.in_python):
+        for _, group in groupby(range(len(blocks)), lambda index: blocks[index] in self.guards.in_python):
             indices = list(group)
-            replayed = None if in_python else self._run_of_blocks(indices, x, step, caches)
+            replayed = self.run_of_blocks(indices, x, step, caches)
             if replayed is not None:
                 x = replayed
                 continue
@@ -139,12 +145,19 @@ class Replayer:
                 x = blocks[index](x, step, caches[index])
         return x
 
-    def _run_of_blocks(self, indices: list[int], x: Tensor, step: Step, caches: list[LayerCache]) -> Tensor | None:
-        if step.sequences is None or step.router_logits is not None or step.attentions is not None:
+    def run_of_blocks(self, indices: list[int], x: Tensor, step: Step, caches: list[LayerCache]) -> Tensor | None:
+        """None if the caller should run them."""
+        if (
+            self.guards.blocks[indices[0]] in self.guards.in_python
+            or step.router_logits is not None
+            or step.attentions is not None
+        ):
             return None
-        if x.dtype != torch.float32 or type(step.rotation) not in (Rotation, type(None)) or not self.survey.holds():
+        if x.dtype != torch.float32 or type(step.rotation) not in (Rotation, type(None)) or not self.guards.holds():
             return None
-        given = dict(x=x, selection=step.selection)  # a selection passes from block to block on the step
+        given = dict(
+            x=x, positions=step.positions, selection=step.selection
+        )  # a selection passes from block to block on the step
         if step.rotation:
             given |= dict(cos=step.rotation.cos, sin=step.rotation.sin)
         inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
@@ -152,8 +165,8 @@ class Replayer:
         def run(run_blocks: Callable[..., Tensor], *tensors: Tensor) -> list[Tensor]:
             own = dict(zip(inputs, tensors, strict=True))
             rotation = step.rotation and step.rotation._replace(cos=own["cos"], sin=own["sin"])
-            own_step = replace(step, rotation=rotation, selection=own.get("selection"))
-            out = run_blocks([self.survey.blocks[i] for i in indices], own["x"], own_step, [caches[i] for i in indices])
+            own_step = replace(step, positions=own["positions"], rotation=rotation, selection=own.get("selection"))
+            out = run_blocks([self.guards.blocks[i] for i in indices], own["x"], own_step, [caches[i] for i in indices])
             return [out] if own_step.selection is None else [out, own_step.selection]
 
         variant = *indices, *inputs, step.rotation and step.rotation.interleaved, step.cache_dtype, step.quantizes_cache
@@ -185,14 +198,14 @@ class Replayer:
         if key not in self.seen:  # recording costs several steps, and many shapes come only once
             self.seen.add(key)
             return None
-        if torch.is_grad_enabled() and any(state.requires_grad for cache in caches for state in cache.values()):
+        if _carry_gradients(caches):
             return None
         recorder = Recorder(kernels, layout, caches)
         own = [given.detach().clone(memory_format=torch.contiguous_format) for given in inputs]
         outputs = recorder.record(run, own)
         results = [out.clone() for out in outputs]
-        self.survey.in_python.update(recorder.unrepeatable_blocks)
-        self.survey.outer_is_recordable &= not recorder.unrepeatable
+        self.guards.in_python.update(recorder.unrepeatable_blocks)
+        self.guards.outer_is_replayable &= not recorder.unrepeatable
         if not (recorder.unrepeatable or recorder.unrepeatable_blocks):
             self.keep(Capture(key, layout, recorder.notes, own, outputs))
         return results
@@ -201,14 +214,16 @@ class Replayer:
         """A hook may bring one in."""
         if not torch.is_grad_enabled():
             return False
-        return bool(self.survey.in_python) or any(x.requires_grad for x in inputs) or self.survey.requires_grad()
+        return bool(self.guards.in_python) or any(x.requires_grad for x in inputs) or self.guards.requires_grad()
 
     def take(self, key: Hashable, longest: int) -> Capture | None:
         for capture in self.idle[::-1]:
             if capture.fits(key, longest):
-                with suppress(ValueError):  # another thread was first
+                try:
                     self.idle.remove(capture)
-                    return capture
+                except ValueError:  # another thread was first
+                    continue
+                return capture
         return None
 
     def keep(self, capture: Capture) -> None:

@@ -15,13 +15,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from moezoo.engine import aten
+from moezoo.engine.replay import aten
 from moezoo.kernels.isas import extension
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.step import Step
 from moezoo.ops.dispatch import Kernels, Op, run_with
-from moezoo.ops.layout import Layout
+from moezoo.ops.layout import Layout, Sequences
 from moezoo.ops.state import Form, State
+from moezoo.ops.store import store
 
 
 class Place(NamedTuple):
@@ -34,12 +35,13 @@ class Place(NamedTuple):
 @dataclass
 class PythonCall:
     function: Callable[..., Any]
-    args: tuple
+    args: tuple  # with a `Place` for a state, and the class `Layout` for the step
     kwargs: dict[str, Any]
     outputs: list[Tensor]  # what the later calls read
 
-    def __call__(self) -> None:
-        results = [leaf for leaf in tree_leaves(self.function(*self.args, **self.kwargs)) if leaf is not None]
+    def __call__(self, layout: Layout, caches: list[LayerCache]) -> None:
+        args = [caches[x.layer][x.name] if isinstance(x, Place) else layout if x is Layout else x for x in self.args]
+        results = [leaf for leaf in tree_leaves(self.function(*args, **self.kwargs)) if leaf is not None]
         for output, result in zip(self.outputs, results, strict=True):
             output.copy_(result)
 
@@ -128,8 +130,10 @@ class Recorder(Kernels):
         with self.preparing():
             out = run_with(self.kernels, op.definition, *args, **kwargs)
             out = tree_map_only(Tensor, Tensor.clone, out)  # it may be a view of an argument
-            self.unrepeatable |= any(isinstance(x, State | Layout | Step) for x in args)
-            self.note_call(op.definition, args, kwargs, out)
+            places = tuple(Layout if isinstance(x, Step) else self.places.get(id(x), x) for x in args)
+            # A store may move a buffer to which the kernels of this capture are bound.
+            self.unrepeatable |= op is store or any(isinstance(x, State | Layout) for x in (*places, *kwargs.values()))
+            self.note_call(op.definition, places, kwargs, out)
         return out
 
     def batch(self, state: State, layout: Layout) -> Any:
@@ -153,18 +157,22 @@ class Recorder(Kernels):
         yield
         self.listening = listening
 
-    def assume_within(self, limit: int, answer: bool) -> None:
+    def all_within(self, x: Tensor, step: Sequences, limit: int) -> bool:
+        answer = self.layout.longest <= limit
         self.notes.assumptions.add((limit, answer))
+        return answer
 
     def read_into_python(self) -> None:
         self.unrepeatable |= self.listening and not self.op_depth
 
 
 class _WatchedStep(Step):
+    """Outside an op, a length that is read would be recorded as a constant."""
+
     recorder: Recorder | None = None
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("past", "mask") and self.recorder:
+        if name == "sequences" and self.recorder:
             self.recorder.read_into_python()
         return super().__getattribute__(name)
 

@@ -85,17 +85,17 @@ def attend(q, k, v, scale, visible, sinks=None):
     return torch.einsum("bhts,bshc->bthc", scores / total, v).flatten(2)
 
 
-def attention(w, x, head_width, scale=None, window=None, eps=None, rotary=True):
-    q = linear(w, "q_proj", x).unflatten(-1, (-1, head_width))
-    k = linear(w, "k_proj", x).unflatten(-1, (-1, head_width))
-    v = linear(w, "v_proj", x).unflatten(-1, (-1, head_width))
+def attention(w, x, head_dim, scale=None, window=None, eps=None, rotary=True):
+    q = linear(w, "q_proj", x).unflatten(-1, (-1, head_dim))
+    k = linear(w, "k_proj", x).unflatten(-1, (-1, head_dim))
+    v = linear(w, "v_proj", x).unflatten(-1, (-1, head_dim))
     if eps:
         q = norm(w, "q_norm", q, eps)
         k = norm(w, "k_norm", k, eps)
     if rotary:
-        q = rotate(q, head_width)
-        k = rotate(k, head_width)
-    mixed = attend(q, k, v, scale or head_width**-0.5, causal(x.shape[1], window), w.get("sinks"))
+        q = rotate(q, head_dim)
+        k = rotate(k, head_dim)
+    mixed = attend(q, k, v, scale or head_dim**-0.5, causal(x.shape[1], window), w.get("sinks"))
     return linear(w, "o_proj", mixed)
 
 
@@ -139,7 +139,7 @@ def convolution(w, name, x):
     return silu(torch.conv1d(padded, kernel, w.get(f"{name}.bias"), groups=len(kernel))).mT
 
 
-def mamba(w, u, heads, groups, state_size, eps, norm_before_gate, step_limits, multipliers):
+def mamba(w, u, heads, groups, state_size, eps, norm_before_gate, time_step_limit, multipliers):
     inner = w["out_proj.weight"].shape[1]
     sizes = [inner, inner, groups * state_size, groups * state_size, heads]
     parts = linear(w, "in_proj", u).split(sizes, -1)
@@ -148,7 +148,7 @@ def mamba(w, u, heads, groups, state_size, eps, norm_before_gate, step_limits, m
     x = x.unflatten(-1, (heads, -1, 1))
     B = B.unflatten(-1, (groups, 1, -1)).repeat_interleave(heads // groups, 2)
     C = C.unflatten(-1, (groups, -1, 1)).repeat_interleave(heads // groups, 2)
-    dt = softplus(dt + w["dt_bias"]).clamp(*step_limits)[..., None, None]
+    dt = softplus(dt + w["dt_bias"]).clamp(*time_step_limit)[..., None, None]
     state = 0
     outputs = []
     for t in range(u.shape[1]):
@@ -162,14 +162,14 @@ def mamba(w, u, heads, groups, state_size, eps, norm_before_gate, step_limits, m
     return linear(w, "out_proj", norm(w, "norm", y * silu(z), eps, groups))
 
 
-def delta_attention(w, x, heads, eps, least_log_decay):
+def delta_attention(w, x, heads, eps, lower_bound):
     q, k, v = (convolution(w, f"{n}_conv1d", linear(w, f"{n}_proj", x)).unflatten(-1, (heads, 1, -1)) for n in "qkv")
     width = q.shape[-1]
     q = q / (q.square().sum(-1, keepdim=True) + 1e-6).sqrt() / width**0.5
     k = k / (k.square().sum(-1, keepdim=True) + 1e-6).sqrt()
     forget = (linear(w, "f_b_proj", linear(w, "f_a_proj", x)) + w["dt_bias"]).unflatten(-1, (heads, -1, 1))
     rate = w["A_log"].exp()[:, None, None]
-    log_decay = -rate * softplus(forget) if least_log_decay is None else least_log_decay * (rate * forget).sigmoid()
+    log_decay = -rate * softplus(forget) if lower_bound is None else lower_bound * (rate * forget).sigmoid()
     beta = linear(w, "b_proj", x).sigmoid()[..., None, None]
     state = torch.zeros(len(x), heads, width, width)
     outputs = []

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from moezoo import ops
-from moezoo.layers.base import Layer, also_named
+from moezoo.layers.base import Layer
 from moezoo.layers.cache import LayerCache, TokenBuffer
 from moezoo.layers.linear import Linear, Matrix
 from moezoo.layers.norm import RMSNorm
+from moezoo.layers.rope import Rope
 from moezoo.layers.step import Step
 from moezoo.ops.latent_attention import expand_heads
+from moezoo.ops.marks import computes
 
 
 class KeysAndValues(Layer):
@@ -20,7 +22,6 @@ class KeysAndValues(Layer):
     For each head, `k_b` has its key matrix transposed, [rank, key], and `v_b` its value matrix [value, rank].
     """
 
-    only_multiplies = True
     bias = None
 
     def __init__(self, rank: int, heads: int, key_width: int, value_width: int) -> None:
@@ -30,6 +31,7 @@ class KeysAndValues(Layer):
         self.k_b = Matrix(heads * rank, key_width)
         self.v_b = Matrix(heads * value_width, rank)
 
+    @computes("product")
     def forward(self, latent: Tensor) -> Tensor:
         """latent [..., rank] -> [..., head x (key, value)]"""
         return expand_heads(latent, self, self.heads, 0, self.heads).flatten(-2)
@@ -50,13 +52,6 @@ class LatentAttention(Layer):
     With `sparse`, a token sees only the keys that `indexer` selects, or, if it has none, that an earlier layer's did.
     """
 
-    @also_named(
-        query_rank="q_lora_rank",
-        latent_rank="kv_lora_rank",
-        plain_width="qk_nope_head_dim",
-        rotary_width="qk_rope_head_dim",
-        value_width="v_head_dim",
-    )
     def __init__(
         self,
         width: int,
@@ -73,12 +68,14 @@ class LatentAttention(Layer):
         sparse: bool = False,
         indexer: Any = None,  # a module like `Indexer`
         split_kv_b: bool = False,
+        rope: Rope | None = None,  # by default the decoder's
     ) -> None:
         super().__init__()
         self.q_sizes = qk_nope_head_dim, qk_rope_head_dim
         self.kv_sizes = kv_lora_rank, qk_rope_head_dim
         self.scale = score_gain * (qk_nope_head_dim + qk_rope_head_dim) ** -0.5
         self.sparse = sparse
+        self.rope = rope
         self.q_a_proj = Linear(width, q_lora_rank, bias=bias)
         self.q_a_layernorm = RMSNorm(q_lora_rank, norm_eps)
         self.q_b_proj = Linear(q_lora_rank, heads * (qk_nope_head_dim + qk_rope_head_dim))
@@ -95,6 +92,7 @@ class LatentAttention(Layer):
     def new_cache(self) -> LayerCache:
         return {"latents": TokenBuffer()} | (self.indexer.new_cache() if self.indexer else {})
 
+    @ops.replayable
     def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
         """x [batch, token, width] -> the same"""
         compressed_q = self.q_a_proj(x)
@@ -103,9 +101,9 @@ class LatentAttention(Layer):
         q_nope, q_rope = self.q_b_proj(query_latent).unflatten(-1, (-1, sum(self.q_sizes))).split(self.q_sizes, -1)
         latent, k_rope = compressed_kv.split(self.kv_sizes, -1)
         latent = self.kv_a_layernorm(latent)
-        if step.rotation:
-            q_rope = step.rotation.apply(q_rope)
-            k_rope = step.rotation.apply(k_rope)
+        if rotation := self.rope(step.positions) if self.rope else step.rotation:
+            q_rope = rotation.apply(q_rope)
+            k_rope = rotation.apply(k_rope)
         ops.store(torch.cat([latent, k_rope], -1), cache["latents"], step, step.attention_dtype)
         if self.indexer:
             step.selection = self.indexer(x, query_latent, step, cache)

@@ -3,17 +3,17 @@
 from torch import Tensor
 
 from moezoo import ops
-from moezoo.layers.base import Layer, also_named, parameter
+from moezoo.layers.base import Layer, parameter
 from moezoo.layers.cache import LayerCache, TokenBuffer
 from moezoo.layers.linear import Linear
 from moezoo.layers.norm import RMSNorm
+from moezoo.layers.rope import Rope
 from moezoo.layers.step import Step
 
 
 class Attention(Layer):
     """softmax(scale * q . k) v over a token's own sequence so far. Consecutive query heads share a key-value head."""
 
-    @also_named(head_width="head_dim")
     def __init__(
         self,
         width: int,
@@ -27,12 +27,14 @@ class Attention(Layer):
         qk_norm_eps: float | None = None,  # None: no norm of each head's query and key
         sinks: bool = False,  # a learnt logit for each head, which joins the softmax and has no value
         window: int | None = None,  # the tokens that a token sees, itself included
+        rope: Rope | None = None,  # by default the decoder's
     ) -> None:
         super().__init__()
         if heads % kv_heads:
             raise ValueError(f"{heads} attention heads cannot share {kv_heads} key-value heads evenly")
         self.head_dim = head_dim
         self.window = window
+        self.rope = rope
         self.scale = head_dim**-0.5 if scale is None else scale
         self.q_proj = Linear(width, heads * head_dim, bias=qkv_bias)
         self.k_proj = Linear(width, kv_heads * head_dim, bias=qkv_bias)
@@ -45,6 +47,7 @@ class Attention(Layer):
     def new_cache(self) -> LayerCache:
         return {"keys": TokenBuffer(self.window), "values": TokenBuffer(self.window)}
 
+    @ops.replayable
     def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
         """x [batch, token, width] -> the same"""
         q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))
@@ -53,9 +56,9 @@ class Attention(Layer):
         if self.q_norm and self.k_norm:
             q = self.q_norm(q)
             k = self.k_norm(k)
-        if step.rotation:
-            q = step.rotation.apply(q)
-            k = step.rotation.apply(k)
+        if rotation := self.rope(step.positions) if self.rope else step.rotation:
+            q = rotation.apply(q)
+            k = rotation.apply(k)
         ops.store(k, cache["keys"], step, step.attention_dtype)
         ops.store(v, cache["values"], step, step.attention_dtype)
         out = ops.attention(q, cache["keys"], cache["values"], step, self.scale, sinks=self.sinks, window=self.window)

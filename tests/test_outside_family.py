@@ -13,6 +13,7 @@ from plain import under
 from torch import nn
 
 import moezoo
+from moezoo import ops
 from moezoo.layers import Attention, Embedding, Experts, GatedMLP, Linear, MoE, RMSNorm, Rope, Router
 from moezoo.layers.cache import RecurrentState, TokenBuffer
 from moezoo.models import Block, Decoder, Family, Network, Source, register_family
@@ -34,42 +35,25 @@ class OwnAttention(nn.Module):
         self.o_proj = Linear(WIDTH, WIDTH, bias=True)
 
     def new_cache(self):
-        return {"keys": TokenBuffer(), "values": TokenBuffer()}
+        return {"keys": TokenBuffer(self.window), "values": TokenBuffer(self.window)}
 
+    @ops.replayable
     def forward(self, x, step, cache):
         q = step.rotation.apply(self.q_proj(x).unflatten(-1, (-1, HEAD)))
         k = step.rotation.apply(self.k_proj(x).unflatten(-1, (-1, HEAD)))
-        v = self.v_proj(x).unflatten(-1, (-1, HEAD))
-        k = cache["keys"].append(k, step.past, step.cache_dtype)
-        v = cache["values"].append(v, step.past, step.cache_dtype)
-        scores = q.transpose(1, 2) @ k.float().mT * HEAD**-0.5
-        scores = scores.masked_fill(~self.visible(step, x.shape[1], k.shape[2]), -1e30)
-        return self.o_proj((scores.softmax(-1) @ v.float()).transpose(1, 2).flatten(2))
+        ops.store(k, cache["keys"], step, step.cache_dtype)
+        ops.store(self.v_proj(x).unflatten(-1, (-1, HEAD)), cache["values"], step, step.cache_dtype)
+        return self.o_proj(ops.for_each_sequence(self.attend, step, q, cache["keys"], cache["values"]))
 
-    def visible(self, step, tokens, keys):
-        visible = torch.arange(keys) <= step.past + torch.arange(tokens)[:, None]
-        return visible if step.mask is None else visible & step.mask[:, None, None]
+    def attend(self, q, k, v):
+        age = torch.arange(k.shape[1])[k.shape[1] - len(q) :, None] - torch.arange(k.shape[1])
+        scores = (q.transpose(0, 1) @ k.mT * HEAD**-0.5).masked_fill((age < 0) | (age >= (self.window or 1e9)), -1e30)
+        return (scores.softmax(-1) @ v).transpose(0, 1).flatten(1)
 
 
-class OwnWindow(OwnAttention):
-    def new_cache(self):
-        return {"keys": TokenBuffer(window=self.window), "values": TokenBuffer(self.window)}
-
-    def visible(self, step, tokens, keys):
-        """The buffer may have dropped old keys, so ages are counted from its end."""
-        age = torch.arange(keys - tokens, keys)[:, None] - torch.arange(keys)
-        visible = (age >= 0) & (age < self.window)
-        return visible if step.mask is None else visible & step.mask[:, None, None, -keys:]
-
-
-def running_average(state, values, gates):
-    if state is None:
-        state = torch.zeros_like(values[:, 0])
-    outputs = []
-    for token in range(values.shape[1]):
-        state = state + gates[:, token] * (values[:, token] - state)
-        outputs.append(state)
-    return torch.stack(outputs, 1), state
+def running_average(state, value, gate):
+    state = gate * value if state is None else state + gate * (value - state)
+    return state, state
 
 
 class OwnRecurrence(nn.Module):
@@ -82,13 +66,12 @@ class OwnRecurrence(nn.Module):
         self.most = torch.tensor(0.4, device="cpu")
 
     def new_cache(self):
-        return {"average": RecurrentState(running_average)}
+        return {"average": RecurrentState(ops.token_by_token(running_average))}
 
+    @ops.replayable
     def forward(self, x, step, cache):
         gates = self.most * (self.gate(x) + self.gate_bias).sigmoid()
-        if step.mask is not None:
-            gates = gates * step.mask[:, step.past :, None]
-        return self.gain * cache["average"].advance(step.past, self.value(x), gates)
+        return self.gain * ops.scan(cache["average"], step, self.value(x), gates)
 
 
 class OwnFeedForward(nn.Module):
@@ -125,10 +108,12 @@ class OwnDecoder(Decoder):
 def build_mixed(config):
     blocks = [
         Block(OwnAttention(), GatedMLP(WIDTH, 32), WIDTH, EPS),
-        Block(Attention(WIDTH, 4, 2, HEAD), GatedMLP(WIDTH, 32), WIDTH, EPS),
-        Block(OwnWindow(config.own_window), GatedMLP(WIDTH, 32), WIDTH, EPS),
+        Block(Attention(WIDTH, 4, 2, HEAD), None, WIDTH, EPS),
+        Block(OwnAttention(config.own_window), GatedMLP(WIDTH, 32), WIDTH, EPS),
         Block(OwnRecurrence(), OwnFeedForward(), WIDTH, EPS),
         HybridBlock(),
+        Block(None, GatedMLP(WIDTH, 32), WIDTH, EPS),
+        Block(OwnRecurrence(), GatedMLP(WIDTH, 32), WIDTH, EPS),
     ]
     return Network(OwnDecoder(Embedding(config.vocab_size, WIDTH), blocks, RMSNorm(WIDTH, EPS), Rope(HEAD, ROPE)))
 
@@ -142,19 +127,19 @@ def plain_recurrence(w, x):
 
 def plain_logits(w, ids):
     x = w["model.embed_tokens.weight"][ids]
-    for index in range(5):
+    for index in range(7):
         layer = under(w, f"model.layers.{index}")
-        normed = plain.norm(layer, "input_layernorm", x, EPS)
-        if index == 3:
+        normed = plain.norm(layer, "input_layernorm", x, EPS) if index != 5 else None
+        if index in (3, 6):
             x = x + plain_recurrence(under(layer, "self_attn"), normed)
-        else:
+        elif index != 5:
             x = x + plain.attention(under(layer, "self_attn"), normed, HEAD, window=WINDOW if index == 2 else None)
         if index == 4:
             x = x + 0.7 * plain_recurrence(under(layer, "mamba"), normed)
-        normed = plain.norm(layer, "post_attention_layernorm", x, EPS)
+        normed = plain.norm(layer, "post_attention_layernorm", x, EPS) if index != 1 else None
         if index == 3:
             x = x + plain.linear(layer, "mlp.down", plain.linear(layer, "mlp.up", normed).tanh())
-        else:
+        elif index != 1:
             x = x + plain.mlp(under(layer, "mlp"), normed)
     return plain.linear(w, "lm_head", plain.norm(w, "model.norm", x + x.tanh(), EPS))
 
@@ -177,7 +162,7 @@ def write(folder, tensors, **fields):
 
 def write_mixed(folder, weights):
     register_family(Family("outside_mixed", build_mixed))
-    return write(folder, weights, model_type="outside_mixed", num_hidden_layers=5, own_window=WINDOW)
+    return write(folder, weights, model_type="outside_mixed", num_hidden_layers=7, own_window=WINDOW)
 
 
 @pytest.fixture(scope="module")
@@ -231,6 +216,27 @@ def test_generate(model, weights, lengths, chunk):
         assert_close(logits[row], expected[0, -8:])
 
 
+def test_requests_share_each_pass_and_the_marked_blocks_are_replayed(model, weights):
+    tokens = []
+    engine = moezoo.Engine(model)
+    prompts = [prompt(1, length) for length in (4, 9)]
+    requests = [engine.add(ids, max_new_tokens=8) for ids in prompts]
+    with model.model.layers[3].register_forward_hook(lambda _, __, out: tokens.append(out.shape[1])):
+        while engine.busy:
+            engine.step()
+        replayed = {index for capture in getattr(model.replayer, "idle", ()) for index in capture.key[0][:3]}
+    assert tokens == [13] + [2] * 7
+    expected = [plain_search(weights, ids, 8)[0, -8:].tolist() for ids in prompts]
+    assert [request.tokens for request in requests] == expected
+    assert replayed - {"x"} == ({0, 1, 2, 5, 6} if model.model.kernels else set())
+
+
+def test_packed_documents_do_not_see_each_other(model, weights):
+    ids = prompt(1, 7)
+    expected = torch.cat([plain_logits(weights, document) for document in ids.split([3, 4], 1)], 1)
+    assert_close(model(ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2, 3]])).logits, expected)
+
+
 def test_beams(model, weights):
     ids, mask = left_padded((9, 6))
     out = model.generate(ids, attention_mask=mask, max_new_tokens=6, num_beams=3, num_return_sequences=3)
@@ -243,7 +249,7 @@ def test_rejected_drafts_are_rolled_back(model, weights, tmp_path, drafter):
     ids = torch.arange(1, tiny.VOCAB_SIZE)[None]  # the lookup then always finds a match
     options = dict(prompt_lookup_num_tokens=4)
     if drafter == "assistant":
-        head = weights["lm_head.weight"] + 0.05 * plain.random("noise", tiny.VOCAB_SIZE, WIDTH)
+        head = weights["lm_head.weight"] + 0.1 * plain.random("noise", tiny.VOCAB_SIZE, WIDTH)
         other = write_mixed(tmp_path, weights | {"lm_head.weight": head})
         options = dict(assistant_model=moezoo.from_pretrained(other, exact=True))
         ids = prompt(1, 70)

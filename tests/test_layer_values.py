@@ -1,9 +1,9 @@
-"""Every class that a family is made of, on its own: built and called by position, and by its released keywords."""
+"""Every class that a family is made of, on its own: built and called by position, and by keyword."""
 
 import plain
 import pytest
 import torch
-from helpers import assert_close
+from helpers import assert_close, step_for
 from plain import fill, random, under
 
 import moezoo.layers
@@ -30,6 +30,7 @@ from moezoo.layers import (
 )
 from moezoo.layers.step import Step
 from moezoo.models import Block, Decoder, Network
+from moezoo.ops.layout import Layout
 
 WIDTH = 32
 LENGTH = 21
@@ -56,8 +57,7 @@ def pieces(sizes, rope=None):
     """Each piece's slice of the tokens, and its step."""
     past = 0
     for size in sizes:
-        positions = torch.arange(past, past + size).expand(len(X), -1)
-        yield slice(past, past + size), Step(past=past, rotation=rope(positions) if rope else None)
+        yield slice(past, past + size), step_for(X[:, :size], past, rope)
         past += size
 
 
@@ -165,7 +165,7 @@ def test_moe(call):
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rope(call, interleaved):
     settings = dict(rope_type="linear", rope_theta=90.0, factor=2.0, partial_rotary_factor=0.5)
-    rope = call(Rope, dict(head_width=16, settings=settings), interleaved=interleaved)
+    rope = call(Rope, dict(head_dim=16, settings=settings), interleaved=interleaved)
     rotation = call(rope, dict(positions=torch.arange(LENGTH).expand(2, -1)))
     heads = X.unflatten(-1, (2, 16))
     assert_close(rotation.apply(heads), plain.rotate(heads, 8, 90.0, interleaved, 2.0))
@@ -173,7 +173,7 @@ def test_rope(call, interleaved):
 
 def test_attention(call):
     options = dict(scale=0.2, qkv_bias=True, out_bias=True, qk_norm_eps=EPS, sinks=True, window=5)
-    layer = call(Attention, dict(width=WIDTH, heads=4, kv_heads=2, head_width=8), **options)
+    layer = call(Attention, dict(width=WIDTH, heads=4, kv_heads=2, head_dim=8), **options)
     w = fill(layer)
     assert {"q_proj.bias", "o_proj.bias", "sinks"} <= set(w)
     check_mixer(call, layer, plain.attention(w, X, 8, scale=0.2, window=5, eps=EPS), Rope(8, ROPE))
@@ -183,21 +183,31 @@ def test_attention_with_its_defaults_and_an_empty_step():
     layer = Attention(WIDTH, 4, 2, 8)
     w = fill(layer)
     assert set(w) == {"q_proj.weight", "k_proj.weight", "v_proj.weight", "o_proj.weight"}
-    assert_close(layer(X, Step(), layer.new_cache()), plain.attention(w, X, 8, rotary=False))
+    assert_close(layer(X, step_for(X), layer.new_cache()), plain.attention(w, X, 8, rotary=False))
 
 
 def latent_attention(call, **options):
-    sizes = dict(query_rank=24, latent_rank=16, plain_width=12, rotary_width=8, value_width=10)
+    sizes = dict(q_lora_rank=24, kv_lora_rank=16, qk_nope_head_dim=12, qk_rope_head_dim=8, v_head_dim=10)
     return call(LatentAttention, dict(width=WIDTH, heads=3), **sizes, norm_eps=EPS, score_gain=1.4, **options)
 
 
-def delta_attention(call, least_log_decay=-3.0):
-    sizes = dict(width=WIDTH, heads=3, head_width=8)
-    return call(DeltaAttention, sizes, taps=3, norm_eps=EPS, least_log_decay=least_log_decay)
+def delta_attention(call, lower_bound=-3.0):
+    sizes = dict(width=WIDTH, heads=3, head_dim=8)
+    return call(DeltaAttention, sizes, kernel_size=3, norm_eps=EPS, lower_bound=lower_bound)
 
 
 def mamba(call, **options):
-    return call(Mamba2, dict(width=WIDTH), heads=6, head_width=4, groups=2, state_size=5, taps=3, **options)
+    return call(Mamba2, dict(width=WIDTH), heads=6, head_dim=4, groups=2, state_size=5, kernel_size=3, **options)
+
+
+def test_a_mixers_own_rope_comes_before_the_decoders(call):
+    another = Rope(8, dict(rope_theta=3.0))
+    layer = Attention(WIDTH, 4, 2, 8, rope=Rope(8, ROPE))
+    check_mixer(call, layer, plain.attention(fill(layer), X, 8), another)
+    layer = latent_attention(call, rope=Rope(8, ROPE))
+    expected = plain.latent_attention(fill(layer), X, 3, 8, 10, EPS, 1.4, plain.causal(LENGTH))
+    check_mixer(call, layer, expected, another)
+    check_indexer(call, Indexer(WIDTH, 24, 32, 16, 6, rope=Rope(8, ROPE)), another, top_k=6, rotary_width=8)
 
 
 def test_latent_attention(call):
@@ -233,28 +243,28 @@ def check_indexer(call, indexer, rope, **settings):
 
 
 def test_indexer(call):
-    indexer = call(Indexer, dict(width=WIDTH, query_rank=24, heads=32, head_width=16, top_k=6))
+    indexer = call(Indexer, dict(width=WIDTH, q_lora_rank=24, heads=32, head_dim=16, top_k=6))
     check_indexer(call, indexer, Rope(8, ROPE), top_k=6, rotary_width=8)
 
 
 @pytest.mark.parametrize("with_tail", [False, True])
 def test_pooled_indexer(call, with_tail):
     settings = dict(top_k=6, pool=3, with_tail=with_tail)
-    indexer = call(PooledIndexer, dict(width=WIDTH, query_rank=24, heads=32, head_width=16) | settings)
+    indexer = call(PooledIndexer, dict(width=WIDTH, q_lora_rank=24, heads=32, head_dim=16) | settings)
     check_indexer(call, indexer, None, **settings)
 
 
-@pytest.mark.parametrize("least_log_decay", [None, -3.0])
-def test_delta_attention(call, least_log_decay):
-    layer = delta_attention(call, least_log_decay)
+@pytest.mark.parametrize("lower_bound", [None, -3.0])
+def test_delta_attention(call, lower_bound):
+    layer = delta_attention(call, lower_bound)
     w = fill(layer)
     assert w["q_conv1d.weight"].shape == (24, 1, 3)
-    check_mixer(call, layer, plain.delta_attention(w, X, 3, EPS, least_log_decay))
+    check_mixer(call, layer, plain.delta_attention(w, X, 3, EPS, lower_bound))
 
 
 @pytest.mark.parametrize("norm_before_gate", [False, True])
 def test_mamba(call, norm_before_gate):
-    options = dict(norm_before_gate=norm_before_gate, step_limits=(0.1, 0.4), multipliers=(0.8, 1.2, 1.4, 1.1, 0.6))
+    options = dict(norm_before_gate=norm_before_gate, time_step_limit=(0.1, 0.4), multipliers=(0.8, 1.2, 1.4, 1.1, 0.6))
     layer = mamba(call, in_bias=True, conv_bias=False, out_bias=True, norm_eps=EPS, **options)
     w = fill(layer)
     assert {name for name in w if name.endswith(".bias")} == {"in_proj.bias", "out_proj.bias"}
@@ -270,7 +280,7 @@ def test_mamba_with_its_defaults(call):
 
 
 @pytest.mark.parametrize("kind", ["attention", "latent", "delta", "mamba"])
-def test_a_step_with_every_field_and_left_padding(call, kind):
+def test_left_padding(call, kind):
     layers = dict(
         attention=Attention(WIDTH, 4, 2, 8, window=5),
         latent=latent_attention(call),
@@ -285,10 +295,11 @@ def test_a_step_with_every_field_and_left_padding(call, kind):
     cache = layer.new_cache()
     outputs = []
     for past, end in [(0, 15), (15, LENGTH)]:
-        fields = dict(past=past, mask=mask[:, :end], rotation=rope(positions[:, past:end]), cache_dtype=torch.float32)
-        step = call(Step, fields | dict(selection=None, router_logits=None))
+        step = Step(
+            Layout.of((2, end - past), past, mask[:, :end]), positions[:, past:end], rope(positions[:, past:end])
+        )
         outputs.append(layer(X[:, past:end], step, cache))
-    alone = layer(X[1:, 4:], Step(rotation=rope(positions[1:, 4:])), layer.new_cache())
+    alone = layer(X[1:, 4:], step_for(X[1:, 4:], rope=rope), layer.new_cache())
     assert_close(torch.cat(outputs, 1)[1:, 4:], alone)
 
 
@@ -335,7 +346,7 @@ def test_block(call):
 def test_a_step_collects_router_logits(call):
     layer = block(call)
     w = fill(layer)
-    step = Step(rotation=Rope(8, ROPE)(torch.arange(LENGTH).expand(2, -1)), router_logits=[])
+    step = step_for(X, rope=Rope(8, ROPE), router_logits=[])
     layer(X, step, layer.new_cache())
     normed = plain.norm(w, "post_attention_layernorm", X + 0.8 * plain_mix(w, X), EPS)
     assert_close(step.router_logits, [plain.linear(w, "mlp.router", normed).flatten(0, 1)])
@@ -389,7 +400,7 @@ def test_cache(call):
     assert cache.get_seq_length() == 0
     assert isinstance(model.new_cache(), Cache)
     outputs = [model(X[:, tokens], step, cache) for tokens, step in pieces([20, 1])]
-    assert_close(torch.cat(outputs, 1), model(X, Step(), None))
+    assert_close(torch.cat(outputs, 1), model(X, step_for(X), None))
 
 
 @pytest.mark.parametrize("tied", [False, True])

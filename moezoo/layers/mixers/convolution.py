@@ -17,6 +17,7 @@ class ShortConvolution(Layer):
     def new_cache(self) -> TokenBuffer:
         return TokenBuffer(window=self.weight.shape[2])
 
+    @ops.replayable
     def forward(self, x: Tensor, step: Step, history: TokenBuffer) -> Tensor:
         """x [batch, token, channel] -> the same"""
         return ops.convolution(x, self.weight, self.bias, history, step)

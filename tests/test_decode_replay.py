@@ -1,4 +1,4 @@
-"""Steady decode skips the call of the model. It must give what that call would, and notice every change."""
+"""A replayed decode step skips the call of the model. It must give what that call would, and notice every change."""
 
 import pytest
 import torch
@@ -7,17 +7,22 @@ from test_capture import CHANGES, calls_in_a_step
 from test_steps import SMALL, at_every_line
 
 import moezoo
-from moezoo.engine import steady
-from moezoo.engine.steady import Lane, Steady
+from moezoo.engine.replay.decode import DecodeReplay
 
 FREELY = dict(eos_token_id=None, pad_token_id=0)
 
 
 @pytest.fixture
-def steady_steps(monkeypatch):
+def replayed_steps(monkeypatch):
     seen = []
-    advance = Lane.advance
-    monkeypatch.setattr(Lane, "advance", lambda lane, scores: seen.append(lane.past) or advance(lane, scores))
+    forward = DecodeReplay.forward
+
+    def counted(replay, requests):
+        outputs = forward(replay, requests)
+        seen.extend(outputs or ())
+        return outputs
+
+    monkeypatch.setattr(DecodeReplay, "forward", counted)
     return seen
 
 
@@ -38,19 +43,18 @@ class After:
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_steady_steps_give_transformers_tokens_while_caches_grow_and_slide(
-    checkpoint, family, steady_steps, monkeypatch
+def test_replayed_steps_give_transformers_tokens_while_caches_grow_and_slide(
+    checkpoint, family, replayed_steps, monkeypatch
 ):
-    monkeypatch.setattr(steady, "STEPS", 50)
     out = load(checkpoint(family)).generate(prompt(1, 3), max_new_tokens=90, return_dict_in_generate=True, **FREELY)
     logits = stock(checkpoint(family))(out.sequences[:, :-1]).logits[0, 2:]
     assert (logits.amax(-1) - logits.gather(1, out.sequences[0, 3:, None])[:, 0]).max() < 1e-4
-    assert torch.equal(out.cache.token_ids, out.sequences[:, :-1]) and len(steady_steps) > 75
+    assert torch.equal(out.cache.token_ids, out.sequences[:, :-1]) and len(replayed_steps) > 75
 
 
 @pytest.mark.parametrize("vocabulary", [256, 5000])
 @pytest.mark.parametrize("options", [{}, dict(do_sample=True, top_p=0.9), dict(repetition_penalty=1.3)], ids=str)
-def test_sampling_and_stopping_are_those_of_a_plain_step(checkpoint, vocabulary, options, steady_steps, monkeypatch):
+def test_sampling_and_stopping_are_those_of_a_plain_step(checkpoint, vocabulary, options, replayed_steps, monkeypatch):
     model = load(checkpoint("granitemoe", vocab_size=vocabulary))
 
     def generate(**stops):
@@ -58,14 +62,14 @@ def test_sampling_and_stopping_are_those_of_a_plain_step(checkpoint, vocabulary,
         return model.generate(prompt(1, 3), max_new_tokens=20, **options, **FREELY | stops)[0].tolist()
 
     whole = generate()
-    assert len(steady_steps) > 15
+    assert len(replayed_steps) > 15
     assert generate(eos_token_id=whole[15]) == whole[: whole.index(whole[15], 3) + 1]
     assert generate(stopping_criteria=[lambda ids, _: torch.tensor([ids.shape[1] == 14])]) == whole[:14]
-    monkeypatch.setattr(Steady, "of", lambda *_: None)
+    monkeypatch.setattr(DecodeReplay, "of", lambda *_: None)
     assert generate() == whole
 
 
-def hook_the_shell(model, cache):
+def hook_the_model(model, cache):
     model.register_forward_hook(lambda _, __, out: setattr(out, "logits", -out.logits))
 
 
@@ -76,11 +80,11 @@ def move_a_tensor(model, cache):
 
 
 EDITS = {name: lambda model, _, change=change: change(model.model.layers[1]) for name, change in CHANGES.items()}
-EDITS |= dict(shell=hook_the_shell, moved=move_a_tensor, rewound=lambda _, cache: cache.rewind(0))
+EDITS |= dict(model=hook_the_model, moved=move_a_tensor, rewound=lambda _, cache: cache.rewind(0))
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_a_change_between_steady_steps_takes_effect_at_once(checkpoint, edit, steady_steps):
+def test_a_change_between_replayed_steps_takes_effect_at_once(checkpoint, edit, replayed_steps):
     def generate(backend, edit):
         model = load(checkpoint("falcon_h1"), backend)
         cache = model.new_cache()
@@ -88,21 +92,20 @@ def test_a_change_between_steady_steps_takes_effect_at_once(checkpoint, edit, st
         return model.generate(prompt(1, 3), max_new_tokens=24, cache=cache, streamer=streamer, **FREELY).tolist()
 
     expected = generate("torch", EDITS[edit])
-    assert generate("native", EDITS[edit]) == expected and len(steady_steps) >= 4
+    assert generate("native", EDITS[edit]) == expected and len(replayed_steps) >= 4
     assert (expected == generate("native", lambda *_: None)) == (edit == "rewound")
 
 
-def test_a_steady_step_makes_few_calls_and_checks_the_model_natively(checkpoint):
+def test_a_replayed_step_makes_few_calls(checkpoint):
     model = load(checkpoint("glm5_next"), quantize="int8")
     engine = moezoo.Engine(model)
     engine.add(prompt(1, 20), eos_token_id=[])
     for _ in range(5):
         engine.step()
     assert calls_in_a_step(engine.step) < 70
-    assert model.replayer.survey._image.matches()
 
 
-def test_an_engine_goes_on_after_an_interrupt_at_any_line_of_a_steady_step(checkpoint, steady_steps):
+def test_an_engine_goes_on_after_an_interrupt_at_any_line_of_a_replayed_step(checkpoint, replayed_steps):
     model = load(checkpoint("falcon_h1", **SMALL["falcon_h1"]))
 
     def start():
@@ -130,4 +133,4 @@ def test_an_engine_goes_on_after_an_interrupt_at_any_line_of_a_steady_step(check
         return engine.step, check
 
     at_every_line(prepare, 2, lines=60)
-    assert len(steady_steps) > 100
+    assert len(replayed_steps) > 100

@@ -1,0 +1,1 @@
+"""Recording a decode step, replaying it, and knowing when the record is stale."""

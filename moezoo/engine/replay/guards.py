@@ -1,0 +1,138 @@
+"""Which blocks of a model may be replayed, and whether the model is still as it was when they were recorded."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter, is_
+from types import FunctionType
+
+from torch import Tensor, nn
+
+from moezoo import ops
+from moezoo.kernels.isas import extension
+from moezoo.layers.base import Assignments, Layer
+from moezoo.layers.rope import Rotation
+from moezoo.layers.step import Step
+from moezoo.ops.marks import GLOBAL_HOOKS, is_replayable
+
+PASSIVE = nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Identity, nn.Dropout  # torch's own, and as good as marked
+
+
+class Guards:
+    """A block runs in Python at every step if anything in it has a hook, or a `forward` that is not marked."""
+
+    def __init__(self, blocks: nn.ModuleList, outer: Sequence[nn.Module]) -> None:
+        """`outer` has the decoder around the blocks, and the head."""
+        self.blocks = blocks
+        self.outer = tuple(outer)
+        inner = list(blocks.modules())
+        around = {module for root in outer for module in root.modules()}.difference(inner)
+        self._modules = [*inner, *around]
+        marked = {kind: _is_marked(kind) for kind in set(map(type, self._modules))}
+        replayable = {module: marked[type(module)] and _calls_only_marked(module) for module in self._modules}
+        self.outer_is_replayable = all(replayable[module] for module in around)
+        self.in_python = {block for block in blocks if not all(replayable[module] for module in block.modules())}
+        self._recorded = {module for block in blocks if block not in self.in_python for module in block.modules()}
+        self._recorded |= {module for module in around if replayable[module]}
+        members = (value for module in self._modules if module in self._recorded for value in _members(module))
+        self._tensors = [value for value in members if isinstance(value, Tensor)]
+        self._is_watching = False
+
+    @property
+    def is_untouched(self) -> bool:
+        return self.outer_is_replayable and not self.in_python
+
+    def runs_only_in_python(self) -> bool:
+        return self.in_python.issuperset(self.blocks._modules.values())
+
+    def watch(self) -> None:
+        """From now on, `holds` can say yes."""
+        callables = {type(value) for module in self._recorded for value in vars(module).values() if callable(value)}
+        kinds = {*map(type, self._modules), *callables, Rotation, Step}
+        bases = {base for kind in kinds for base in kind.__mro__ if base not in (object, tuple, FunctionType)}
+        dictionaries = [*GLOBAL_HOOKS, vars(ops), *bases]
+        for module in self._modules:
+            dictionaries += [module._forward_hooks, module._forward_pre_hooks, module._modules]
+            if module in self._recorded:
+                dictionaries += [module._parameters, module._buffers]
+                dictionaries += getattr(module, "peft_tables", ())
+                dictionaries += [] if isinstance(module, Layer) else [vars(module)]
+        self._snapshot = extension().Snapshot(dictionaries, self._tensors)
+        # A Layer reports its assignments, so its many attributes are compared only after one.
+        self._attributes = extension().Snapshot([vars(own) for own in self._recorded if isinstance(own, Layer)], [])
+        self._assignments = Assignments.latest
+        self._kinds = list(map(type, self._modules))
+        self._replaced = [vars(module) for module in self._modules if "forward" in vars(module)]
+        self._functions = _with_helpers(f for base in bases if base is not nn.Module for f in _methods(base).values())
+        self._codes = list(map(attrgetter("__code__"), self._functions))
+        self._scopes = [f.__globals__ for f in self._functions for _ in _global_names(f)]
+        self._names = [name for f in self._functions for name in _global_names(f)]
+        self._globals = list(map(dict.get, self._scopes, self._names))
+        self._is_watching = True
+
+    def holds(self) -> bool:
+        """This runs before every replay, so it makes no Python call for each module."""
+        if not (self._is_watching and self._snapshot.holds()):
+            return False
+        if (assignments := Assignments.latest) is not self._assignments:
+            if not self._attributes.holds():
+                return False
+            self._assignments = assignments
+        return (
+            False not in ["forward" in members for members in self._replaced]
+            and list(map(type, self._modules)) == self._kinds
+            and list(map(attrgetter("__code__"), self._functions)) == self._codes
+            and all(map(is_, map(dict.get, self._scopes, self._names), self._globals))
+        )
+
+    def requires_grad(self) -> bool:
+        return any(map(attrgetter("requires_grad"), self._tensors))
+
+
+def _is_marked(kind: type[nn.Module]) -> bool:
+    """A mark on `forward` vouches for the class's methods as they then were, but not for an override or a patch."""
+    if kind in PASSIVE:
+        return True
+    if not is_replayable(kind.forward):
+        return False
+    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+    for base in kind.__mro__:
+        is_later = kind.__mro__.index(base) < kind.__mro__.index(owner)
+        as_defined = vars(base).get("defined_code")
+        for name, method in _methods(base).items():
+            overrides = is_later and hasattr(owner, name) and not hasattr(nn.Module, name)
+            is_patched = as_defined is not None and as_defined.get(name) is not method.__code__
+            if (overrides or is_patched or (is_later and name == "__call__")) and not is_replayable(method):
+                return False
+    return True
+
+
+def _calls_only_marked(module: nn.Module) -> bool:
+    """A hook, or a callable that it holds, such as an activation, may do what a record would miss."""
+    held = [value for name, value in vars(module).items() if name != "_gradient_checkpointing_func"]  # transformers'
+    called = [*filter(callable, held), *module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    is_marked = all(is_replayable(own) or is_replayable(type(own).__call__) for own in called)
+    return is_marked and "forward" not in vars(module) and not any(GLOBAL_HOOKS)
+
+
+def _methods(kind: type) -> dict[str, FunctionType]:
+    return {name: member for name, member in vars(kind).items() if isinstance(member, FunctionType)}
+
+
+def _with_helpers(methods: Iterable[FunctionType]) -> list[FunctionType]:
+    """The marked ones, and the methods of their own classes and the functions of their own files that those name."""
+    methods = list(methods)
+    found = [method for method in methods if is_replayable(method)]
+    for function in found:  # which grows
+        names = function.__code__.co_names
+        named = [*(own for own in methods if own.__name__ in names), *map(function.__globals__.get, names)]
+        helpers = [own for own in named if isinstance(own, FunctionType) and own.__globals__ is function.__globals__]
+        found += [own for own in dict.fromkeys(helpers) if own not in found]
+    return found
+
+
+def _global_names(function: FunctionType) -> list[str]:
+    return [name for name in function.__code__.co_names if name in function.__globals__]
+
+
+def _members(module: nn.Module) -> Iterator[object]:
+    for members in (vars(module), module._parameters, module._buffers):
+        yield from members.values()

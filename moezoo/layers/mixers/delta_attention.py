@@ -1,0 +1,69 @@
+"""Linear attention by the gated delta rule."""
+
+from torch import Tensor
+
+from moezoo import ops
+from moezoo.layers.base import Layer, parameter
+from moezoo.layers.cache import LayerCache, RecurrentState
+from moezoo.layers.linear import Linear
+from moezoo.layers.mixers.convolution import ShortConvolution
+from moezoo.layers.norm import RMSNorm
+from moezoo.layers.step import Step
+
+
+class DeltaAttention(Layer):
+    """Kimi delta attention (KDA): a state S [key, value] that forgets by key channel and corrects its own errors.
+
+    For each head, at each token:  S = exp(log_decay) * S;  S += k (beta * (v - S^T k))^T;  out = S^T q.
+    """
+
+    def __init__(
+        self, width: int, heads: int, head_dim: int, *, kernel_size: int, norm_eps: float, lower_bound: float | None
+    ) -> None:
+        super().__init__()
+        inner = heads * head_dim
+        self.head_shape = heads, head_dim
+        self.lower_bound = lower_bound  # of log_decay
+        self.q_proj = Linear(width, inner)
+        self.k_proj = Linear(width, inner)
+        self.v_proj = Linear(width, inner)
+        self.q_conv1d = ShortConvolution(inner, kernel_size)
+        self.k_conv1d = ShortConvolution(inner, kernel_size)
+        self.v_conv1d = ShortConvolution(inner, kernel_size)
+        self.f_a_proj = Linear(width, head_dim)  # the forget gate, in low rank
+        self.f_b_proj = Linear(head_dim, inner)
+        self.A_log = parameter(heads)
+        self.dt_bias = parameter(inner)
+        self.b_proj = Linear(width, heads)
+        self.g_a_proj = Linear(width, head_dim)  # the output gate, in low rank
+        self.g_b_proj = Linear(head_dim, inner)
+        self.o_norm = RMSNorm(head_dim, norm_eps)
+        self.o_proj = Linear(inner, width)
+
+    def new_cache(self) -> LayerCache:
+        histories = {"q": self.q_conv1d.new_cache(), "k": self.k_conv1d.new_cache(), "v": self.v_conv1d.new_cache()}
+        return histories | {"recurrent": RecurrentState(ops.delta_scan)}
+
+    @ops.replayable
+    def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
+        """x [batch, token, width] -> the same"""
+        q = self.q_conv1d(self.q_proj(x), step, cache["q"]).unflatten(-1, self.head_shape)
+        k = self.k_conv1d(self.k_proj(x), step, cache["k"]).unflatten(-1, self.head_shape)
+        v = self.v_conv1d(self.v_proj(x), step, cache["v"]).unflatten(-1, self.head_shape)
+        q = l2_norm(q) * q.shape[-1] ** -0.5
+        k = l2_norm(k)
+        forget = (self.f_b_proj(self.f_a_proj(x)) + self.dt_bias).unflatten(-1, self.head_shape)
+        rate = ops.exp(self.A_log)[:, None]
+        if self.lower_bound is None:
+            log_decay = -rate * ops.softplus(forget)
+        else:
+            log_decay = self.lower_bound * ops.sigmoid(rate * forget)
+        beta = ops.sigmoid(self.b_proj(x))
+        out = ops.scan(cache["recurrent"], step, q, k, v, log_decay, beta)
+        gate = ops.sigmoid(self.g_b_proj(self.g_a_proj(x)))
+        return self.o_proj(self.o_norm(out).flatten(2) * gate)
+
+
+def l2_norm(x: Tensor) -> Tensor:
+    """x / sqrt(sum(x^2) + 1e-6)"""
+    return ops.rms_norm(x, None, 1e-6 / x.shape[-1]) * x.shape[-1] ** -0.5
