@@ -34,6 +34,47 @@ def test_imports_run_one_way_and_the_models_are_ours(part):
     assert not [module for module in modules if re.match(r"transformers\.models\.(?!auto)", module)]
 
 
+def names_in_code(source):
+    """Identifiers, imported modules and strings. Docstrings and help texts may give a model as an example."""
+    nodes = list(ast.walk(ast.parse(source)))
+    prose = [node.value for node in nodes if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)]
+    prose += [node.value for node in nodes if isinstance(node, ast.keyword) and node.arg == "help"]
+    exempt = {part for node in prose for part in ast.walk(node)}
+    return [value for node in nodes if node not in exempt for _, value in ast.iter_fields(node) if type(value) is str]
+
+
+def families_named(source):
+    """By the stem of a model type, a GGUF architecture or a module: "glm", "gptoss", "granite" and so on."""
+    built_in = [family for family in FAMILIES.values() if family.build.__module__.startswith("moezoo.")]
+    names = [name for family in built_in for name in (family.model_type, *family.gguf.architectures)]
+    stems = {re.sub(r"(moe|h?\d).*", "", re.sub("[-_]", "", name)) for name in names}
+    return [name for name in names_in_code(source) if any(stem in re.sub("[-_]", "", name.lower()) for stem in stems)]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from moezoo.models import gpt_oss",
+        "from moezoo.models.glm import sources",
+        "if kind == 'deepseek2': pass",
+        "def is_granite(): pass",
+        "raise ValueError(f'Falcon-H1 has {count}')",
+        "config.Glm5Next",
+    ],
+)
+def test_a_familys_name_is_noticed_in_code_but_not_in_prose(code):
+    assert families_named(code)
+    assert not families_named(f"{code!r}\nOption(help={code!r})  # {code}")
+
+
+def test_no_code_outside_models_names_a_family():
+    package = ROOT / "moezoo"
+    paths = [path for path in package.rglob("*.py") if not path.is_relative_to(package / "models")]
+    paths = [path for path in paths if not path.is_relative_to(package / "text")]  # until the dialects have moved
+    assert len(paths) > 100
+    assert {str(path): named for path in paths if (named := families_named(path.read_text()))} == {}
+
+
 def test_every_part_has_its_place_in_that_order():
     found = {path.stem for path in (ROOT / "moezoo").iterdir() if path.suffix == ".py" or any(path.rglob("*.py"))}
     assert found == {*PARTS, "__init__", "__main__"}

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from moezoo.engine.replay.capture import Replayer
-from moezoo.harness.reference import CHOOSERS, PARTS, Trace
+from moezoo.harness.reference import CHOOSERS, Trace
 from moezoo.harness.report import Check
 from moezoo.layers import Cache
 from moezoo.layers.step import Step
+from moezoo.models import ReferenceModel
 from moezoo.ops.dispatch import Kernels, run_with
 from moezoo.ops.layout import Layout
 
@@ -25,8 +26,7 @@ R = TypeVar("R")
 
 EXACT_TOLERANCE = 3e-4  # float32 sums in another order differ by about 1e-6
 ROUNDING_TOLERANCE = 0.06  # inputs rounded to 8 bits leave about 0.01
-MIXERS, FEED_FORWARDS = ("self_attn", "mamba"), ("mlp.experts", "mlp.shared_experts", "mlp")
-READ_THE_RESIDUAL = ("hc_attn", "input_layernorm", "hc_ffn", "post_attention_layernorm")
+FEED_FORWARDS = ("mlp.experts", "mlp.shared_experts", "mlp")
 PADDING = 3
 DECODED = 4  # the last tokens are also fed one at a time
 
@@ -51,8 +51,9 @@ def exactly(kernels: Kernels | None, function: Callable[..., R], *args: Any) -> 
 class BlockChecker:
     """Checks the blocks in order. A sparse layer may use an earlier one's selection, which is kept between calls."""
 
-    def __init__(self, decoder: Any, tokens: int, device: torch.device) -> None:
+    def __init__(self, decoder: Any, declared: ReferenceModel, tokens: int, device: torch.device) -> None:
         self.decoder = decoder
+        self.declared = declared
         self.tokens = tokens
         self.device = device
         self.selection: Tensor | None = None
@@ -76,12 +77,11 @@ class BlockChecker:
         checks = exactly(self.decoder.kernels, self.exact_checks, block, name, trace)
         if self.rounds:
             checks += self.forced_pass(block, name, trace, exact=False)[0]
-        order = {f"{name}.{part}": index for index, part in enumerate(PARTS)}
-        return sorted(checks, key=lambda check: order.get(check.part, len(PARTS)))
+        return checks
 
     def exact_checks(self, block: Any, name: str, trace: Trace) -> list[Check]:
         checks, inputs = self.forced_pass(block, name, trace, exact=True)
-        for part, module in _parts(block, MIXERS):
+        for part, module in _parts(block, self.declared.mixers):
             for kind, error in self.other_ways(block, module, inputs[part][0]):
                 checks.append(Check(f"{name}.{part}", kind, error, EXACT_TOLERANCE))
         for part, module in _parts(block, FEED_FORWARDS):
@@ -112,11 +112,11 @@ class BlockChecker:
             def compare_and_replace(module: nn.Module, arguments: tuple, output: Any) -> Any:
                 inputs[part] = arguments
                 theirs = trace.outputs[part]
-                if part in READ_THE_RESIDUAL:  # a fault in the residual belongs to the block
+                if self.declared.reads_residual(part):  # a fault in the residual belongs to the block
                     output = module.forward(trace.inputs[part][0].to(self.device))
                 if part not in CHOOSERS:
                     pairs = zip(output, theirs, strict=True) if isinstance(theirs, tuple) else [(output, theirs)]
-                    if exact or part not in READ_THE_RESIDUAL:
+                    if exact or not self.declared.reads_residual(part):
                         error = _worst([relative_error(*pair, exact) for pair in pairs])
                         checks.append(Check(f"{name}.{part}", kind, error, tolerance))
                     if isinstance(theirs, tuple):

@@ -36,10 +36,10 @@ def loader_checks(reference: StockReference) -> list[Check]:
     weights = reference.weights
     model, tolerance = _stock_start(weights)
     decoder = getattr(model.model, "language_model", model.model)
-    final_norm = getattr(decoder, "final_layernorm", None) or decoder.norm
+    embeddings, final_norm = (reference.outer(decoder, name) for name in ("embed_tokens", "norm"))
     rows = torch.linspace(0, len(model.lm_head.weight) - 1, 64).long()
     pairs = [("model.norm.weight", weights.get("model.norm.weight"), final_norm.weight)]
-    for name, table in (("model.embed_tokens.weight", decoder.embed_tokens), ("lm_head.weight", model.lm_head)):
+    for name, table in (("model.embed_tokens.weight", embeddings), ("lm_head.weight", model.lm_head)):
         pairs.append((name, weights.get(name, rows=rows), table.weight[rows]))
     checks = [Check(name, "loader", _error(ours, theirs), tolerance) for name, ours, theirs in pairs]
     for name, ours, theirs in _block_tensors(reference, decoder):
@@ -50,7 +50,7 @@ def loader_checks(reference: StockReference) -> list[Check]:
 def _block_tensors(reference: StockReference, decoder: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
     for index, block in enumerate(decoder.layers):
         for path, theirs in block.state_dict().items():
-            name = f"model.layers.{index}.{reference.our_name(path)}"
+            name = reference.our_name(f"model.layers.{index}.{path}")
             owner, _, attribute = path.rpartition(".")
             if not owner.endswith(".experts"):
                 yield name, reference.tensor(name), theirs
@@ -104,7 +104,8 @@ def _stock_start(weights: Weights) -> tuple[Any, float]:
             )  # fmt: skip
     except Exception as error:  # of many types
         raise Unreadable(f"transformers failed to load it ({str(error).strip().partition(chr(10))[0]:.120})") from error
-    if missing := sorted(name for name in found["missing_keys"] if ".visual." not in name):
+    skipped = tuple(start for _, start in checkpoint.family.skipped)
+    if missing := sorted(name for name in found["missing_keys"] if not name.startswith(skipped)):
         raise Unreadable(f"transformers does not find {missing[0]} in it")
     return model, DEQUANTIZED_TOLERANCE if method else FLOAT_TOLERANCE
 

@@ -16,21 +16,16 @@ from moezoo.harness.weights import Weights
 from moezoo.layers import Experts
 from moezoo.loaders.plan import build
 
-# The parts of a block that are compared, under our names.
-PARTS = (
-    "hc_attn", "input_layernorm", "self_attn.indexer", "self_attn", "mamba", "hc_ffn", "post_attention_layernorm",
-    "mlp.router", "mlp.experts", "mlp.shared_experts", "mlp",
-)  # fmt: skip
 CHOOSERS = ("self_attn.indexer", "mlp.router")
 NEAR_TIE = 1e-4  # a gap between two scores, relative to the largest
 BAND_ROWS = 4096  # of the head, held at a time
-# From the names in transformers' modules to ours.
+# From the names that many of transformers' models use to ours. A family's own renames come first.
 RENAMES = [
-    ("block_sparse_moe", "mlp"), ("feed_forward", "mlp"), ("pre_ff_layernorm", "post_attention_layernorm"),
-    ("gate.e_score_correction_bias", "router.selection_bias"), ("mlp.gate", "mlp.router"), ("forget_gate.", ""),
-    ("attn_hc", "hc_attn"), ("ffn_hc", "hc_ffn"), ("fn", "fn.weight"),
-    ("index_kpool_compress_gate", "pool_gate.weight"), ("index_kpool_compress_ape", "pool_bias"),
-]  # fmt: skip
+    ("block_sparse_moe", "mlp"),
+    ("feed_forward", "mlp"),
+    ("gate.e_score_correction_bias", "router.selection_bias"),
+    ("mlp.gate", "mlp.router"),
+]
 
 
 @dataclass
@@ -53,14 +48,16 @@ class Reference:
     def __init__(self, weights: Weights, config: Any) -> None:
         self.weights = weights
         self.config = config
+        self.declared = weights.checkpoint.family.reference
         self.model: Any = build(weights.checkpoint.family, config, weights.checkpoint.config_path)
         self.decoder = self.model.model
 
     def our_name(self, name: str) -> str:
         return name
 
-    def final_norm(self) -> nn.Module:
-        return self.decoder.norm
+    def outer(self, decoder: nn.Module, name: str) -> Any:
+        """The module beside the blocks that has this name in our decoder."""
+        return {self.our_name(f"model.{path}"): child for path, child in decoder.named_children()}[f"model.{name}"]
 
     def logits(self, ids: Tensor) -> Tensor:
         step = self.decoder.new_step(torch.arange(ids.shape[1])[None])
@@ -86,11 +83,11 @@ class Reference:
         """Loads the module's weights, except its experts'."""
         for path, child in module.named_modules():
             if path.rpartition(".")[2] == "experts":
-                child.forward = partial(self.run_experts, child, f"{prefix}.{self.our_name(path)}")
+                child.forward = partial(self.run_experts, child, self.our_name(f"{prefix}.{path}"))
             elif ".experts." not in f".{path}":
                 for attribute, tensor in (child._parameters | child._buffers).items():
                     if tensor is not None and attribute not in child._non_persistent_buffers_set:
-                        value = self.tensor(f"{prefix}.{self.our_name(f'{path}.{attribute}'.lstrip('.'))}")
+                        value = self.tensor(self.our_name(".".join(filter(None, (prefix, path, attribute)))))
                         setattr(child, attribute, nn.Parameter(value) if attribute in child._parameters else value)
 
     def tensor(self, name: str) -> Tensor:
@@ -134,7 +131,7 @@ class Reference:
             for index, block in enumerate(self.decoder.layers):
                 self._watch(block, f"model.layers.{index}", hooks, around, partial(inspect, index))
             traces: list[Trace] = []
-            self._watch(self.final_norm(), "model.norm", hooks, around, traces.append)
+            self._watch(self.outer(self.decoder, "norm"), "model.norm", hooks, around, traces.append)
             self.around = around
             return self.logits(ids), traces[0]
 
@@ -148,7 +145,7 @@ class Reference:
             with around(name), ExitStack() as part_hooks:
                 self.fill(module, name)
                 for path, child in module.named_modules():
-                    if (part := self.our_name(path)) in PARTS:
+                    if (part := self.our_name(f"{name}.{path}").removeprefix(f"{name}.")) in self.declared.parts:
                         part_hooks.enter_context(self._recording(child, part, trace))
                 out = forward(x, *args, **kwargs)
                 trace.block_output = out[0] if isinstance(out, tuple) else out
@@ -184,6 +181,8 @@ class StockReference(Reference):
 
     def __init__(self, weights: Weights, config: Any) -> None:
         self.weights = weights
+        self.declared = weights.checkpoint.family.reference
+        self.renames = [*self.declared.renames(config.get_text_config()), *RENAMES]
         self.config = copy.deepcopy(config)
         vars(self.config).pop("quantization_config", None)
         # Parameters go to the meta device as they are made. Buffers stay real, since they are computed, not loaded.
@@ -195,27 +194,22 @@ class StockReference(Reference):
         self.decoder = getattr(self.model.model, "language_model", self.model.model)
         self.model.eval()
         self.model.lm_head.forward = lambda hidden: self.head(hidden)
-        self.decoder.embed_tokens.forward = lambda ids: self.embed(ids)
-        text = config.get_text_config()
-        for name, module in self.decoder.named_modules():
-            if name.endswith("_a_layernorm"):  # transformers fixes it at 1e-6 whatever the config says
-                module.variance_epsilon = getattr(text, "latent_norm_eps", text.rms_norm_eps)
+        self.outer(self.decoder, "embed_tokens").forward = lambda ids: self.embed(ids)
+        self.declared.prepare(self.decoder, config.get_text_config())
 
     def our_name(self, name: str) -> str:
         name = f".{name}."
-        for theirs, ours in RENAMES:
-            name = name.replace(f".{theirs.rstrip('.')}.", f".{ours}." if ours else ".")
+        for theirs, ours in self.renames:
+            name = name.replace(f".{theirs}.", f".{ours}.")
         return name[1:-1]
-
-    def final_norm(self) -> nn.Module:
-        return getattr(self.decoder, "final_layernorm", None) or self.decoder.norm
 
     def logits(self, ids: Tensor) -> Tensor:
         return self.model(ids, attention_mask=torch.ones_like(ids), use_cache=False, output_router_logits=False).logits
 
     def tensor(self, name: str) -> Tensor:
-        if name.endswith("self_attn.conv1d.weight"):  # KDA's three convolutions in one
-            return torch.cat([self.weights.get(name.replace("conv1d", f"{part}_conv1d")) for part in "qkv"])
+        for theirs, ours in self.declared.joined.items():
+            if name.endswith(theirs):
+                return torch.cat([self.weights.get(name.removesuffix(theirs) + part) for part in ours])
         return self.weights.get(name)
 
     def lone_expert(self, module: Any, tensors: dict[str, Tensor]) -> Callable[..., Tensor]:
@@ -238,7 +232,7 @@ class StockReference(Reference):
     def part_output(self, part: str, output: Any) -> Any:
         if part == "mlp.router" and output is not None:
             return output[2], output[1]  # after the logits come the weights, then the ids
-        return output[0] if isinstance(output, tuple) and not part.startswith("hc_") else output
+        return output[0] if isinstance(output, tuple) and not self.declared.reads_residual(part) else output
 
 
 class NearTies(TorchFunctionMode):

@@ -20,6 +20,7 @@ from moezoo.hf.pretrained import from_config, from_pretrained
 from moezoo.kernels.isas import extension
 from moezoo.layers import Experts, MoE, Router
 from moezoo.layers.base import use_kernels
+from moezoo.models import BENCHMARK_CONFIG
 from moezoo.ops.dispatch import Kernels
 
 
@@ -145,11 +146,8 @@ def bench(model: Any, prompt_tokens: int, new_tokens: int, repeats: int) -> dict
 
 
 def random_model(quantize: str) -> Any:
-    """Four of Granite's layers."""
-    sizes = dict(hidden_size=1024, intermediate_size=512, num_hidden_layers=4, vocab_size=8192)
-    counts = dict(num_attention_heads=16, num_key_value_heads=8, num_local_experts=32, num_experts_per_tok=8)
     with tempfile.TemporaryDirectory() as folder:
-        from_config(AutoConfig.for_model("granitemoe", **sizes, **counts), dtype="bfloat16").save_pretrained(folder)
+        from_config(AutoConfig.for_model(**BENCHMARK_CONFIG), dtype="bfloat16").save_pretrained(folder)
         return from_pretrained(folder, quantize=quantize, backend="native")
 
 

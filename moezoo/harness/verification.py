@@ -16,7 +16,7 @@ from moezoo.errors import CheckpointError
 from moezoo.formats import FLOAT_FORMATS
 from moezoo.harness.compare import EXACT_TOLERANCE, ROUNDING_TOLERANCE, BlockChecker, exactly, relative_error
 from moezoo.harness.reading import Unreadable, loader_checks
-from moezoo.harness.reference import PARTS, StockReference, Trace, make_reference
+from moezoo.harness.reference import StockReference, Trace, make_reference
 from moezoo.harness.report import Check, Quality, Report
 from moezoo.harness.subject import FolderSubject, Subject
 from moezoo.harness.weights import SubjectWeights, Weights
@@ -71,10 +71,9 @@ def verify(
         checkpoint = open_checkpoint(path)
     if checkpoint.family.model_type != config.model_type and config.model_type:
         raise ValueError(f"the model is {config.model_type}, but the reference is {checkpoint.family.model_type}")
-    if config.model_type == "falcon_h1" and bool(path and path.is_file()) != checkpoint.path.is_file():
-        raise ValueError(
-            "Falcon-H1's multipliers are folded into a GGUF file's weights, so compare it with another such"
-        )
+    gguf = checkpoint.family.gguf
+    if gguf and gguf.folded and bool(path and path.is_file()) != checkpoint.path.is_file():
+        raise ValueError(f"{gguf.folded} are folded into a GGUF file's weights, so compare it with another such")
     if hasattr(config.get_text_config(), "latent_norm_eps"):
         checkpoint.config.get_text_config().latent_norm_eps = config.get_text_config().latent_norm_eps
     weights = SubjectWeights(checkpoint, subject)
@@ -135,7 +134,7 @@ class _Run:
         self.ids = ids.to(self.device)
         self.checks: list[Check] = []
         self.bar: Any = None
-        self.checker = BlockChecker(self.decoder, ids.shape[1], self.device)
+        self.checker = BlockChecker(self.decoder, weights.checkpoint.family.reference, ids.shape[1], self.device)
         self.step = self.decoder.new_step(torch.arange(ids.shape[1], device=self.device)[None])
 
     @contextmanager
@@ -158,7 +157,7 @@ class _Run:
     def check_block(self, index: int, trace: Trace) -> None:
         block = self.decoder.layers[index]
         name = f"model.layers.{index}"
-        order = ["model.embed_tokens", *(f"{name}.{part}" for part in PARTS), name]
+        order = ["model.embed_tokens", *(f"{name}.{part}" for part in self.checker.declared.parts), name]
         checks = self.weight_checks(order) + self.checker.check(block, name, trace)
         checks += self.replay_checks(block, name, trace.block_input.to(self.device))
         if index == 0:

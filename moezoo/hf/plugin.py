@@ -8,6 +8,7 @@ from transformers.integrations import moe
 
 from moezoo.formats import FLOAT_FORMATS, Weight
 from moezoo.layers import SwiGLU
+from moezoo.models.family import FAMILIES
 from moezoo.ops.dispatch import Kernels, array, needs_torch
 from moezoo.ops.matrices import handle
 
@@ -53,7 +54,8 @@ def _known_activation(module: Any) -> SwiGLU | None:
         return None
     if gate == "_default_apply_gate" and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation"):
         return SwiGLU()
-    return SwiGLU(limit=module.swiglu_limit) if gate == "Glm5NextTextExperts._apply_gate" else None
+    known = (family.reference.activations for family in FAMILIES.values())
+    return next((activations[gate](module) for activations in known if gate in activations), None)
 
 
 def _fused(kernels: Kernels, module: Any, activation: SwiGLU, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

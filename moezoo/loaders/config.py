@@ -18,20 +18,18 @@ from moezoo.models.family import FAMILIES, Family, find_family
 
 MOST_LAYERS = 1024
 MOST_EXPERTS = 1 << 14
-# (fields, least, most). docs/loading.md states these.
-LIMITS = [
-    ("num_hidden_layers", 1, MOST_LAYERS),
-    ("vocab_size", 1, 1 << 22),
-    ("hidden_size intermediate_size moe_intermediate_size mamba_d_ssm", 1, 1 << 18),
-    ("n_routed_experts num_local_experts num_experts num_experts_per_tok n_group topk_group", 1, MOST_EXPERTS),
-    ("num_attention_heads num_key_value_heads index_n_heads linear_num_heads mamba_n_heads mamba_n_groups", 1, 1 << 14),
-    ("q_lora_rank kv_lora_rank qk_nope_head_dim v_head_dim index_head_dim linear_head_dim mamba_d_state", 1, 1 << 14),
-    ("head_dim qk_rope_head_dim n_shared_experts first_k_dense_replace num_nextn_predict_layers", 0, 1 << 14),
-    ("mamba_d_conv linear_conv_kernel_dim hc_mult", 1, 16),
-    ("hc_sinkhorn_iters index_kpool mamba_expand", 1, 1024),
-    ("sliding_window index_topk", 1, 1 << 24),
-]
-REAL_FIELDS = re.compile(r".*(_multiplier|_eps|_scaling_factor)|logits_scaling|swiglu_(limit|alpha)|linear_lower_bound")
+# {fields: (least, most)}, to which a family adds its own. docs/loading.md states these.
+LIMITS = {
+    "num_hidden_layers": (1, MOST_LAYERS),
+    "vocab_size": (1, 1 << 22),
+    "hidden_size intermediate_size moe_intermediate_size": (1, 1 << 18),
+    "n_routed_experts num_local_experts num_experts num_experts_per_tok n_group topk_group": (1, MOST_EXPERTS),
+    "num_attention_heads num_key_value_heads index_n_heads": (1, 1 << 14),
+    "q_lora_rank kv_lora_rank qk_nope_head_dim v_head_dim index_head_dim": (1, 1 << 14),
+    "head_dim qk_rope_head_dim n_shared_experts first_k_dense_replace num_nextn_predict_layers": (0, 1 << 14),
+    "sliding_window index_topk": (1, 1 << 24),
+}
+REAL_FIELDS = re.compile(r".*(_multiplier|_eps|_scaling_factor|_lower_bound)|logits_scaling|swiglu_(limit|alpha)")
 # These steer only transformers' own modules, and some would make it fetch code or allocate without bound.
 IGNORED_FIELDS = re.compile(
     r"_.*|.*_implementation|num_labels|id2label|label2id|problem_type|per_layer_config|auto_map|self"
@@ -68,13 +66,13 @@ def parse_config(fields: dict[str, Any], path: Path) -> tuple[Family, PreTrained
         family = find_family(fields.get("model_type"))
         known = CONFIG_MAPPING[family.model_type] if family.model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
         config_class = family.config_class or known
-        config = config_class(**_usable(copy.deepcopy(fields), config_class))
-        _check(vars(config.get_text_config()))  # again, with the defaults and the derived fields
+        config = config_class(**_usable(copy.deepcopy(fields), config_class, family))
+        _check(vars(config.get_text_config()), family)  # again, with the defaults and the derived fields
         GenerationConfig.from_model_config(config)  # as the model will; it trips on fields that nothing else reads
     return family, config, fields
 
 
-def _usable(fields: dict[str, Any], config_class: type) -> dict[str, Any]:
+def _usable(fields: dict[str, Any], config_class: type, family: Family) -> dict[str, Any]:
     def is_setting(name: str) -> bool:
         member = getattr(config_class, name, None)
         settable = member.fset is not None if isinstance(member, property) else not callable(member)
@@ -83,11 +81,11 @@ def _usable(fields: dict[str, Any], config_class: type) -> dict[str, Any]:
     fields = _with_one_rope(fields)
     is_real = {name for name in fields if isinstance(getattr(config_class, name, None), float)}
     fields = {name: _real(value) if name in is_real else _whole(value) for name, value in fields.items()}
-    _check(fields)
+    _check(fields, family)
     usable = {name: value for name, value in fields.items() if is_setting(name)}
     for name, value in usable.items():
         if name in ("text_config", "vision_config") and isinstance(value, dict):
-            usable[name] = _usable(value, PreTrainedConfig) if name == "text_config" else _plain(value)
+            usable[name] = _usable(value, PreTrainedConfig, family) if name == "text_config" else _plain(value)
         elif REAL_FIELDS.fullmatch(name) or name.endswith(("_multipliers", "_coef", "_limit", "_range")):
             usable[name] = [_real(item) for item in value] if isinstance(value, list) else _real(value)
     return usable
@@ -124,8 +122,8 @@ def _real(value: Any) -> Any:
     return float(value) if type(value) is int else value  # some JSON writers turn 7.0 into 7
 
 
-def _check(fields: dict[str, Any]) -> None:
-    for names, least, most in LIMITS:
+def _check(fields: dict[str, Any], family: Family) -> None:
+    for names, (least, most) in (*LIMITS.items(), *family.limits.items()):
         for name in names.split():
             value = fields.get(name)
             if value is not None and not (type(value) is int and least <= value <= most):
@@ -137,8 +135,8 @@ def _check(fields: dict[str, Any]) -> None:
                 raise ValueError(f"{name} must be a finite number, not {value!r}")
             if value < 0 and name.endswith(("_eps", "_limit")):
                 raise ValueError(f"{name} cannot be negative, but is {value}")
-    if (activation := fields.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise ValueError(f"hidden_act is {activation!r}, but only silu is supported")
+    if "hidden_act" in fields and fields["hidden_act"] not in family.hidden_acts:
+        raise ValueError(f"hidden_act is {fields['hidden_act']!r}, but only {family.hidden_acts[0]} is supported")
 
 
 def read_generation_config(folder: Path, config: PreTrainedConfig) -> GenerationConfig:

@@ -11,6 +11,7 @@ The model was trained with constant multipliers on nearly every path, and they a
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,7 +24,10 @@ from moezoo.layers.base import scaled
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.step import Step
 from moezoo.models.decoder import Block, Decoder, Network
-from moezoo.models.family import AttentionConfig, Family, Source
+from moezoo.models.family import AttentionConfig, Family, ReferenceModel, Source
+from moezoo.models.gguf import Gguf, GgufSource, log_of_negated
+from moezoo.models.gguf_keys import Fields, GgufKeys, attention_fields
+from moezoo.models.split_rules import LLAMA_3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,4 +122,58 @@ def sources(config: PreTrainedConfig) -> list[Source]:
     ]
 
 
-FAMILY = Family("falcon_h1", build, sources)
+def gguf_fields(key: GgufKeys) -> Fields:
+    """The converter has folded every multiplier into the weights."""
+    if "output.weight" not in key.tensors:
+        warnings.warn(
+            "a GGUF file of a Falcon-H1 with tied embeddings does not record the scale of its logits, so greedy text "
+            "is right and probabilities are not; the safetensors release has the scale",
+            stacklevel=1,
+        )
+    folded = "embedding", "lm_head", "key", "attention_in", "attention_out", "ssm_in", "ssm_out"
+    return attention_fields(key) | dict(
+        mamba_d_ssm=key("ssm.inner_size"),
+        mamba_n_heads=key("ssm.time_step_rank"),
+        mamba_d_head=key("ssm.inner_size") // key("ssm.time_step_rank"),
+        mamba_n_groups=key("ssm.group_count"),
+        mamba_d_state=key("ssm.state_size"),
+        mamba_d_conv=key("ssm.conv_kernel"),
+        mamba_rms_norm=key.has("ssm_norm.weight"),
+        mamba_norm_before_gate=False,
+        mamba_proj_bias=key.has("ssm_in.bias"),
+        mamba_conv_bias=key.has("ssm_conv1d.bias"),
+        projectors_bias=key.has("ssm_out.bias"),
+        mlp_bias=key.has("ffn_up.bias"),
+        ssm_multipliers=[1.0] * 5,
+        mlp_multipliers=[1.0] * 2,
+        **{f"{name}_multiplier": 1.0 for name in folded},
+    )
+
+
+def gguf_sources(config: PreTrainedConfig) -> list[GgufSource]:
+    return [
+        GgufSource(r"mamba\.(in|out)_proj", r"ssm_\1"),
+        GgufSource(r"mamba\.conv1d", "ssm_conv1d"),
+        GgufSource(r"mamba\.A_log", "ssm_a", log_of_negated),
+        GgufSource(r"mamba\.dt_bias", "ssm_dt.bias"),
+        GgufSource(r"mamba\.D", "ssm_d"),
+        GgufSource(r"mamba\.norm", "ssm_norm", groups=config.mamba_n_groups),
+    ]
+
+
+GGUF = Gguf(
+    ("falcon-h1",),
+    "FalconH1ForCausalLM",
+    gguf_fields,
+    gguf_sources,
+    split_rules={"falcon-h1": LLAMA_3},
+    folded="Falcon-H1's multipliers",
+)
+REFERENCE = ReferenceModel(lambda config: [(s.theirs, s.ours) for s in sources(config)], mixers=("self_attn", "mamba"))
+LIMITS = {
+    "mamba_d_ssm": (1, 1 << 18),
+    "mamba_n_heads mamba_n_groups mamba_d_state": (1, 1 << 14),
+    "mamba_expand": (1, 1024),
+    "mamba_d_conv": (1, 16),
+}
+FAMILY = Family("falcon_h1", build, sources, gguf=GGUF, reference=REFERENCE, limits=LIMITS)

@@ -1,13 +1,15 @@
 """What a family declares: how to build it from a config, and where its checkpoints keep each tensor."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
 from moezoo.errors import CheckpointError
+from moezoo.layers import SwiGLU
 from moezoo.models.decoder import DraftLayer, Network
+from moezoo.models.gguf import Gguf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +26,7 @@ class BaseConfig:
 
     @classmethod
     def read(cls, config: PreTrainedConfig) -> Self:
-        return cls(**{field.name: getattr(config, field.name) for field in fields(cls) if hasattr(config, field.name)})
+        return cls(**{own.name: getattr(config, own.name) for own in fields(cls) if hasattr(config, own.name)})
 
     def per_layer(self, field: str, *choices: str) -> list[str]:
         """A list with one of `choices` for each layer."""
@@ -66,6 +68,30 @@ class Source:
 
 
 @dataclass(frozen=True)
+class ReferenceModel:
+    """What `verify` must know to compare a block, part by part, with transformers' own."""
+
+    # (theirs, ours): parts of the names in transformers' modules, replaced one after another
+    renames: Callable[[PreTrainedConfig], Sequence[tuple[str, str]]] = lambda config: ()
+    joined: Mapping[str, Sequence[str]] = field(default_factory=dict)  # a tensor of theirs that is several of ours
+    prepare: Callable[[Any, PreTrainedConfig], None] = lambda decoder, config: None  # adjusts their decoder
+    # A block's modules, in the order in which they run. A block need not have them all.
+    before_mixer: tuple[str, ...] = ("input_layernorm",)
+    mixers: tuple[str, ...] = ("self_attn",)
+    before_mlp: tuple[str, ...] = ("post_attention_layernorm",)
+    # For `register_experts`: our form of an activation of their experts, by the qualified name of its method.
+    activations: Mapping[str, Callable[[Any], SwiGLU]] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        mlp = "mlp.router", "mlp.experts", "mlp.shared_experts", "mlp"
+        return *self.before_mixer, "self_attn.indexer", *self.mixers, *self.before_mlp, *mlp
+
+    def reads_residual(self, part: str) -> bool:
+        return part in self.before_mixer or part in self.before_mlp
+
+
+@dataclass(frozen=True)
 class Family:
     model_type: str
     build: Callable[[PreTrainedConfig], Network]
@@ -78,6 +104,11 @@ class Family:
     refused_input: Callable[[PreTrainedConfig], dict[str, tuple[int, int]]] = lambda config: {}
     translate_config: Callable[[dict], dict | None] = lambda fields: None  # claims a config with no model_type
     config_class: type | None = None  # by default transformers' class for model_type, if it has one
+    gguf: Gguf | None = None
+    reference: ReferenceModel = field(default_factory=ReferenceModel)
+    # {config fields, with spaces between: (least, most)} of whole numbers that the loader's own limits leave out
+    limits: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    hidden_acts: tuple[str, ...] = ("silu", "swish")  # the values of `hidden_act` that `build` computes
 
 
 FAMILIES: dict[str, Family] = {}
@@ -85,7 +116,13 @@ FAMILIES: dict[str, Family] = {}
 
 def register_family(family: Family) -> None:
     """Makes `from_pretrained` load checkpoints of `family.model_type`. It replaces any earlier family of that type."""
+    FAMILIES.pop(family.model_type, None)  # so that the latest comes last
     FAMILIES[family.model_type] = family
+
+
+def gguf_families() -> dict[str, tuple[Gguf, str]]:
+    """By GGUF architecture, the declaration and the model_type of the latest family that claims it."""
+    return {name: (f.gguf, f.model_type) for f in FAMILIES.values() if f.gguf for name in f.gguf.architectures}
 
 
 def find_family(model_type: object) -> Family:

@@ -15,7 +15,8 @@ from transformers import PreTrainedConfig
 from moezoo.layers import Attention, Embedding, RMSNorm, Rope
 from moezoo.models.decoder import Block, Decoder, DraftLayer, Network
 from moezoo.models.family import AttentionConfig, Family
-from moezoo.models.glm import MixtureConfig, feed_forward, sources
+from moezoo.models.gguf_keys import Fields, GgufKeys, attention_fields
+from moezoo.models.glm import MixtureConfig, feed_forward, glm_gguf, mixture_fields, sources
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,4 +53,11 @@ def draft(config: PreTrainedConfig) -> DraftLayer:
     return DraftLayer(block(c, sparse=True), c.hidden_size, c.rms_norm_eps)
 
 
-FAMILY = Family("glm4_moe", build, sources, draft=draft)
+def gguf_fields(key: GgufKeys) -> Fields:
+    fields = attention_fields(key) | mixture_fields(key) | dict(use_qk_norm=key.has("attn_q_norm.weight"))
+    fields["partial_rotary_factor"] = key("rope.dimension_count") / fields["head_dim"]
+    return fields
+
+
+GGUF = glm_gguf(("glm4moe",), "Glm4MoeForCausalLM", gguf_fields)
+FAMILY = Family("glm4_moe", build, sources, draft=draft, gguf=GGUF)

@@ -17,7 +17,18 @@ from transformers import PreTrainedConfig
 from moezoo.layers import Embedding, RMSNorm, Rope
 from moezoo.models.decoder import Block, Decoder, DraftLayer, Network
 from moezoo.models.family import Family
-from moezoo.models.glm import LatentConfig, feed_forward, latent_attention, sources
+from moezoo.models.gguf_keys import Fields, GgufKeys
+from moezoo.models.glm import (
+    LATENT_REFERENCE,
+    LatentConfig,
+    feed_forward,
+    glm_gguf,
+    latent_attention,
+    latent_fields,
+    latent_gguf_sources,
+    mixture_fields,
+    sources,
+)
 
 
 def block(c: LatentConfig, sparse: bool) -> Block:
@@ -40,4 +51,19 @@ def draft(config: PreTrainedConfig) -> DraftLayer:
     return DraftLayer(block(c, sparse=True), c.hidden_size, c.rms_norm_eps)
 
 
-FAMILY = Family("glm4_moe_lite", build, sources, draft=draft)
+def gguf_fields(key: GgufKeys) -> Fields:
+    """Other models have the same `general.architecture`, so the file must show that it routes as GLM does."""
+    if not any(key.has("exp_probs_b.bias", layer) for layer in key.layers):
+        raise ValueError("its routers have no exp_probs_b.bias; of deepseek2 files moezoo runs those that route as GLM")
+    fields = mixture_fields(key) | latent_fields(key)
+    has_glms_heads = (fields["qk_nope_head_dim"], fields["v_head_dim"]) == (192, 256)  # and so one group
+    if not (has_glms_heads or key("expert_group_count", 0, "0 or more")):
+        raise ValueError(
+            f"it is not GLM-4.7-Flash, and has no {key.prefix}expert_group_count to say how it routes; "
+            "convert it again with a newer llama.cpp"
+        )
+    return fields
+
+
+GGUF = glm_gguf(("deepseek2",), "Glm4MoeLiteForCausalLM", gguf_fields, latent_gguf_sources)
+FAMILY = Family("glm4_moe_lite", build, sources, draft=draft, gguf=GGUF, reference=LATENT_REFERENCE)

@@ -25,7 +25,9 @@ from moezoo.layers.cache import LayerCache
 from moezoo.layers.step import Step
 from moezoo.models import glm
 from moezoo.models.decoder import Block, Decoder, DraftLayer, Network
-from moezoo.models.family import Family, Source
+from moezoo.models.family import Family, ReferenceModel, Source
+from moezoo.models.gguf import GgufSource, log_of_negated
+from moezoo.models.gguf_keys import Fields, GgufKeys
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +148,66 @@ def sources(config: PreTrainedConfig) -> list[Source]:
     ]
 
 
+def gguf_fields(key: GgufKeys) -> Fields:
+    kv_heads = key.per_layer("attention.head_count_kv", must_be="0 or more")
+    limit = key("swiglu_clamp_exp")
+    if key("swiglu_clamp_shexp", limit) != limit:
+        raise ValueError(f"{key.prefix}swiglu_clamp_shexp must equal swiglu_clamp_exp")
+    own_indexer = key.per_layer("attention.indexer.types", True, "true or false")
+    own = dict(
+        layer_types=["indexed_attention" if heads else "linear_attention" for heads in kv_heads],
+        linear_num_heads=key("attention.head_count"),
+        linear_head_dim=key("kda.head_dim"),
+        linear_conv_kernel_dim=key("ssm.conv_kernel"),
+        linear_lower_bound=key("kda.gate_lower_bound", None, "negative"),
+        index_kpool=key("attention.indexer.kpool", None) or key("attention.indexer.block_size"),
+        index_kpool_always_select_tail=key("attention.indexer.kpool_select_tail", True, "true or false"),
+        hc_mult=key("hyper_connection.count"),
+        hc_sinkhorn_iters=key("hyper_connection.sinkhorn_iterations"),
+        hc_eps=key("hyper_connection.epsilon"),
+        swiglu_limit=limit,
+    )
+    return own | glm.mixture_fields(key) | glm.latent_fields(key) | glm.indexer_fields(key, own_indexer)
+
+
+def gguf_sources(config: PreTrainedConfig) -> list[GgufSource]:
+    return [
+        *glm.latent_gguf_sources(config),
+        GgufSource(r"self_attn\.indexer\.pool_gate", "indexer_compressor_gate"),
+        GgufSource(r"self_attn\.indexer\.pool_bias", "indexer_compressor_ape.weight"),
+        GgufSource(r"self_attn\.([qkv])_conv1d", r"ssm_conv1d_\1"),
+        GgufSource(r"self_attn\.([fg]_[ab])_proj", r"ssm_\1"),
+        GgufSource(r"self_attn\.b_proj", "ssm_beta"),
+        GgufSource(r"self_attn\.o_norm", "ssm_norm"),
+        GgufSource(r"self_attn\.A_log", "ssm_a", log_of_negated),
+        GgufSource(r"self_attn\.dt_bias", "ssm_dt.bias"),
+        GgufSource(r"hc_(attn|ffn)\.fn", r"hc_\1_fn"),
+        GgufSource(r"hc_(attn|ffn)\.(base|scale)", r"hc_\1_\2.weight"),
+    ]
+
+
+GGUF = glm.glm_gguf(
+    ("glm5-next", "glm5next"),
+    "Glm5NextForConditionalGeneration",
+    gguf_fields,
+    gguf_sources,
+    glm.indexer_copies,
+    in_text_config=True,
+)
+REFERENCE = ReferenceModel(
+    renames=lambda config: [
+        ("self_attn.forget_gate", "self_attn"),
+        *((f"{part}_hc", f"hc_{part}") for part in ("attn", "ffn")),
+        ("fn", "fn.weight"),
+        ("index_kpool_compress_gate", "pool_gate.weight"),
+        ("index_kpool_compress_ape", "pool_bias"),
+    ],
+    joined={"self_attn.conv1d.weight": [f"self_attn.{name}_conv1d.weight" for name in "qkv"]},
+    prepare=glm.set_latent_norm_eps,
+    before_mixer=("hc_attn", "input_layernorm"),
+    before_mlp=("hc_ffn", "post_attention_layernorm"),
+    activations={"Glm5NextTextExperts._apply_gate": lambda experts: SwiGLU(limit=experts.swiglu_limit)},
+)
 FAMILY = Family(
     "glm5_next",
     build,
@@ -156,5 +218,12 @@ FAMILY = Family(
     refused_input=lambda config: {
         "image": (config.image_start_token_id, config.image_token_id),
         "video": (config.video_start_token_id, config.video_token_id),
+    },
+    gguf=GGUF,
+    reference=REFERENCE,
+    limits={
+        "linear_num_heads linear_head_dim": (1, 1 << 14),
+        "hc_sinkhorn_iters index_kpool": (1, 1024),
+        "linear_conv_kernel_dim hc_mult": (1, 16),
     },
 )

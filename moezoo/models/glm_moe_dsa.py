@@ -16,6 +16,7 @@
 In GLM-5.2 most layers have no indexer, and reuse the selection of the nearest earlier layer that has one.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
@@ -23,7 +24,20 @@ from transformers import PreTrainedConfig
 from moezoo.layers import Embedding, Indexer, RMSNorm, Rope
 from moezoo.models.decoder import Block, Decoder, DraftLayer, Network
 from moezoo.models.family import Family
-from moezoo.models.glm import LatentConfig, feed_forward, latent_attention, sources
+from moezoo.models.gguf_keys import Fields, GgufKeys
+from moezoo.models.glm import (
+    LATENT_REFERENCE,
+    LatentConfig,
+    feed_forward,
+    glm_gguf,
+    indexer_copies,
+    indexer_fields,
+    latent_attention,
+    latent_fields,
+    latent_gguf_sources,
+    mixture_fields,
+    sources,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,4 +80,25 @@ def draft(config: PreTrainedConfig) -> DraftLayer:
     return DraftLayer(block(c, sparse_mlp=True, own_indexer=True), c.hidden_size, c.rms_norm_eps)
 
 
-FAMILY = Family("glm_moe_dsa", build, sources, draft=draft)
+def own_indexers(key: GgufKeys) -> list[bool]:
+    """Whether each layer has an indexer of its own. Some files fill the other layers with copies."""
+
+    def fingerprint(layer: int) -> bytes | None:
+        if not key.has("indexer.k_norm.weight", layer):
+            return None
+        norm = key.read_tensor(f"blk.{layer}.indexer.k_norm.weight")  # never quantised, so a copy is exact
+        is_trained = norm.unique().numel() > 1
+        return (norm if is_trained else key.read_tensor(f"blk.{layer}.indexer.attn_k.weight")).numpy().tobytes()
+
+    with ThreadPoolExecutor(8) as pool:  # on the Hub each read is a round trip
+        found = list(pool.map(fingerprint, key.layers))
+    return [own is not None and own not in found[:layer] for layer, own in enumerate(found)]
+
+
+def gguf_fields(key: GgufKeys) -> Fields:
+    own = key.per_layer("attention.indexer.types", None, "true or false")
+    return mixture_fields(key) | latent_fields(key) | indexer_fields(key, own_indexers(key) if None in own else own)
+
+
+GGUF = glm_gguf(("glm-dsa",), "GlmMoeDsaForCausalLM", gguf_fields, latent_gguf_sources, indexer_copies)
+FAMILY = Family("glm_moe_dsa", build, sources, draft=draft, gguf=GGUF, reference=LATENT_REFERENCE)

@@ -16,6 +16,8 @@ from transformers import PreTrainedConfig
 from moezoo.layers import Attention, Embedding, Experts, MoE, RMSNorm, Rope, Router, SwiGLU
 from moezoo.models.decoder import Block, Decoder, Network
 from moezoo.models.family import AttentionConfig, Family, Source
+from moezoo.models.gguf import Gguf, GgufSource
+from moezoo.models.gguf_keys import Fields, GgufKeys, attention_fields, rope_parameters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,4 +117,23 @@ def translate_original_config(fields: dict) -> dict | None:
     return rest | experts | dict(model_type="gpt_oss", architectures=["GptOssForCausalLM"], rope_parameters=rope)
 
 
-FAMILY = Family("gpt_oss", build, sources, translate_config=translate_original_config)
+def gguf_fields(key: GgufKeys) -> Fields:
+    return attention_fields(key) | dict(
+        intermediate_size=key("expert_feed_forward_length"),
+        num_local_experts=key("expert_count"),
+        num_experts_per_tok=key("expert_used_count"),
+        sliding_window=key("attention.sliding_window"),
+        layer_types=["full_attention" if layer % 2 else "sliding_attention" for layer in key.layers],
+        swiglu_limit=7.0,
+        rope_parameters=rope_parameters(key, truncate=False),
+    )
+
+
+GGUF = Gguf(
+    ("gpt-oss",),
+    "GptOssForCausalLM",
+    gguf_fields,
+    lambda config: [GgufSource(r"self_attn\.sinks", "attn_sinks.weight attn_sinks")],
+    end_tokens=("<|return|>", "<|endoftext|>", "<|call|>"),
+)
+FAMILY = Family("gpt_oss", build, sources, translate_config=translate_original_config, gguf=GGUF)

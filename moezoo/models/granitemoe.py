@@ -9,12 +9,16 @@ expert:  down(silu(gate) * up)
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 from transformers import PreTrainedConfig
 
 from moezoo.layers import Attention, Embedding, Experts, MoE, RMSNorm, Rope, Router
 from moezoo.models.decoder import Block, Decoder, Network
 from moezoo.models.family import AttentionConfig, Family, Source, gate_then_up
+from moezoo.models.gguf import Gguf, GgufSource, unpermute_rope
+from moezoo.models.gguf_keys import Fields, GgufKeys, attention_fields
+from moezoo.models.split_rules import SplitRule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,4 +74,36 @@ def sources(config: PreTrainedConfig) -> list[Source]:
     ]
 
 
-FAMILY = Family("granitemoe", build, sources)
+def gguf_fields(key: GgufKeys) -> Fields:
+    fields = attention_fields(key)
+    return fields | dict(
+        num_local_experts=key("expert_count"),
+        num_experts_per_tok=key("expert_used_count"),
+        embedding_multiplier=key("embedding_scale", 1.0),
+        attention_multiplier=key("attention.scale", fields["head_dim"] ** -0.5),
+        residual_multiplier=key("residual_scale", 1.0),
+        logits_scaling=key("logit_scale", 1.0),
+    )
+
+
+def gguf_sources(config: PreTrainedConfig) -> list[GgufSource]:
+    unpermute = partial(unpermute_rope, head_dim=Config.read(config).head_dim)
+    return [GgufSource(r"self_attn\.([qk])_proj", r"attn_\1", unpermute)]
+
+
+# The converter names Refact's rule, but Granite splits off no digits first.
+SPLIT_RULES = {"refact": SplitRule(None, then_gpt2=True)}
+GGUF = Gguf(("granitemoe",), "GraniteMoeForCausalLM", gguf_fields, gguf_sources, split_rules=SPLIT_RULES)
+FAMILY = Family("granitemoe", build, sources, gguf=GGUF)
+
+BENCHMARK_CONFIG: Fields = dict(  # four layers of Granite 3.1 1B, which `moezoo bench` runs when it is given no model
+    model_type="granitemoe",
+    vocab_size=8192,
+    hidden_size=1024,
+    intermediate_size=512,
+    num_hidden_layers=4,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    num_local_experts=32,
+    num_experts_per_tok=8,
+)

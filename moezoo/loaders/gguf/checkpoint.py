@@ -5,17 +5,14 @@ from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from einops import rearrange
-from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from moezoo.errors import CheckpointError
 from moezoo.loaders.config import config_errors
-from moezoo.loaders.encodings import Encoded
 from moezoo.loaders.files import File, Opener
 from moezoo.loaders.gguf import tensors
 from moezoo.loaders.gguf.config import config_fields
-from moezoo.loaders.gguf.header import StoredTensor, read_set
+from moezoo.loaders.gguf.header import read_set
 from moezoo.loaders.gguf.names import gguf_names
 from moezoo.loaders.gguf.tokenizer import build_tokenizer, has_tokenizer
 from moezoo.loaders.names import DRAFT_RULE
@@ -39,9 +36,11 @@ class GgufCheckpoint(BaseCheckpoint):
         self.path = self.config_path = path
         self.keys, self.tensors = read_set(path, opener)
         with config_errors(path):
-            fields = config_fields(self.keys, self.tensors, path.name)
+            gguf, fields = config_fields(self.keys, self.tensors, path.name)
         self.family, self.config, self.fields = overrides.parse(fields, path)
         self.text = self.config.get_text_config()
+        self.sources = gguf.sources(self.text)
+        self.skipped = gguf.skipped(self.text)
         self.entries = {name: tensor.entry for name, tensor in self.tensors.items()}
         self.skippable = {name: rule for name in self.tensors if (rule := self.rule_to_skip(name))}
 
@@ -52,6 +51,9 @@ class GgufCheckpoint(BaseCheckpoint):
         return GgufCheckpoint, (self.path,)
 
     def rule_to_skip(self, name: str) -> str | None:
+        for rule, starts in self.skipped.items():
+            if name.startswith(starts):
+                return rule
         match = re.fullmatch(r"blk\.(\d{1,6})\.(.*)", name)
         if not match:
             return None
@@ -59,9 +61,6 @@ class GgufCheckpoint(BaseCheckpoint):
         if layer >= self.text.num_hidden_layers:
             is_draft = self.family.draft and f"blk.{layer}.nextn.eh_proj.weight" in self.tensors
             return DRAFT_RULE if is_draft else None
-        kinds = getattr(self.text, "indexer_types", [])
-        if part.startswith("indexer") and kinds[layer : layer + 1] == ["shared"]:
-            return "a copy of an earlier layer's indexer"
         if part in ("attn_k_b.weight", "attn_v_b.weight") and f"blk.{layer}.attn_kv_b.weight" in self.tensors:
             return "a half of attn_kv_b"
         return None
@@ -92,11 +91,11 @@ class GgufCheckpoint(BaseCheckpoint):
             return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
     def missing(self, item: Item, network: Network) -> CheckpointError:
-        name = gguf_names(item.name, self.text.num_hidden_layers)[0]
+        (name, *_), _ = gguf_names(item.name, self.text.num_hidden_layers, self.sources)
         return CheckpointError(f"{name} is missing from {self.path}; it must be a whole model, not a draft layer alone")
 
     def find(self, item: Item) -> bool:
-        names = gguf_names(item.name, self.text.num_hidden_layers)
+        names, source = gguf_names(item.name, self.text.num_hidden_layers, self.sources)
         name = next((name for name in names if name in self.tensors), None)
         if name is None:
             return self.find_halves(item, names[0])
@@ -106,21 +105,16 @@ class GgufCheckpoint(BaseCheckpoint):
             inner = shape[1]
             item.source = Source(item.name, name, (inner, inner), int(".up_proj." in item.name))
             shape[1] *= 2
-        tensor = tensors.shaped(self.tensors[name], tuple(shape), *self.other_shapes(name, item.shape))
-        reorder = self.unpermute if self.is_permuted(name) else None
-        item.pieces = [tensors.matrix(tensor, reorder) if item.is_matrix else self.small(tensor, reorder)]
+        grouped = (source.groups, shape[0] // source.groups, *shape[1:])
+        tensor = tensors.shaped(self.tensors[name], tuple(shape), grouped)
+        item.pieces = [(tensors.matrix if item.is_matrix else tensors.floats)(tensor, source.transform)]
         item.stored_bits = 8 * tensor.entry.nbytes / prod(shape)
         return True
 
-    def other_shapes(self, name: str, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
-        """Some tensors have an axis for the heads, or the groups, where ours run on."""
-        if name.endswith(("attn_k_b.weight", "attn_v_b.weight")):
-            return [(self.text.num_attention_heads, shape[0] // self.text.num_attention_heads, shape[1])]
-        if name.endswith("ssm_norm.weight") and (groups := getattr(self.text, "mamba_n_groups", None)):
-            return [(groups, shape[0] // groups)]
-        return []
-
     def find_halves(self, item: Item, name: str) -> bool:
+        """Latent attention's kv_b_proj, from a file that holds its keys' and values' halves apart."""
+        if "attn_kv_b" not in name:
+            return False
         k_b, v_b = (self.tensors.get(name.replace("attn_kv_b", f"attn_{half}_b")) for half in "kv")
         if not (k_b and v_b) or k_b.blocks or v_b.blocks:
             return False
@@ -130,21 +124,3 @@ class GgufCheckpoint(BaseCheckpoint):
         item.source = Source(item.name, k_b.entry.name)
         item.pieces = [tensors.joined_keys_and_values(k_b, v_b)]
         return True
-
-    def is_permuted(self, name: str) -> bool:
-        return self.family.model_type == "granitemoe" and (".attn_q." in name or ".attn_k." in name)
-
-    def unpermute(self, rows: Tensor) -> Tensor:
-        """The converter makes neighbours of the two channels that RoPE turns together."""
-        return rearrange(rows, "(head pair half) ... -> (head half pair) ...", half=2, pair=self.text.head_dim // 2)
-
-    def small(self, tensor: StoredTensor, reorder: tensors.Reorder | None) -> Encoded:
-        def read(*_: object) -> Tensor:
-            values = tensors.values(tensor)
-            if not tensor.entry.name.endswith(".ssm_a"):
-                return reorder(values) if reorder else values
-            if not (values <= 0).all():
-                raise CheckpointError(f"{tensor.entry.name} must be -exp(A_log), but is not; the file is damaged")
-            return (-values).log()
-
-        return Encoded("float32", [tensor.entry], read)

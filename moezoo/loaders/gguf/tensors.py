@@ -16,7 +16,7 @@ from moezoo.loaders.gguf.blocks import BlockType
 from moezoo.loaders.gguf.header import StoredTensor
 
 BAND_BYTES = 4 << 20  # read at a time, so that repacking finds them in cache
-Reorder = Callable[[Tensor], Tensor]  # along the first axis
+Transform = Callable[[Tensor], Tensor]
 
 
 def shaped(tensor: StoredTensor, shape: tuple[int, ...], *others: tuple[int, ...]) -> StoredTensor:
@@ -34,7 +34,7 @@ def shaped(tensor: StoredTensor, shape: tuple[int, ...], *others: tuple[int, ...
     return StoredTensor(shape, replace(tensor.entry, shape=stored_shape), tensor.blocks)
 
 
-def matrix(tensor: StoredTensor, reorder: Reorder | None = None) -> Encoded:
+def matrix(tensor: StoredTensor, reorder: Transform | None = None) -> Encoded:
     entry, blocks = tensor.entry, tensor.blocks
 
     def read_rows(index: int | None, span: slice) -> Tensor:
@@ -50,6 +50,19 @@ def matrix(tensor: StoredTensor, reorder: Reorder | None = None) -> Encoded:
         return _repacked(entry, blocks, read_rows(None, slice(None))) if reorder else _in_bands(tensor, blocks)
 
     return Encoded(blocks.format, [entry], read, by_rows=not reorder, read_packed=read_packed)
+
+
+def floats(tensor: StoredTensor, transform: Transform | None) -> Encoded:
+    """A tensor that is no matrix."""
+
+    def read(*_: object) -> Tensor:
+        stored = values(tensor)
+        try:
+            return transform(stored) if transform else stored
+        except ValueError as fault:
+            raise CheckpointError(f"{tensor.entry.name} {fault}; the file is damaged") from fault
+
+    return Encoded("float32", [tensor.entry], read)
 
 
 def values(tensor: StoredTensor) -> Tensor:
