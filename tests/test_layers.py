@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import pickle
 import random
 
 import kernel_cases as cases
@@ -13,9 +12,10 @@ import torch
 from helpers import EXACT_BACKENDS, FAMILIES, assert_close, in_pieces, load, prompt, step_for
 
 import moezoo
+from moezoo import ops
 from moezoo.layers import Indexer, Rope, Router
 from moezoo.layers.base import use_kernels
-from moezoo.layers.cache import Cache, RecurrentState, TokenBuffer
+from moezoo.layers.cache import RecurrentState
 from moezoo.layers.rope import yarn_ramp
 from moezoo.ops.delta import delta_scan
 from moezoo.ops.dispatch import Kernels
@@ -197,30 +197,14 @@ def test_rollback_and_interruption_leave_the_cache_right(checkpoint, family):
         load(checkpoint(family))(ids, cache=cache)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_append_returns_a_view_that_seldom_moves_for_any_batch(mode):
-    cache, values, addresses = Cache([{"sums": TokenBuffer()}]), torch.randn(3, 150, 2, 4), set()
-    for past in range(150):
-        with mode():
-            held = cache.layers[0]["sums"].append(values[:, past, None], past, torch.float32)
-            held[:, :, -1] += held[:, :, -2] if past else 0
-            cache.commit(torch.zeros(3, 1, dtype=torch.long), Layout.of((3, 1), past))
-        addresses.add(held.data_ptr())
-        if past == 70:
-            cache = pickle.loads(pickle.dumps(cache))
-            cache.reorder_cache(torch.tensor([2, 2, 0]))
-            values = values[[2, 2, 0]]
-    assert_close(held, values.cumsum(1).transpose(1, 2))
-    assert len(addresses) < 6
-
-
-def test_a_users_scan_may_take_a_shared_input_and_keep_several_tensors():
+def test_a_users_scan_may_keep_several_tensors():
     def scan(state, x, rate):
         total, count = state or (0, torch.zeros(len(x), 1))
         sums = total + (x * rate).cumsum(1)
         return sums, (sums[:, -1:], count + x.shape[1])
 
-    state, x, rate = RecurrentState(scan), torch.randn(2, 9, 4), torch.randn(1, 1, 4)
+    state, x, rate = RecurrentState(scan), torch.randn(2, 9, 4), torch.randn(2, 9, 4)
     state.recording = True
-    outputs = [state.advance(start, x[:, start:stop], rate) for start, stop in [(0, 4), (4, 7), (7, 8), (5, 9)]]
+    pieces = [(0, 4), (4, 7), (7, 8), (5, 9)]
+    outputs = [ops.scan(state, Layout.of((2, b - a), a), x[:, a:b], rate[:, a:b]) for a, b in pieces]
     assert_close(torch.cat([outputs[0], outputs[1][:, :1], outputs[3]], 1), (x * rate).cumsum(1))

@@ -7,11 +7,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from moezoo.layers.changes import ReportingDict, reporting
 from moezoo.ops.dispatch import Kernels, has_backend, run_with
-
-
-class Assignments:
-    latest = object()  # another object after each assignment to any layer, which tells a replay to look for changes
 
 
 class Layer(nn.Module):
@@ -29,13 +26,19 @@ class Layer(nn.Module):
             return super().__call__(*args, **kwargs)
         return run_with(self.kernels, super().__call__, *args, **kwargs)
 
+    @reporting
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        Assignments.latest = object()
 
+    @reporting
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        Assignments.latest = object()
+
+    def report_changes(self) -> None:
+        """From now on, also those that go straight to its tables."""
+        for name in ("_modules", "_parameters", "_buffers"):
+            if type(vars(self)[name]) is not ReportingDict:
+                vars(self)[name] = ReportingDict(vars(self)[name])
 
     def may_cast(self, tensor: Tensor, dtype: torch.dtype) -> bool:
         return False

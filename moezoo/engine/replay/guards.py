@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from moezoo import ops
 from moezoo.kernels.isas import extension
-from moezoo.layers.base import Assignments, Layer
+from moezoo.layers.base import Layer
+from moezoo.layers.changes import Changes
 from moezoo.layers.rope import Rotation
 from moezoo.layers.step import Step
 from moezoo.ops.marks import GLOBAL_HOOKS, is_replayable
@@ -48,18 +49,24 @@ class Guards:
         callables = {type(value) for module in self._recorded for value in vars(module).values() if callable(value)}
         kinds = {*map(type, self._modules), *callables, Rotation, Step}
         bases = {base for kind in kinds for base in kind.__mro__ if base not in (object, tuple, FunctionType)}
-        dictionaries = [*GLOBAL_HOOKS, vars(ops), *bases]
-        for module in self._modules:
-            dictionaries += [module._forward_hooks, module._forward_pre_hooks, module._modules]
-            if module in self._recorded:
-                dictionaries += [module._parameters, module._buffers]
-                dictionaries += getattr(module, "peft_tables", ())
-                dictionaries += [] if isinstance(module, Layer) else [vars(module)]
-        self._snapshot = extension().Snapshot(dictionaries, self._tensors)
-        # A Layer reports its assignments, so its many attributes are compared only after one.
-        self._attributes = extension().Snapshot([vars(own) for own in self._recorded if isinstance(own, Layer)], [])
-        self._assignments = Assignments.latest
+        # A Layer reports each change to its members, so those are compared only after some layer has reported one.
+        layers = [module for module in self._modules if isinstance(module, Layer)]
+        self._others = [module for module in self._modules if not isinstance(module, Layer)]
+        for layer in layers:
+            layer.report_changes()
+        self._change = Changes.latest
+        self._layers = extension().Snapshot([own for layer in layers for own in self._tables(layer)], [])
         self._kinds = list(map(type, self._modules))
+        self._other_kinds = list(map(type, self._others))
+        dictionaries = [*GLOBAL_HOOKS, vars(ops), *bases]
+        dictionaries += [own for module in self._others for own in self._tables(module)]
+        for module in self._modules:
+            dictionaries += [module._forward_hooks, module._forward_pre_hooks, *getattr(module, "peft_tables", ())]
+        self._snapshot = extension().Snapshot(dictionaries, self._tensors)
+        # `weight.data = view` can keep the address and change the rest. Buffers are parts of packed weights.
+        buffers = {id(buffer) for module in self._modules for buffer in module._buffers.values()}
+        self._weights = [tensor for tensor in self._tensors if id(tensor) not in buffers]
+        self._forms = _forms(self._weights)
         self._replaced = [vars(module) for module in self._modules if "forward" in vars(module)]
         self._functions = _with_helpers(f for base in bases if base is not nn.Module for f in _methods(base).values())
         self._codes = list(map(attrgetter("__code__"), self._functions))
@@ -72,16 +79,23 @@ class Guards:
         """This runs before every replay, so it makes no Python call for each module."""
         if not (self._is_watching and self._snapshot.holds()):
             return False
-        if (assignments := Assignments.latest) is not self._assignments:
-            if not self._attributes.holds():
+        if (change := Changes.latest) is not self._change:
+            if not self._layers.holds() or list(map(type, self._modules)) != self._kinds:
                 return False
-            self._assignments = assignments
+            if False in ["forward" in members for members in self._replaced]:
+                return False
+            self._change = change
         return (
-            False not in ["forward" in members for members in self._replaced]
-            and list(map(type, self._modules)) == self._kinds
+            _forms(self._weights) == self._forms
+            and list(map(type, self._others)) == self._other_kinds
             and list(map(attrgetter("__code__"), self._functions)) == self._codes
             and all(map(is_, map(dict.get, self._scopes, self._names), self._globals))
         )
+
+    def _tables(self, module: nn.Module) -> list[dict]:
+        """One that runs in Python may change its own attributes at every step."""
+        own = [vars(module), module._parameters, module._buffers] if module in self._recorded else []
+        return [module._modules, *own]
 
     def requires_grad(self) -> bool:
         return any(map(attrgetter("requires_grad"), self._tensors))
@@ -131,6 +145,10 @@ def _with_helpers(methods: Iterable[FunctionType]) -> list[FunctionType]:
 
 def _global_names(function: FunctionType) -> list[str]:
     return [name for name in function.__code__.co_names if name in function.__globals__]
+
+
+def _forms(tensors: list[Tensor]) -> list[object]:
+    return [*map(Tensor.numel, tensors), *map(Tensor.is_contiguous, tensors), *map(attrgetter("dtype"), tensors)]
 
 
 def _members(module: nn.Module) -> Iterator[object]:
