@@ -1,6 +1,7 @@
 """What a GGUF file's keys decide, and what the tensors decide where a key is absent."""
 
 import math
+from dataclasses import replace
 
 import gguf_files
 import llama_cpp_tools
@@ -14,6 +15,7 @@ from helpers import assert_close, load_stock, prompt
 import moezoo
 from moezoo import CheckpointError
 from moezoo.loaders.opening import open_checkpoint
+from moezoo.models import granitemoe, register_family
 
 KINDS = {float: Kind.FLOAT32, int: Kind.INT32, str: Kind.STRING, bool: Kind.BOOL}
 # The indexer's norm has a fixed epsilon, which the converter only restates.
@@ -161,3 +163,31 @@ def test_a_glm_stops_at_an_end_that_its_file_does_not_list(contents, edited, fam
     while engine.busy:
         engine.step()
     assert request.tokens == [token]
+
+
+def test_a_family_from_outside_replaces_ours_and_may_read_a_key_that_ours_refuses(edited):
+    def fields(key):
+        return granitemoe.gguf_fields(key) | dict(logits_scaling=key("final_logit_softcapping"))
+
+    original = moezoo.from_pretrained(edited("granitemoe", {}), exact=True)
+    expected = original(prompt()).logits * original.config.logits_scaling / 30
+    file = edited("granitemoe", {"final_logit_softcapping": 30.0})
+    register_family(replace(granitemoe.FAMILY, gguf=replace(granitemoe.GGUF, fields=fields)))
+    try:
+        assert_close(moezoo.from_pretrained(file, exact=True)(prompt()).logits, expected)
+    finally:
+        register_family(granitemoe.FAMILY)
+    with pytest.raises(CheckpointError, match="final_logit_softcapping"):
+        moezoo.from_pretrained(file)
+
+
+def test_an_array_may_stand_for_a_key_only_if_the_layers_agree(contents, tmp_path):
+    def opened(heads):
+        keys, tensors = contents["granitemoe"]
+        array = [*[2] * (keys["granitemoe.block_count"][0] - 1), heads], [Kind.ARRAY, Kind.INT32]
+        keys = keys | {"granitemoe.attention.head_count_kv": array}
+        return open_checkpoint(gguf_files.write(tmp_path / "arrays.gguf", keys, tensors))
+
+    assert opened(2).config.num_key_value_heads == 2
+    with pytest.raises(CheckpointError, match="head_count_kv differs between layers"):
+        opened(1)

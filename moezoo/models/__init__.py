@@ -5,9 +5,10 @@ from moezoo.models.decoder import Block, Decoder, Network
 from moezoo.models.family import Family, ReferenceModel, Source, register_family
 from moezoo.models.gguf import Gguf, GgufSource
 from moezoo.models.gguf_keys import GgufKeys, attention_fields, rope_parameters
-from moezoo.models.split_rules import SplitRule
+from moezoo.models.split_rules import LLAMA_3, SplitRule
 
 __all__ = [
+    "LLAMA_3",
     "Block",
     "Decoder",
     "Family",
