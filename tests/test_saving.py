@@ -174,6 +174,14 @@ def test_format_version_1_still_opens(tmp_path, backend):
         load(tmp_path / "newer")
 
 
+def test_the_narrow_formats_of_version_1_still_open():
+    """The logits are those of the release that wrote the folder."""
+    expected = load_file(ROOT / "tests/data/format-v1-narrow-logits.safetensors")
+    model = load(ROOT / "tests/data/format-v1-narrow")
+    assert {"int3", "int5", "int6"} <= {getattr(module, "format", None) for module in model.modules()}
+    assert_close(model(expected["ids"]).logits, expected["logits"])
+
+
 def test_a_model_that_could_not_be_loaded_again_is_not_saved(checkpoint, tmp_path):
     model = load(checkpoint("granitemoe"))
     model.model.layers[0].mlp.router = torch.nn.Linear(64, 8)

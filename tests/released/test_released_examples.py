@@ -37,11 +37,20 @@ def test_generation(run):
     scope = run("generation")
     whole = scope["model"].generate(**scope["inputs"], max_new_tokens=16)
     assert torch.equal(scope["more"], whole)
+    assert (len(scope["first"].tokens), len(scope["second"].tokens)) == (8, 8)
     assert scope["reply"].reasoning == "I should call."
     assert scope["reply"].tool_calls[0].name == "dial"
     assert scope["reply"].tool_calls[0].arguments == {"number": "112"}
     assert scope["parser"].reply.reasoning == "Easy."
     assert scope["parser"].reply.content == "4"
+
+
+def test_fine_tuning(run, capsys):
+    scope = run("fine-tuning")
+    first, _, last = map(float, capsys.readouterr().out.split())
+    assert last < first
+    with torch.no_grad():
+        assert_close(scope["tuned"](scope["ids"]).logits, scope["model"].eval()(scope["ids"]).logits)
 
 
 def test_verify(run, capsys):
@@ -53,6 +62,7 @@ def test_looking_inside(run, checkpoint, tmp_path, capsys):
     scope = run("looking-inside")
     assert scope["routing"].ids[0].shape == (20, 3)
     assert (tmp_path / "load.png").read_bytes().startswith(b"\x89PNG")
+    assert scope["maps"][0].shape[2:] == (20, 20) and (tmp_path / "pruned/config.json").exists()
     assert "Water boils at" in capsys.readouterr().out
     x = plain.random("x", 1, 4, 64).bfloat16()
     with torch.no_grad():

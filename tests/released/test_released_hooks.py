@@ -88,7 +88,9 @@ def test_every_family_has_the_same_names(checkpoint, family):
     parts += [".mlp.shared_experts"] if family.startswith("glm") else []
     records = {part: record(model, part) for part in parts}
     pasts = []
-    model.model.layers[1].self_attn.register_forward_pre_hook(lambda _, inputs: pasts.append(inputs[1].past))
+    model.model.layers[1].self_attn.register_forward_pre_hook(
+        lambda _, inputs: pasts.append(int(inputs[1].positions[0, 0]))
+    )
     model.generate(prompt(1, 10), max_new_tokens=3)
     for part, calls in records.items():
         assert len(calls) == 3
