@@ -33,7 +33,7 @@ TOOLS = [dict(type="function", function=dict(name=f"f{i}", parameters=schema)) f
 
 @pytest.fixture(scope="module", params=dialects.DIALECTS)
 def live(request, checkpoint):
-    with serving(model_for(checkpoint), request.param) as live:
+    with serving(model_for(checkpoint), request.param, context_length=4096) as live:
         yield live
 
 

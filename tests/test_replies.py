@@ -1,5 +1,6 @@
 """Reasoning, content and tool calls, from GLM's tags and harmony's channels."""
 
+import random
 import time
 import warnings
 
@@ -140,6 +141,54 @@ def test_whole_and_split_anywhere(prompt, text, reasoning, content, calls, warns
             assert ("".join(streamed[0]), "".join(streamed[1]), streamed[2]) == (reasoning, content, calls)
 
 
+TAGS = ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<think>", "</think>"]
+QUOTED_CALL = f"<tool_call>g{arguments(x=1, y=2)}</tool_call>"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *TAGS,
+        "close it with </arg_value> and go on",
+        "</arg_value>\n",
+        "</arg_value><arg_key>",
+        "a</arg_value></tool_call> ends a call",
+        "</arg_key><arg_value>",
+        QUOTED_CALL,
+        f"Write {QUOTED_CALL}{QUOTED_CALL}, as here.",
+    ],
+)
+def test_an_argument_may_hold_the_calls_own_tags(value):
+    for values in (dict(a=value), dict(a=value, b="x"), dict(a="x", b=value)):
+        call = f"<tool_call>f{arguments(**values)}</tool_call>"
+        for text, count in [(call, 1), (f"{call}\n{call}<|observation|>", 2)]:
+            parser = moezoo.ReplyParser(tools=TOOLS)
+            for letter in text:
+                parser.feed(letter)
+            parser.finish()
+            assert parser.reply == moezoo.parse_reply(text, tools=TOOLS)
+            assert (parser.reply.content, parser.reply.tool_calls) == ("", [("f", values)] * count)
+
+
+def test_random_tags_in_an_argument_come_back_whole():
+    rng = random.Random(0)
+    for _ in range(500):
+        values = {key: " and ".join(rng.choices(TAGS, k=rng.randint(1, 6))) for key in rng.sample("abc", 2)}
+        text = f"Now.<tool_call>f{arguments(**values)}</tool_call>"
+        reply = moezoo.parse_reply(text, tools=TOOLS)
+        assert (reply.content, reply.tool_calls) == ("Now.", [("f", values)]), text
+
+
+def test_text_between_calls_is_content_and_a_cut_value_is_no_call():
+    call = f"<tool_call>f{arguments(a='x')}</tool_call>"
+    reply = moezoo.parse_reply(f"{call}One{call} two", tools=TOOLS)
+    assert (reply.content, reply.tool_calls) == ("One two", [("f", dict(a="x"))] * 2)
+    cut = f"<tool_call>f<arg_key>a</arg_key><arg_value>Write {QUOTED_CALL} and th"
+    with pytest.warns(UserWarning, match="cut off"):
+        reply = moezoo.parse_reply(call + cut, tools=TOOLS)
+    assert (reply.content, reply.tool_calls) == (cut, [("f", dict(a="x"))])
+
+
 def test_text_is_passed_on_as_soon_as_it_is_certain():
     parser = moezoo.ReplyParser()
     assert [parser.feed(text) for text in ("<think>a", "b</th", "ink>c")] == [
@@ -176,6 +225,7 @@ STRING = dict(type="string")
         (dict(oneOf=[dict(enum=["auto"]), dict(type="integer")]), "7", 7),
         (dict(enum=["7", "8"]), "7", "7"),
         (dict(const=7), "7", 7),
+        (dict(anyOf=[dict(type="string", pattern="^[a-z]+$"), dict(type="integer")]), "7", 7),
         (dict(type=["array", "null"]), "[7]", [7]),
     ],
 )

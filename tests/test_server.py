@@ -353,7 +353,6 @@ def test_each_client_parses_each_error(glm):
         glm.openai.embeddings.create(model="any", input="Hi")
     for messages, kind, words in [
         (PICTURE, anthropic.BadRequestError, "image_url"),
-        ([*HI, dict(role="assistant", content="Well")], anthropic.BadRequestError, "continuing a reply"),
         ([dict(role="user", content="x" * 9000)], anthropic.BadRequestError, "prompt is too long"),
         ([dict(role="user", content="x" * (17 << 20))], anthropic.RequestTooLargeError, "16 MiB"),
     ]:

@@ -10,7 +10,7 @@ from moezoo.cli.text import advise_on_numa, open_tokenizer
 from moezoo.hf.pretrained import from_pretrained
 from moezoo.loaders.memory import gibibytes
 from moezoo.parallel.ranks import own_rank
-from moezoo.server.run import Server, bind
+from moezoo.server.run import STOPPING_SECONDS, Server, bind
 from moezoo.server.service import Service, Settings
 
 SIGNALS = signal.SIGINT, signal.SIGTERM
@@ -35,7 +35,9 @@ def serve(name: str, host: str, port: int, loading: dict[str, Any], settings: Se
     def stop(number: int, _: FrameType | None) -> None:
         if server.http.should_exit and number == signal.SIGINT:
             raise KeyboardInterrupt
-        print("Stopping when the running replies have ended. Ctrl-C stops them now.", file=sys.stderr)
+        print(
+            f"Stopping. The running replies have {STOPPING_SECONDS} s to end; Ctrl-C stops them now.", file=sys.stderr
+        )
         server.stop()
 
     for number in SIGNALS:

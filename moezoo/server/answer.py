@@ -16,6 +16,7 @@ from moezoo.server.writer import Events, Writer
 from moezoo.text.schemas import Json
 
 HEARTBEAT_SECONDS = 10.0
+UNREAD_SECONDS = 120  # for a client to make room for more of its reply
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -70,12 +71,13 @@ class Answer(Response):
         try:
             async for events in self._events():
                 if text := writer.encoded(events):
-                    await send(dict(type="http.response.body", body=text.encode(), more_body=True))
+                    async with asyncio.timeout(UNREAD_SECONDS):
+                        await send(dict(type="http.response.body", body=text.encode(), more_body=True))
                     self._last_sent = time.monotonic()
             last = writer.last_line
         except Refusal as refusal:
             last = writer.encoded(writer.failure(refusal))
-        except ConnectionAbortedError:
+        except (ConnectionAbortedError, TimeoutError):
             return
         await send(dict(type="http.response.body", body=last.encode()))
 

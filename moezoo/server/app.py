@@ -1,18 +1,12 @@
 """The routes."""
 
-import asyncio
 import time
-from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import ValidationError
-from pydantic_core import from_json
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
@@ -20,26 +14,22 @@ from starlette.types import ASGIApp
 from moezoo.server.answer import Answer, json_response, refusal_response
 from moezoo.server.chat import ChatBody
 from moezoo.server.completions import CompletionBody, Tokens
-from moezoo.server.fields import Body, Part, explained
+from moezoo.server.fields import Body, Part
 from moezoo.server.guard import Guard
+from moezoo.server.intake import Intake
 from moezoo.server.messages import MessageBody
 from moezoo.server.refusal import Refusal
 from moezoo.server.responses import ResponseBody
-from moezoo.server.service import ContextOverflow, Service
+from moezoo.server.service import Service
 from moezoo.server.worker import QueueFull
 from moezoo.text.schemas import Schema
 
-MOST_BODY_BYTES = 16 << 20
-BODY_SECONDS = 120
 GENERATING: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponseBody,
     "/v1/messages": MessageBody,
 }
-
-Fields = TypeVar("Fields", bound=Part)
-Result = TypeVar("Result")
 
 
 class TokenizeBody(Part):
@@ -54,35 +44,46 @@ class DetokenizeBody(Part):
 class Routes:
     def __init__(self, service: Service) -> None:
         self.service = service
+        self.intake = Intake()
         self.created = int(time.time())
 
     async def generate(self, kind: type[Body], request: Request) -> Response:
-        writer, streams = await _with_body(request, kind, lambda body: (body.prepare(self.service), body.stream))
-        writer.generation.connect(streams)
-        for choice in writer.generation.choices:
+        service = self.service
+        writer, streams = await self.intake.use(request, kind, lambda body: (body.prepare(service), body.stream))
+        generation = writer.generation
+        compiled = None
+        if grammar := generation.choices[0].order.grammar:
+            compiled = await self.intake.run(request, "grammar", partial(service.matchers.checked, grammar))
+        generation.connect(streams)
+        for choice in generation.choices:
             choice.order.owner = request.scope["owner"]
+            choice.compiled = compiled
         try:
-            self.service.worker.submit([(choice.order, choice) for choice in writer.generation.choices])
+            service.worker.submit([(choice.order, choice) for choice in generation.choices])
         except QueueFull as error:
             raise Refusal(503, str(error)) from None
         return Answer(writer, streams)
 
     async def count_tokens(self, request: Request) -> Response:
-        service = self.service
-        ids = await _with_body(request, MessageBody, lambda body: service.tokenize(service.template.render(body.chat)))
-        return json_response(dict(input_tokens=len(ids)))
+        def count(body: MessageBody) -> Response:
+            chat = body.chat
+            chat.continues = len(chat.messages) > 1 and not chat.messages[-1].calls  # agents also count fragments
+            return json_response(dict(input_tokens=len(self.service.tokenize(self.service.render(chat)))))
+
+        return await self.intake.use(request, MessageBody, count)
 
     async def tokenize(self, request: Request) -> Response:
-        encode = self.service.tokenize
-        ids = await _with_body(request, TokenizeBody, lambda body: encode(body.prompt, body.add_special_tokens))
-        return json_response(dict(tokens=ids, count=len(ids), max_model_len=self.service.capacity.context))
+        def tokens(body: TokenizeBody) -> Response:
+            ids = self.service.tokenize(body.prompt, body.add_special_tokens)
+            return json_response(dict(tokens=ids, count=len(ids), max_model_len=self.service.capacity.context))
+
+        return await self.intake.use(request, TokenizeBody, tokens)
 
     async def detokenize(self, request: Request) -> Response:
-        def text(body: DetokenizeBody) -> str:
-            self.service.check_tokens("tokens", body.tokens)
-            return self.service.vocabulary.decode(body.tokens)
+        def text(body: DetokenizeBody) -> Response:
+            return json_response(dict(prompt=self.service.detokenize(body.tokens)))
 
-        return json_response(dict(prompt=await _with_body(request, DetokenizeBody, text)))
+        return await self.intake.use(request, DetokenizeBody, text)
 
     async def tokenizer_info(self, _: Request) -> Response:
         template = self.service.template
@@ -131,40 +132,3 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(error.status_code, f"there is no route {request.method} {request.scope['path'][:200]}")
     return refusal_response(error if isinstance(error, Refusal) else Refusal(500, f"{type(error).__name__}: {error}"))
-
-
-async def _with_body(request: Request, kind: type[Fields], use: Callable[[Fields], Result]) -> Result:
-    """Parses the body and uses it, off the event loop. A ValueError there is the client's mistake."""
-    data = await _body(request)
-
-    def work() -> Result:
-        try:
-            fields = from_json(data, allow_inf_nan=False)
-        except ValueError as error:
-            raise Refusal(400, f"the body is not valid JSON: {error}") from None
-        try:
-            return use(kind.model_validate(fields))
-        except ValidationError as error:
-            raise Refusal(400, *explained(error)) from None
-        except ContextOverflow as error:
-            raise Refusal(400, str(error), code="context_length_exceeded") from None
-        except ValueError as error:
-            raise Refusal(400, str(error)[:1000]) from None
-
-    return await run_in_threadpool(work)
-
-
-async def _body(request: Request) -> bytes:
-    too_large = Refusal(413, f"the body is larger than {MOST_BODY_BYTES >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > MOST_BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} s") from None
-    return bytes(data)

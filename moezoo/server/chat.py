@@ -12,6 +12,7 @@ from moezoo.server.fields import (
     Call,
     ChoicesBody,
     Effort,
+    Format,
     Function,
     Many,
     Part,
@@ -40,6 +41,8 @@ class ChatMessage(Part):
     reasoning: str = ""
     tool_calls: Many[PastCall] = Field(default_factory=list)
     tool_call_id: str = ""
+    name: str = ""
+    refusal: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -48,6 +51,8 @@ class ChatMessage(Part):
             return fields
         if fields.get("function_call"):
             raise ValueError("function_call is not supported; send tool_calls")
+        if fields.get("audio"):
+            raise ValueError("audio is not supported, only text")
         if fields.get("role") == "tool":
             return fields | dict(content=with_notes_for_media(fields.get("content") or ""))
         return fields
@@ -56,7 +61,8 @@ class ChatMessage(Part):
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role
         calls = [(call.id, call.function.call) for call in self.tool_calls]
-        return Message(role, self.content, self.reasoning_content or self.reasoning, calls, self.tool_call_id)
+        content = "\n".join(filter(None, [self.content, self.refusal]))
+        return Message(role, content, self.reasoning_content or self.reasoning, calls, self.tool_call_id, self.name)
 
 
 class Tool(Part):
@@ -69,24 +75,15 @@ class NamedChoice(Part):
     function: Call
 
 
-class NamedSchema(Part):
-    json_schema: Schema = Field(alias="schema")
+class ResponseFormat(Format):
+    """The schema is one level down, except in llama.cpp's form."""
 
-
-class ResponseFormat(Part):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-    bare_schema: Schema | None = Field(None, alias="schema")  # llama.cpp's form
-
-    @property
-    def demanded(self) -> Schema | None:
-        if self.bare_schema is not None and self.json_schema is None and self.type != "text":
-            return self.bare_schema
-        if self.type != "json_schema":
-            return dict(type="object") if self.type == "json_object" else None
-        if self.json_schema is None:
-            raise ValueError("response_format of type json_schema needs json_schema.schema")
-        return self.json_schema.json_schema
+    @model_validator(mode="before")
+    @classmethod
+    def _flattened(cls, fields: Json) -> Json:
+        if not isinstance(fields, dict) or not isinstance(named := fields.get("json_schema"), dict):
+            return fields
+        return fields | {key: named[key] for key in ("schema", "name", "description") if named.get(key) is not None}
 
 
 class ChatBody(ChoicesBody):
@@ -98,15 +95,22 @@ class ChatBody(ChoicesBody):
     tools: Many[Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat = ResponseFormat(type="text", schema=None)
+    response_format: ResponseFormat = ResponseFormat.model_validate({})
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Json] = Field(default_factory=dict)
+    continue_final_message: bool = True
+    add_generation_prompt: bool = False  # beside a message that is continued. vLLM's clients send the two together
     modalities: Many[Literal["text"]] = Field(default_factory=list)
 
     def prepare(self, service: Service) -> Writer:
         functions = [tool.function for tool in self.tools]
         variables = thinking_variables(self.reasoning_effort) | self.chat_template_kwargs
         chat = Chat([own.message for own in self.messages], [function.tool for function in functions], variables)
+        chat.response_format = self.response_format.shown
+        chat.continues = self.continue_final_message and not self.add_generation_prompt
+        is_opened = not (chat.continues and self.messages[-1].role == "assistant")
+        if is_opened and "add_generation_prompt" in self.model_fields_set and not self.add_generation_prompt:
+            raise ValueError("add_generation_prompt can be false only if the assistant's last message is continued")
         choice = self.tool_choice
         demand = Demand(
             choice if isinstance(choice, str) else "required",

@@ -20,13 +20,16 @@ TEXT_PARTS = "text", "input_text", "output_text", "reasoning_text", "summary_tex
 def _joined(content: Json) -> Json:
     if not isinstance(content, list):
         return content
+    texts = []
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind not in TEXT_PARTS:
+        if kind not in (*TEXT_PARTS, "refusal"):
             raise ValueError(f"content of type {kind!r} is not supported, only text")
-        if not isinstance(part.get("text"), str):
-            raise ValueError(f"a part of type {kind!r} needs a string in 'text'")
-    return "\n".join(part["text"] for part in content)
+        key = "refusal" if kind == "refusal" else "text"
+        if not isinstance(part.get(key), str):
+            raise ValueError(f"a part of type {kind!r} needs a string in {key!r}")
+        texts.append(part[key])
+    return "\n".join(texts)
 
 
 def with_notes_for_media(content: Json) -> Json:
@@ -90,6 +93,29 @@ class Function(Part):
     def tool(self) -> Schema:
         fields = dict(name=self.name, description=self.description, parameters=self.parameters)
         return {name: value for name, value in fields.items() if value is not None}
+
+
+class NamedSchema(Part):
+    json_schema: Schema | None = Field(None, alias="schema")
+    name: str = ""
+    description: str = ""
+
+
+class Format(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+    @property
+    def demanded(self) -> Schema | None:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("a format of type json_schema needs a schema")
+        if self.type == "text" and self.json_schema is not None:
+            raise ValueError("a format with a schema needs the type json_schema")
+        return dict(type="object") if self.type == "json_object" and self.json_schema is None else self.json_schema
+
+    @property
+    def shown(self) -> Schema | None:
+        schema = self.demanded
+        return None if schema is None else dict(name=self.name, description=self.description, schema=schema)
 
 
 class Call(Part):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from moezoo.server.matchers import MOST_OVERTIME, Compiled
 from moezoo.server.metrics import Metrics
 from moezoo.server.order import Listener, Order, Scored
 from moezoo.text.reader import Piece
@@ -29,6 +30,7 @@ class Choice(Listener):
         self.metrics = metrics
         self.one_call = one_call
         self.echo = ""  # text to put before the reply
+        self.compiled: Compiled | None = None  # held, so that the engine's thread need not compile the grammar
         self.send: Callable[[Update], None] = lambda _: None
         self.cached_tokens = 0
         self.new_tokens = 0
@@ -48,6 +50,10 @@ class Choice(Listener):
 
     def put(self, token: int, scored: Scored | None) -> None:
         if self.is_over:
+            return
+        if self.compiled and self.compiled.overtime > MOST_OVERTIME:  # the other ranks see this as a cancellation
+            self.send(Update(self, error=ValueError("the schema is too slow to enforce beside other requests")))
+            self.is_over = True
             return
         self.new_tokens += 1
         self.reasoning_tokens += self.stream.reader.is_reasoning

@@ -3,12 +3,22 @@
 import json
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
-from moezoo.server.fields import MOST_MESSAGES, MOST_TOOLS, Body, Effort, Function, Many, Part, ResultText, Stops
+from moezoo.server.fields import (
+    MOST_MESSAGES,
+    MOST_TOOLS,
+    Body,
+    Effort,
+    Format,
+    Function,
+    Many,
+    Part,
+    ResultText,
+    Stops,
+)
 from moezoo.server.generation import Generation, Update
 from moezoo.server.refusal import Refusal
-from moezoo.server.responses import Format
 from moezoo.server.service import Service
 from moezoo.server.writer import Events, Writer, new_id
 from moezoo.text.calls import ToolCall
@@ -16,7 +26,7 @@ from moezoo.text.grammar import Demand
 from moezoo.text.schemas import Json, Schema
 from moezoo.text.template import Chat, Message, thinking_variables
 
-BILLING = "x-anthropic-billing-header"  # Claude Code's first block. It differs each time, and would spoil every prefix
+BILLING = "x-anthropic-billing-header:"  # Claude Code's first line. It differs each time, and would spoil every prefix
 STOP_REASONS = dict(stop="end_turn", length="max_tokens", tool_calls="tool_use")
 
 
@@ -67,12 +77,24 @@ class Turn(Part):
         text = "\n".join(block.text for block in blocks if isinstance(block, TextBlock))
         reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
         calls = [(block.id, ToolCall(block.name, block.input)) for block in blocks if isinstance(block, UseBlock)]
-        return results if results and not text else [*results, Message(self.role, text, reasoning, calls)]
+        return (
+            results
+            if results and not (text or reasoning or calls)
+            else [*results, Message(self.role, text, reasoning, calls)]
+        )
 
 
 class Tool(Function):
     type: Literal["custom"] = "custom"
-    parameters: Schema | None = Field(None, alias="input_schema")
+    parameters: Schema | None = Field(None, validation_alias=AliasChoices("input_schema", "parameters"))
+    input_examples: Many[Json] = Field(default_factory=list)
+
+    @property
+    def tool(self) -> Schema:
+        if not self.input_examples:
+            return super().tool
+        examples = f"Examples of input: {json.dumps(self.input_examples, ensure_ascii=False)}"
+        return super().tool | dict(description="\n".join(filter(None, [self.description, examples])))
 
 
 class ToolChoice(Part):
@@ -105,15 +127,16 @@ class MessageBody(Body):
 
     @property
     def chat(self) -> Chat:
-        system = "\n\n".join(block.text for block in self.system if not block.text.startswith(BILLING))
+        texts = [own.text.partition("\n")[2] if own.text.startswith(BILLING) else own.text for own in self.system]
+        system = "\n\n".join(filter(None, texts))
         messages = [Message("system", system)] if system else []
         messages += [message for turn in self.messages for message in turn.messages]
         variables = thinking_variables(self.output_config.effort, self.thinking.type != "disabled")
-        return Chat(messages, [tool.tool for tool in self.tools], variables | self.chat_template_kwargs)
+        tools = [tool.tool for tool in self.tools]
+        shown = self.output_config.format.shown
+        return Chat(messages, tools, variables | self.chat_template_kwargs, shown, continues=True)
 
     def prepare(self, service: Service) -> Writer:
-        if self.messages[-1].role == "assistant":
-            raise ValueError("messages ends with the assistant's turn, but continuing a reply is not supported")
         choice = self.tool_choice
         demand = Demand(
             choice.type if choice.type in ("auto", "none") else "required",

@@ -1,6 +1,9 @@
 """/v1/responses, without any state: a request holds its whole history."""
 
 import json
+import logging
+from functools import lru_cache
+from itertools import groupby
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -11,6 +14,7 @@ from moezoo.server.fields import (
     Body,
     Call,
     Effort,
+    Format,
     Function,
     Many,
     Part,
@@ -27,11 +31,16 @@ from moezoo.text.grammar import Demand
 from moezoo.text.schemas import Json, Schema
 from moezoo.text.template import Chat, Message, thinking_variables
 
+VERBOSITY = dict(low="Keep your answers brief.", high="Answer in full detail.")
+# A request that names one of these expects the server to run it. No agent sends them unasked.
+HOSTED_TOOLS = "file_search", "code_interpreter", "mcp"
+
 
 class MessageItem(Part):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Text = ""
+    status: str = ""
 
 
 class ReasoningItem(Part):
@@ -80,21 +89,36 @@ def _as_items(value: Json) -> Json:
     return [item | dict(type=item.get("type") or "message") if isinstance(item, dict) else item for item in items]
 
 
-def _functions_only(tools: Json) -> Json:
+def _functions_only(tools: Json, namespace: Json = None) -> Json:
     """Agents also offer tools that run at OpenAI, or take free text. A model that is not shown them does without."""
     if not isinstance(tools, list):
         return tools
+    if len(tools) > MOST_TOOLS:
+        raise ValueError(f"there may be at most {MOST_TOOLS:,} tools")
     functions = []
     for tool in tools:
-        if not isinstance(tool, dict) or tool.get("type", "function") == "function":
-            functions.append(tool)
-        elif tool["type"] == "namespace" and isinstance(tool.get("tools"), list):
-            members = _functions_only(tool["tools"])
-            functions += [own | dict(namespace=tool.get("name")) if isinstance(own, dict) else own for own in members]
+        kind = (tool.get("type") or "function") if isinstance(tool, dict) else "function"
+        if kind == "function":
+            functions.append(tool | dict(namespace=namespace) if namespace and isinstance(tool, dict) else tool)
+        elif kind in HOSTED_TOOLS or (kind == "namespace" and namespace):
+            raise ValueError(f"a tool of type {kind} is not supported{' in a namespace' if namespace else ''}")
+        elif kind == "namespace" and isinstance(tool.get("tools"), list):
+            members = _functions_only(tool["tools"], tool.get("name"))
+            if members and isinstance(members[0], dict) and tool.get("description"):  # it has no other place
+                words = tool["description"], members[0].get("description")
+                members[0] = members[0] | dict(description="\n\n".join(map(str, filter(None, words))))
+            functions += members
+        else:
+            _log_once(str(kind)[:40])
     return functions
 
 
-Tools = Annotated[Many[Tool], Field(max_length=MOST_TOOLS), BeforeValidator(_functions_only)]
+@lru_cache(64)
+def _log_once(kind: str) -> None:
+    logging.getLogger("moezoo").warning("a client offers a tool of type %r, which the model is not shown", kind)
+
+
+Tools = Annotated[Many[Tool], Field(max_length=MOST_TOOLS), BeforeValidator(lambda tools: _functions_only(tools))]
 Item = Annotated[MessageItem | ReasoningItem | CallItem | OutputItem, Field(discriminator="type")]
 
 
@@ -103,19 +127,9 @@ class NamedChoice(Part):
     name: str
 
 
-class Format(Part):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Schema | None = Field(None, alias="schema")
-
-    @property
-    def demanded(self) -> Schema | None:
-        if self.type == "json_schema" and self.json_schema is None:
-            raise ValueError("a format of type json_schema needs a schema")
-        return dict(text=None, json_object=dict(type="object"), json_schema=self.json_schema)[self.type]
-
-
 class TextOptions(Part):
     format: Format = Format.model_validate({})
+    verbosity: Literal["low", "medium", "high"] = "medium"
 
 
 class Reasoning(Part):
@@ -144,6 +158,9 @@ class ResponseBody(Body):
             raise ValueError("include: logprobs are not supported here, only in the two routes for completions")
         variables = thinking_variables(self.reasoning.effort) | self.chat_template_kwargs
         chat = Chat(self.messages(), [function.tool for function in self.tools], variables)
+        chat.response_format = self.text.format.shown
+        last = self.input[-1]
+        chat.continues = isinstance(last, MessageItem) and last.status != "completed"
         choice = self.tool_choice
         demand = Demand(
             choice if isinstance(choice, str) else "required",
@@ -159,23 +176,30 @@ class ResponseBody(Body):
     def messages(self) -> list[Message]:
         """An assistant's reasoning, words and calls are separate items, and become one message."""
         messages = [Message("system", self.instructions)] if self.instructions else []
-        for item in self.input:
-            if isinstance(item, OutputItem):
-                messages.append(Message("tool", item.output, call_id=item.call_id))
+        if self.text.verbosity in VERBOSITY:
+            messages.append(Message("system", VERBOSITY[self.text.verbosity]))
+        for is_assistants, group in groupby(self.input, _is_assistants):
+            items = list(group)
+            if is_assistants:
+                messages.append(_assistants_message(items))
                 continue
-            if isinstance(item, MessageItem) and item.role != "assistant":
-                messages.append(Message("user" if item.role == "user" else "system", item.content))
-                continue
-            if not messages or messages[-1].role != "assistant":
-                messages.append(Message("assistant"))
-            turn = messages[-1]
-            if isinstance(item, CallItem):
-                turn.calls.append((item.call_id, item.call))
-            elif isinstance(item, ReasoningItem):
-                turn.reasoning = "\n".join(filter(None, [turn.reasoning, item.content or item.summary]))
-            else:
-                turn.content = "\n".join(filter(None, [turn.content, item.content]))
+            for item in items:
+                if isinstance(item, OutputItem):
+                    messages.append(Message("tool", item.output, call_id=item.call_id))
+                elif isinstance(item, MessageItem):
+                    messages.append(Message("user" if item.role == "user" else "system", item.content))
         return messages
+
+
+def _is_assistants(item: Item) -> bool:
+    return item.role == "assistant" if isinstance(item, MessageItem) else not isinstance(item, OutputItem)
+
+
+def _assistants_message(items: list[Item]) -> Message:
+    words = [item.content for item in items if isinstance(item, MessageItem)]
+    thoughts = [item.content or item.summary for item in items if isinstance(item, ReasoningItem)]
+    calls = [(item.call_id, item.call) for item in items if isinstance(item, CallItem)]
+    return Message("assistant", "\n".join(filter(None, words)), "\n".join(filter(None, thoughts)), calls)
 
 
 class ResponseWriter(Writer):

@@ -1,6 +1,9 @@
 """One model behind the routes: from a conversation or a text, checked and tokenised, to the orders for it."""
 
+import hashlib
+import json
 import secrets
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,22 +23,27 @@ from moezoo.server.metrics import Metrics
 from moezoo.server.order import Order
 from moezoo.server.scheduler import Capacity, Scheduler
 from moezoo.server.worker import Worker
-from moezoo.text.grammar import Demand, grammar_for
+from moezoo.text.grammar import Demand, callable_functions, grammar_for
+from moezoo.text.limits import check_json, check_length
 from moezoo.text.stream import ReplyStream
 from moezoo.text.template import Chat, Template
 
 MOST_SEQUENCES = 128  # of one request: its prompts times n
 CHARACTERS_A_TOKEN = 8  # more than ordinary text has
-MOST_COUNTED_CHARACTERS = 1 << 21
+MOST_TEXT_BYTES = 1 << 21  # of one request, unless the context holds more
+MOST_DECODED_TOKENS = 1 << 18  # likewise
+MOST_ITEMS = 16_384  # the messages, calls and results of a conversation
+MOST_NAME_LENGTH = 1024  # of a past call, which is repeated with each of its results
+MOST_PROMPT_SCORES = 1 << 22  # log-probabilities of one request's prompts
 
 
 class ContextOverflow(ValueError):
     """Agents shorten their history when they recognise these words."""
 
-    def __init__(self, context: int, tokens: int, is_whole: bool = True) -> None:
+    def __init__(self, context: int, length: str) -> None:
         super().__init__(
             f"prompt is too long: this model's maximum context length is {context} tokens, with the reply. "
-            f"However, the prompt has {'' if is_whole else 'more than '}{tokens} tokens"
+            f"However, the prompt has {length}"
         )
 
 
@@ -77,31 +85,56 @@ class Service:
         self.capacity = _capacity(model, sizes, settings)
         self.worker = Worker(Scheduler(model, self.matchers, sizes, self.capacity), model.ranks, settings.max_waiting)
         self.metrics = Metrics(self.worker)
+        self._most_bytes = max(MOST_TEXT_BYTES, CHARACTERS_A_TOKEN * self.capacity.context)
         self._needs_forks = not all(state.keeps_every_token for state in model.new_cache().states())
 
+    def render(self, chat: Chat) -> str:
+        """A conversation beyond the limits is refused before the template sees it."""
+        calls = [call for message in chat.messages for call in message.calls]
+        if len(chat.messages) + len(calls) > MOST_ITEMS:
+            raise ValueError(f"a conversation may have {MOST_ITEMS:,} messages, tool calls and results in all")
+        if any(len(call.name) > MOST_NAME_LENGTH for _, call in calls):
+            raise ValueError(f"the name in a tool call may have at most {MOST_NAME_LENGTH:,} characters")
+        check_json("the tools", chat.tools)
+        check_json("the response format", chat.response_format)
+        check_json("chat_template_kwargs", chat.variables)
+        for tool in chat.tools:
+            check_length(f"the schema of {tool['name']}", tool.get("parameters"))
+        if repeated := [name for name, count in Counter(tool["name"] for tool in chat.tools).items() if count > 1]:
+            raise ValueError(f"two tools are named {repeated[0]}")
+        texts = [text for own in chat.messages for text in (own.content, own.reasoning, own.name, own.call_id)]
+        self._check_text([*texts, json.dumps([calls, chat.tools, chat.response_format, chat.variables])])
+        return self.template.render(chat)
+
     def chat(self, chat: Chat, demand: Demand, options: Options) -> Generation:
-        text = self.template.render(chat)
+        functions = callable_functions(chat.tools, demand)
+        text = self.render(chat)
         order = self._order(self.encode(text), options)
-        order.grammar = grammar_for(self.template, text, chat.tools, demand)
-        if order.grammar:
-            self.matchers.compiled(order.grammar)  # a schema's fault is found now, and off the engine's thread
+        if functions is not None:
+            order.grammar = grammar_for(self.template, text, functions, demand, chat.continued)
+        order.boundaries = self.template.boundaries(order.ids)
         if self._needs_forks:
             order.forks = self.template.forks(chat, order.ids)
         tools = [] if demand.tool_choice == "none" else chat.tools
         is_verbatim = demand.schema is not None and demand.tool_choice != "required"
         stops = [] if is_verbatim else options.stop  # one would cut the JSON short
-        stream = partial(ReplyStream.after, self.template, text, tools, stops, is_verbatim)
+        stream = partial(ReplyStream.after, self.template, text, tools, stops, is_verbatim, chat.continued)
         return self._generation([order], stream, options, one_call=not demand.parallel)
 
     def complete(self, prompts: list[str] | list[list[int]], options: Options) -> Generation:
         if len(prompts) * options.n > MOST_SEQUENCES:
             raise ValueError(f"a request may have {MOST_SEQUENCES} choices, not {len(prompts) * options.n}")
+        self._check_text([prompt for prompt in prompts if isinstance(prompt, str)])
         ids = [self.encode(prompt, True) if isinstance(prompt, str) else prompt for prompt in prompts]
         orders = [self._order(own, options) for own in ids]
+        scores = options.n * sum(len(own.ids) * (1 + (own.logprobs or 0)) for own in orders if own.scores_prompt)
+        if scores > MOST_PROMPT_SCORES:
+            raise ValueError(f"echo would give {scores:,} log-probabilities, but the limit is {MOST_PROMPT_SCORES:,}")
         generation = self._generation(orders, partial(ReplyStream.raw, self.vocabulary, options.stop), options)
-        for choice in generation.choices if options.echo else ():
-            prompt = prompts[choice.index // options.n]
-            choice.echo = prompt if isinstance(prompt, str) else self.vocabulary.decode(prompt)
+        if options.echo:
+            texts = [prompt if isinstance(prompt, str) else self.vocabulary.decode(prompt) for prompt in prompts]
+            for choice in generation.choices:
+                choice.echo = texts[choice.index // options.n]
         return generation
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -110,16 +143,21 @@ class Service:
         part = CHARACTERS_A_TOKEN * context
         while part < len(text):
             if len(self.vocabulary.encode(text[:part])) > context + 64:  # a cut can add a few
-                raise ContextOverflow(context, context, is_whole=False)
+                raise ContextOverflow(context, f"more than {context} tokens")
             part *= 2
         return self.vocabulary.encode(text, add_special_tokens)
 
     def tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """For a client that counts, so the text may be longer than the context."""
-        most = max(MOST_COUNTED_CHARACTERS, CHARACTERS_A_TOKEN * self.capacity.context)
-        if len(text) > most:
-            raise ValueError(f"the text has {len(text):,} characters, but at most {most:,} are tokenised")
+        self._check_text([text])
         return self.vocabulary.encode(text, add_special_tokens)
+
+    def detokenize(self, tokens: list[int]) -> str:
+        most = max(MOST_DECODED_TOKENS, self.capacity.context)
+        if len(tokens) > most:
+            raise ValueError(f"there are {len(tokens):,} tokens, but at most {most:,} are decoded")
+        self.check_tokens("tokens", tokens)
+        return self.vocabulary.decode(tokens)
 
     def check_tokens(self, name: str, tokens: list[int]) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.size:
@@ -127,17 +165,23 @@ class Service:
                 f"{name} has ids from {min(tokens)} to {max(tokens)}, but the last token is {self.size - 1}"
             )
 
+    def _check_text(self, texts: list[str]) -> None:
+        size = sum(len(text.encode(errors="replace")) for text in texts)
+        if size > self._most_bytes:
+            length = f"{size:,} bytes of text, and a request may have at most {self._most_bytes:,}"
+            raise ContextOverflow(self.capacity.context, length)
+
     def _order(self, ids: list[int], options: Options) -> Order:
         if not ids:
             raise ValueError("the prompt is empty")
         room = self.capacity.context - len(ids)
         if room < 1:
-            raise ContextOverflow(self.capacity.context, len(ids))
+            raise ContextOverflow(self.capacity.context, f"{len(ids)} tokens")
         self.check_tokens("prompt", ids)
         if self.model.refused_input:
             refuse_media_tokens(torch.tensor([ids]), self.model.refused_input)
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
-        seed = secrets.randbits(63) if options.seed is None else options.seed
+        seed = secrets.randbits(63) if options.seed is None else options.seed % 2**64
         order = Order(ids, max_tokens, self.end_tokens, seed, **self.sampling | options.sampling)
         self.check_tokens("logit_bias", [token for token, _ in order.logit_bias])
         order.scores_prompt = options.echo and order.logprobs is not None
@@ -149,9 +193,14 @@ class Service:
         most = self.capacity.running + self.settings.max_waiting
         if len(orders) * options.n > most:
             raise ValueError(f"the request has {len(orders) * options.n} choices, but the server holds only {most}")
-        each = [replace(order, seed=(order.seed + i) % 2**64) for order in orders for i in range(options.n)]
+        each = [replace(order, seed=_seed_of(i, order.seed)) for order in orders for i in range(options.n)]
         choices = [Choice(index, order, stream(), self.metrics, one_call) for index, order in enumerate(each)]
         return Generation(choices, options.n)
+
+
+def _seed_of(choice: int, seed: int) -> int:
+    """The first choice is the reply that `n=1` gives. With `seed + choice`, nearby seeds would share the others."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest()) if choice else seed
 
 
 def _capacity(model: Any, sizes: Sizes, settings: Settings) -> Capacity:

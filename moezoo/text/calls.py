@@ -4,13 +4,22 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from moezoo.text.schemas import Json, Schema, loads, loads_or_text, typed
 
 NAME = re.compile(r"[\w.:/-]+")
 ARGUMENT_TAGS = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+# The shape of some calls has a letter for each tag, and between them a blank for white space or "t" for other text.
+LETTERS = dict(zip(["<tool_call>", "</tool_call>", *ARGUMENT_TAGS], "CcKkVv", strict=True))
+WHOLE_CALL = re.compile("Ct(K[t ]?k ?V[t ]?v ?)*c ?")  # with no tag in any value
+NEXT_ARGUMENT = re.compile(" ?K[t ]?k ?V")
+LAST_TAG = re.compile(" ?c")
+# A value can end where another argument follows, or the call's end. That is none if a value then closes outside a call.
+VALUE_END = re.compile("v(?= ?K[t ]?k ?V| ?c[^vC]*(C|$))")
 LONGEST_LITERAL = 100_000  # Python's parser takes far more memory than its text
 
 
@@ -23,6 +32,10 @@ class Mark(str):
     """A marker of the model's syntax, as opposed to text that spells one."""
 
     __slots__ = ()
+
+
+class Malformed(NamedTuple):
+    text: str
 
 
 class JsonExtent:
@@ -68,22 +81,69 @@ def parameters_by_name(tools: Iterable[dict | Callable]) -> dict[str, Schema]:
     return found
 
 
-def tagged_call(parts: Sequence[str], parameters: dict[str, Schema]) -> ToolCall | None:
-    """`parts` are the texts and marks between <tool_call> and </tool_call>. None if they are malformed."""
-    marks = []
-    runs: list[list[str]] = [[]]
-    for part in parts:
-        if isinstance(part, Mark):
-            marks.append(part)
-            runs.append([])
-        else:
-            runs[-1].append(part)
-    name, *texts = map("".join, runs)
-    name = name.strip()
-    if not NAME.fullmatch(name) or marks != ARGUMENT_TAGS * (len(marks) // 4) or "".join(texts[1::2]).strip():
-        return None
-    pairs = zip(map(str.strip, texts[0::4]), texts[2::4], strict=True)
-    return ToolCall(name, {key: typed(text, key, parameters.get(name, {})) for key, text in pairs})
+class TaggedCalls:
+    """GLM's calls, from the first <tool_call> on. GLM escapes nothing, so a value may hold the call's own tags.
+
+    A tag ends a value only where the syntax can go on from it, and not inside an argument that the value quotes whole.
+    """
+
+    def __init__(self, parts: Sequence[str], parameters: dict[str, Schema]) -> None:
+        self.parameters = parameters
+        self.parts: list[str] = []  # marks, and the runs of text between them
+        for is_mark, group in groupby(parts, lambda part: isinstance(part, Mark)):
+            run = list(group)
+            self.parts += run if is_mark else ["".join(run)]
+        self.shape = "".join(
+            LETTERS.get(part, "m") if isinstance(part, Mark) else "t" if part.strip() else " " for part in self.parts
+        )
+        self._ends = [found.start() for found in VALUE_END.finditer(self.shape)]
+        self._closers: dict[int, int] = {}  # for each opening of a value, if they are paired like brackets
+        opened = []
+        for found in re.finditer("k ?V|v", self.shape):
+            if found[0] != "v":
+                opened.append(found.end())
+            elif opened:
+                self._closers[opened.pop()] = found.start()
+
+    @property
+    def is_one_plain_call(self) -> bool:
+        return bool(WHOLE_CALL.fullmatch(self.shape))
+
+    def __iter__(self) -> Iterator[ToolCall | Malformed | str]:
+        """The calls, and the text and marks between them."""
+        start = 0
+        while start < len(self.parts):
+            if self.shape[start] != "C":
+                yield self.parts[start]
+                start += 1
+                continue
+            call, stop = self._call_at(start)
+            yield call or Malformed("".join(self.parts[start:stop]))
+            start = stop
+
+    def _call_at(self, start: int) -> tuple[ToolCall | None, int]:
+        """And where it stops, even if it is malformed."""
+        parts, shape = self.parts, self.shape
+        place = start + 2
+        if not (shape.startswith("Ct", start) and NAME.fullmatch(name := parts[start + 1].strip())):
+            return None, shape.find("c", start) + 1 or len(shape)
+        spans = []
+        while found := NEXT_ARGUMENT.match(shape, place):
+            if (end := self._end_of_value(found.end())) is None:
+                return None, len(shape)
+            key = "".join(parts[shape.index("K", place) + 1 : shape.index("k", place)]).strip()
+            spans.append((key, "".join(parts[found.end() : end])))
+            place = end + 1
+        if not (last := LAST_TAG.match(shape, place)):
+            return None, shape.find("c", place) + 1 or len(shape)
+        parameters = self.parameters.get(name, {})
+        return ToolCall(name, {key: typed(text, key, parameters) for key, text in spans}), last.end()
+
+    def _end_of_value(self, start: int) -> int | None:
+        if start not in self._closers and not self.shape.endswith(("c", "c ")):  # cut off, perhaps after a quoted call
+            return None
+        index = bisect_left(self._ends, self._closers.get(start, start))
+        return self._ends[index] if index < len(self._ends) else None
 
 
 def json_calls(text: str) -> list[ToolCall]:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from moezoo.text.calls import ARGUMENT_TAGS, JsonExtent, Mark, ToolCall, json_calls, tagged_call
+from moezoo.text.calls import ARGUMENT_TAGS, JsonExtent, Malformed, Mark, TaggedCalls, ToolCall, json_calls
 from moezoo.text.schemas import Schema, loads_or_text
 
 THINKING = "<think>", "</think>"
@@ -70,6 +70,10 @@ class Reader:
         """A run of text, or a `Mark`."""
         self._say("content", part)
 
+    def resume(self, kind: str) -> None:
+        """The prompt ends inside text of this kind, so the white space that starts the reply belongs to that text."""
+        self._said[kind].append("")
+
     def end(self, finished: bool) -> None:
         """`finished` says that the model ended its turn, and was not cut off."""
 
@@ -117,6 +121,7 @@ class TagReader(Reader):
         self.verbatim = verbatim
         self._state = "text"  # or, inside a call: opened, tags, value, json, after json
         self._held: list[str] = []  # a call means nothing until it is whole
+        self._tags: set[str] = set()  # that have come since the opener of what is held
         self._unread = ""
         self._extent = JsonExtent()
         self._trial: TagReader | None = None  # reads on from a call that was opened inside the reasoning
@@ -156,6 +161,8 @@ class TagReader(Reader):
     def end(self, finished: bool) -> None:
         if self._trial:
             self._judge_trial(closed=False)
+        if self._state in ("tags", "value"):
+            self._read_calls(TaggedCalls(self._held, self.parameters))
         if self._state not in ("text", "after json"):
             self._give_up_call()
         if finished and self.is_reasoning:
@@ -204,6 +211,7 @@ class TagReader(Reader):
             self._read_json(part, is_marker=False)
         elif self._state == "opened":
             self._state = "tags"
+            self._tags = set()
             self._read_tags(part)
         else:
             self._state = "text"
@@ -212,19 +220,32 @@ class TagReader(Reader):
                 self._read_text(part)
 
     def _read_tags(self, part: str) -> None:
+        """A call with arguments is certain only when another opens or the turn ends: a value may quote its end."""
         marker = part if isinstance(part, Mark) else ""
-        if self._state == "value" and marker != "</arg_value>":  # a value may quote any other tag
-            self._held.append(str(part))
-            return
+        if marker == "<tool_call>" and marker not in self._tags:
+            calls = TaggedCalls(self._held, self.parameters)
+            if calls.is_one_plain_call:
+                self._read_calls(calls)
+                self._read_text(part)
+                return
         self._held.append(part)
-        self._state = "value" if marker == "<arg_value>" else "tags"
-        if marker != "</tool_call>":
-            return
-        if call := tagged_call(self._held[1:-1], self.parameters):
-            self._call(call)
-            self._state = "text"
-        else:
-            self._give_up_call()
+        self._tags.add(marker)
+        if marker in ("<arg_value>", "</arg_value>"):
+            self._state = "value" if marker == "<arg_value>" else "tags"
+        elif marker == "</tool_call>" and "<arg_value>" not in self._tags:
+            self._read_calls(TaggedCalls(self._held, self.parameters))
+
+    def _read_calls(self, calls: TaggedCalls) -> None:
+        self._state = "text"
+        for found in calls:
+            if isinstance(found, ToolCall):
+                self._call(found)
+            elif isinstance(found, Malformed):
+                self._keep_as_content(found.text, MALFORMED)
+            elif isinstance(found, Mark) and found in THINKING:
+                self.is_reasoning = found == "<think>"
+            else:
+                self._say("reasoning" if self.is_reasoning else "content", found)
 
     def _read_json(self, part: str, is_marker: bool) -> None:
         length = None if is_marker else self._extent.feed(part)

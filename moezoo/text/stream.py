@@ -4,9 +4,11 @@ A marker that has a token of its own counts only as that token. So a model can q
 """
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 
 from moezoo.text.calls import Mark, ToolCall, parameters_by_name
+from moezoo.text.harmony import ANALYSIS, ANSWER
 from moezoo.text.reader import (
     CALL_MARKERS,
     HARMONY_MARKERS,
@@ -18,7 +20,7 @@ from moezoo.text.reader import (
     TagReader,
 )
 from moezoo.text.schemas import Schema
-from moezoo.text.template import HARMONY_ANSWER, Template
+from moezoo.text.template import Continued, Template
 from moezoo.text.vocabulary import Vocabulary
 
 
@@ -26,19 +28,28 @@ class Stops:
     """Ends a text before the first stop string, and holds back what may begin one."""
 
     def __init__(self, strings: Sequence[str]) -> None:
-        self.strings = strings
+        self.strings = sorted(strings)
         self.found: str | None = None
         self._held = ""
 
     def feed(self, text: str) -> str:
+        """A match must end in the new text, and a place that has begun no string is never looked at again."""
+        held = len(self._held)
         text = self._held + text
-        if matches := [(start, string) for string in self.strings if (start := text.find(string)) >= 0]:
+        starts = [(text.find(string, max(0, held - len(string) + 1)), string) for string in self.strings]
+        if matches := [(start, string) for start, string in starts if start >= 0]:
             start, self.found = min(matches)
             self._held = ""
             return text[:start]
-        start = min((_start_of_beginning(text, string) for string in self.strings), default=len(text))
+        start = max(0, len(text) - max(map(len, self.strings)))
+        while start < len(text) and not self._begins_one(text[start:]):
+            start += 1
         self._held = text[start:]
         return text[:start]
+
+    def _begins_one(self, text: str) -> bool:
+        place = bisect_left(self.strings, text)
+        return place < len(self.strings) and self.strings[place].startswith(text)
 
     def flush(self) -> str:
         held = self._held
@@ -71,18 +82,26 @@ class ReplyStream:
         tools: Sequence[Schema] = (),
         stops: Sequence[str] = (),
         verbatim: bool = False,  # the answer is constrained, and no marker in it counts
+        continued: Continued = None,
     ) -> "ReplyStream":
         parameters = parameters_by_name(tools)
+        reader: Reader
+        markers: Sequence[str]
         if template.dialect == "harmony":
+            markers = HARMONY_MARKERS
             reader = HarmonyReader(parameters, verbatim)
-            for part in Scanner(HARMONY_MARKERS).feed(HARMONY_ANSWER if prompt.endswith(HARMONY_ANSWER) else ""):
+            header = ANSWER if prompt.endswith(ANSWER) else ""
+            for part in Scanner(markers).feed({"content": ANSWER, "reasoning": ANALYSIS, None: header}[continued]):
                 reader.read(part)
-            return cls(template.vocabulary, reader, HARMONY_MARKERS, stops)
-        markers = (THINKING if template.reasons else ()) + (CALL_MARKERS if tools else ())
-        if not markers:
-            return cls.raw(template.vocabulary, stops)
-        is_reasoning = template.reasons and prompt.rstrip().endswith("<think>")
-        return cls(template.vocabulary, TagReader(parameters, is_reasoning, verbatim), markers, stops)
+        else:
+            markers = (THINKING if template.reasons else ()) + (CALL_MARKERS if tools else ())
+            if not markers:
+                return cls.raw(template.vocabulary, stops)
+            is_reasoning = continued == "reasoning" or (template.reasons and prompt.rstrip().endswith("<think>"))
+            reader = TagReader(parameters, is_reasoning, verbatim)
+        if continued:
+            reader.resume(continued)
+        return cls(template.vocabulary, reader, markers, stops)
 
     def put(self, token: int) -> list[Piece]:
         """Any token but the one that ends the turn."""
@@ -117,11 +136,3 @@ class ReplyStream:
             if not is_content:
                 pieces.append(Piece(kind, value))
         return pieces
-
-
-def _start_of_beginning(text: str, string: str) -> int:
-    """Where the longest end of `text` that begins `string` starts."""
-    start = text.find(string[0], max(0, len(text) - len(string)))
-    while start >= 0 and not string.startswith(text[start:]):
-        start = text.find(string[0], start + 1)
-    return len(text) if start < 0 else start

@@ -3,20 +3,25 @@
 import inspect
 import json
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import partial
+from itertools import chain
 from typing import Literal
 
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from moezoo.engine.prefix import shared_length
+from moezoo.text import harmony
 from moezoo.text.calls import ToolCall
+from moezoo.text.effort import EFFORTS, nearest
+from moezoo.text.probes import MARK, Probes
+from moezoo.text.reader import CALL_MARKERS, THINKING
 from moezoo.text.schemas import Json, Schema
 from moezoo.text.vocabulary import Vocabulary
 
 Dialect = Literal["harmony", "glm", "granite", "hermes", "plain"]  # how a model writes a call
+Continued = Literal["reasoning", "content"] | None  # the text that a prompt ends in, and its reply goes on with
 SIGNS: dict[str, Dialect] = {
     "<|channel|>": "harmony",
     "<arg_key>": "glm",
@@ -28,9 +33,8 @@ ENDS = {
     "glm": ("<|user|>", "<|observation|>", "<|endoftext|>"),
     "hermes": ("<|im_end|>",),
 }
-# The three that templates know, for each that clients send.
-EFFORTS = dict(none="low", minimal="low", low="low", medium="medium", high="high", xhigh="high", max="high")
-HARMONY_ANSWER = "<|channel|>final<|message|>"
+UNKNOWN_CALLS = "this model writes tool calls in a syntax that moezoo does not know, so it can chat only without tools"
+NO_RESULT = "[this call has no result]"
 # As variables these would reach transformers itself, and one of them is a template.
 RESERVED = {
     "messages",
@@ -46,6 +50,7 @@ class Message:
     reasoning: str = ""
     calls: list[tuple[str, ToolCall]] = field(default_factory=list)  # each with its id
     call_id: str = ""  # that a tool's message answers
+    name: str = ""  # of the speaker, or of the tool
 
 
 @dataclass
@@ -53,12 +58,22 @@ class Chat:
     messages: list[Message]
     tools: list[Schema] = field(default_factory=list)  # each with a name, and perhaps a description and parameters
     variables: dict[str, Json] = field(default_factory=dict)  # for the template
+    response_format: Schema | None = None  # a schema, and perhaps a name and a description
+    continues: bool = False  # whether the reply goes on with a last message that is the assistant's
+
+    @property
+    def continued(self) -> Continued:
+        last = self.messages[-1]
+        if not self.continues or last.role != "assistant":
+            return None
+        return "content" if last.content else "reasoning" if last.reasoning else None
 
 
 def thinking_variables(effort: str | None, think: bool | None = None) -> dict[str, Json]:
+    """`effort` is one of EFFORTS. `Template.render` takes the nearest level that its template has."""
     variables: dict[str, Json] = {}
     if effort is not None:
-        variables = dict(reasoning_effort=EFFORTS[effort], enable_thinking=effort != "none")
+        variables = dict(reasoning_effort=effort, enable_thinking=effort != "none")
     return variables if think is None else variables | dict(enable_thinking=think)
 
 
@@ -70,16 +85,18 @@ class Template:
         self.takes_tools = "tools" in self.source
         signs = [sign for sign in SIGNS if sign in self.source]
         if self.takes_tools:  # a template that shows no call leaves the syntax to the model's training
-            signs += [sign for sign in SIGNS if sign in self.vocabulary.controls] + ["<tool_call>"]
+            signs += [sign for sign in SIGNS if sign in self.vocabulary.controls]
         self.dialect: Dialect = SIGNS[signs[0]] if signs else "plain"
         self.reasons = self.dialect == "harmony" or "think>" in self.source or "<think>" in self.vocabulary.controls
+        self._probes = Probes(self._apply)
 
     def end_tokens(self, configured: int | Sequence[int] | None) -> list[int]:
         """The model's own, and those that end a turn in its dialect."""
         configured = self.tokenizer.eos_token_id if configured is None else configured
         listed = [] if configured is None else [configured] if isinstance(configured, int) else list(configured)
         controls = self.vocabulary.controls
-        return sorted({*listed, *(controls[end] for end in ENDS.get(self.dialect, ()) if end in controls)})
+        ends = ENDS.get(self.dialect) or [end for end in ENDS["hermes"] if end in self.source]
+        return sorted({*listed, *(controls[end] for end in ends if end in controls)})
 
     def render(self, chat: Chat) -> str:
         """The prompt, for `Vocabulary.encode`. A template's refusal is a ValueError."""
@@ -87,19 +104,45 @@ class Template:
             raise ValueError("this model has no chat template, so it can only continue a text")
         if chat.tools and not self.takes_tools:
             raise ValueError("this model's chat template takes no tools")
+        if chat.tools and not self._knows_calls:
+            raise ValueError(UNKNOWN_CALLS)
         if reserved := RESERVED & chat.variables.keys():
             raise ValueError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}")
         quoted = self.vocabulary.quoted
-        variables = quoted(chat.variables)
-        skips_analysis = self.dialect == "harmony" and variables.get("enable_thinking") is False
-        if skips_analysis:
-            variables.setdefault("reasoning_effort", "low")
-        messages = self._fitted(chat.messages)
-        names = {identity: call.name for message in messages for identity, call in message.calls}
-        functions = map(_for_harmony, chat.tools) if self.dialect == "harmony" else chat.tools
+        variables = self._variables(chat)
+        messages = chat.messages
+        begun = messages[-1] if chat.continues and messages[-1].role == "assistant" else None
+        if begun and (begun.calls or len(messages) == 1):
+            raise ValueError(
+                "the assistant's last message can be continued only if it follows another and has no calls"
+            )
+        fitted = self._fitted(self._with_format(messages[:-1] if begun else messages, chat.response_format))
+        names = {identity: call.name for message in fitted for identity, call in message.calls}
+        fields = [self._fields(message, names) for message in fitted]
+        functions = map(harmony.shown_tool, chat.tools) if self.dialect == "harmony" else chat.tools
         tools = [dict(type="function", function=quoted(function)) for function in functions]
-        text = self._apply([self._fields(message, names) for message in messages], tools, variables)
-        return text + HARMONY_ANSWER if skips_analysis and not tools else text  # a call needs a header of its own
+        start = self._fields(begun, {}) if begun and chat.continued else {}
+        if self.dialect == "harmony":
+            return self._harmony(fields, tools, variables, start, chat.continued)
+        if chat.continued == "content":  # the template opens the message, but it might strip the text
+            opening, found, _ = self._apply([*fields, start | dict(content=MARK)], tools, variables).partition(MARK)
+            if not found:
+                raise ValueError("this model's chat template does not show the assistant's last message")
+            return opening + start["content"]
+        text = self._apply(fields, tools, variables)
+        if chat.continued is None:
+            return text
+        if not self.reasons or text.rstrip().endswith("</think>"):
+            raise ValueError("the assistant's last message holds only reasoning, but the model is not to reason")
+        return text + ("" if text.rstrip().endswith("<think>") else "<think>") + start["thinking"]
+
+    def boundaries(self, ids: list[int]) -> list[int]:
+        """The lengths of a prompt that end with a control token of a message's start or end.
+
+        Two prompts that agree up to one of them agree on whole messages, since no client's text holds such a token.
+        """
+        controls = {token for text, token in self.vocabulary.controls.items() if text not in THINKING + CALL_MARKERS}
+        return [index + 1 for index, token in enumerate(ids) if token in controls]
 
     def forks(self, chat: Chat, ids: list[int]) -> list[int]:
         """The lengths of this prompt that later ones will share: the next turn's, and another conversation's.
@@ -111,11 +154,31 @@ class Template:
         lengths = []
         for messages in (next_turn, another):
             try:
-                later = self.vocabulary.encode(self.render(replace(chat, messages=messages)))
+                later = self.vocabulary.encode(self.render(replace(chat, messages=messages, continues=False)))
             except ValueError:  # the template insists on some order of roles
                 continue
             lengths.append(shared_length(later, ids))
         return lengths
+
+    def _variables(self, chat: Chat) -> dict[str, Json]:
+        variables = self.vocabulary.quoted(chat.variables)
+        effort = variables.get("reasoning_effort", "none" if variables.get("enable_thinking") is False else None)
+        if effort in EFFORTS and self._probes.efforts:
+            variables["reasoning_effort"] = nearest(effort, self._probes.efforts)
+        if chat.response_format and self._probes.shows_format:
+            variables["response_format"] = self.vocabulary.quoted(chat.response_format["schema"])
+        return variables
+
+    def _harmony(
+        self, fields: list[Schema], tools: list[Json], variables: dict[str, Json], start: Schema, continued: Continued
+    ) -> str:
+        text = harmony.render(partial(self._apply, variables=variables), fields, tools)
+        text += harmony.ANALYSIS + start["thinking"] if "thinking" in start else ""
+        if continued == "content":
+            text += "<|end|><|start|>assistant" if "thinking" in start else ""
+            return text + harmony.ANSWER + start["content"]
+        skips_analysis = variables.get("enable_thinking") is False and not tools  # a call needs a header of its own
+        return text + harmony.ANSWER if skips_analysis and not continued else text
 
     def _apply(self, messages: list[Schema], tools: list[Json], variables: dict[str, Json]) -> str:
         try:
@@ -127,27 +190,41 @@ class Template:
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the model's chat template failed: {error}") from error
 
-    def _shows(self, words: str, *messages: Schema) -> bool:
-        try:
-            return words in self._apply([dict(role="user", content="."), *messages], [], {})
-        except ValueError:
-            return False
+    @property
+    def _knows_calls(self) -> bool:
+        """A template that shows no call leaves only the sign by which its dialect was found."""
+        if self.dialect in ("plain", "harmony") or not self._probes.calls_shown:
+            return self.dialect != "plain"
+        return self._probes.calls_read_back
 
-    @cached_property
-    def _shows_late_system(self) -> bool:
-        return self._shows("late_probe", dict(role="system", content="late_probe"), dict(role="user", content="."))
-
-    @cached_property
-    def _calls_shown(self) -> int:
-        """Of two in one message."""
-        names = "first_probe", "second_probe"
-        calls = [dict(id=name, type="function", function=dict(name=name, arguments={})) for name in names]
-        return sum(self._shows(name, dict(role="assistant", content="", tool_calls=calls)) for name in names)
+    def _with_format(self, messages: list[Message], form: Schema | None) -> list[Message]:
+        """Under the headings that GPT-OSS was trained on. A model that is only forced into a schema cannot plan."""
+        if form is None:
+            return messages
+        lines = [f"// {form['description']}"] if form.get("description") else []
+        if not self._probes.shows_format:
+            heading = f"# Response Formats\n\n## {form.get('name') or 'response'}\n"
+            schema = json.dumps(form["schema"], ensure_ascii=False)
+            lines = [heading, *lines, schema, "\nAnswer with JSON that fits this schema."]
+        place = _leading_system(messages)
+        if (
+            not place
+            and self._probes.has_default_system
+            and self._probes.shows_late_system
+            and messages[0].role == "user"
+        ):
+            place = 1  # a first message would replace the template's own, which tells Granite how to call tools
+        return [*messages[:place], Message("system", "\n".join(lines)), *messages[place:]] if lines else messages
 
     def _fitted(self, messages: list[Message]) -> list[Message]:
         """Late system messages stay in place: moving them to the front would spoil every cached prefix."""
+        if any(message.role != "assistant" and (message.calls or message.reasoning) for message in messages):
+            raise ValueError("only the assistant's messages can have tool calls or reasoning")
+        if any(message.role == "tool" for message in messages) and not self._probes.shows_results:
+            raise ValueError("this model's chat template does not show the results of tools")
         start = _leading_system(messages)
-        fitted = [Message("system", "\n\n".join(message.content for message in messages[:start]))] if start else []
+        system = "\n\n".join(map(_named, messages[:start]))
+        fitted = [Message("system" if self._probes.shows_system else "user", system)] if start else []
         while start < len(messages):
             message = messages[start]
             stop = start + 1
@@ -155,7 +232,7 @@ class Template:
                 stop += 1
             if message.calls:
                 fitted += self._exchange(message, messages[start + 1 : stop])
-            elif message.role == "system" and not self._shows_late_system:
+            elif message.role == "system" and self.dialect != "harmony" and not self._probes.shows_late_system:
                 fitted.append(replace(message, role="user"))
             else:
                 fitted.append(message)
@@ -165,18 +242,20 @@ class Template:
     def _exchange(self, message: Message, results: list[Message]) -> list[Message]:
         """Templates show no ids, so only their order ties results to calls."""
         places = {identity: place for place, (identity, _) in enumerate(message.calls)}
-        if all(result.call_id in places for result in results):
-            results = sorted(results, key=lambda result: places[result.call_id])
-        if self.dialect == "harmony":  # its template has one place for the words before a call
-            words = "\n".join(text for text in (message.reasoning, message.content) if text)
-            message = replace(message, reasoning=words, content="")
-        if self._calls_shown != 1:
-            return [message, *results]
+        groups = [[result] for result in results]  # the results of each call
+        if len(places) == len(message.calls) and all(result.call_id in places for result in results):
+            groups = [[] for _ in range(max((places[result.call_id] + 1 for result in results), default=0))]
+            for result in results:
+                groups[places[result.call_id]].append(result)
+        for (identity, _), group in zip(message.calls, groups, strict=False):
+            group += [] if group else [Message("tool", NO_RESULT, call_id=identity)]
+        if self._probes.calls_shown != 1:
+            return [message, *chain.from_iterable(groups)]
         exchange = []
         for place, call in enumerate(message.calls):
             exchange.append(Message("assistant", calls=[call]) if place else replace(message, calls=[call]))
-            exchange += results[place : place + 1]
-        return exchange + results[len(message.calls) :]
+            exchange += groups[place] if place < len(groups) else []
+        return [*exchange, *chain.from_iterable(groups[len(message.calls) :])]
 
     def _fields(self, message: Message, names: dict[str, str]) -> Schema:
         quoted = self.vocabulary.quoted
@@ -184,13 +263,15 @@ class Template:
         if message.reasoning:
             fields |= dict.fromkeys(("reasoning_content", "thinking"), quoted(message.reasoning))
         if message.role == "tool":
-            fields |= quoted(dict(tool_call_id=message.call_id, name=names.get(message.call_id, "")))
+            fields |= quoted(dict(tool_call_id=message.call_id, name=names.get(message.call_id, message.name)))
+        elif message.name:
+            fields |= quoted(dict(name=message.name) if self._probes.shows_names else dict(content=_named(message)))
         if message.role == "tool" and self.dialect == "granite":  # its template prints any role, and it knows this one
             fields["role"] = "tool_response"
         calls = [
             quoted(dict(id=identity, type="function", function=call._asdict())) for identity, call in message.calls
         ]
-        if calls and self._calls_shown:
+        if calls and self._probes.calls_shown:
             fields["tool_calls"] = calls
         elif calls:
             fields["content"] += self._written([call["function"] for call in calls])
@@ -200,6 +281,8 @@ class Template:
         """As the model wrote them, for a template that shows only content."""
         if self.dialect == "granite":
             return f"<|tool_call|>{json.dumps(calls, ensure_ascii=False)}"
+        if self.dialect != "hermes":
+            raise ValueError(UNKNOWN_CALLS)
         return "\n".join(f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls)
 
 
@@ -207,13 +290,5 @@ def _leading_system(messages: list[Message]) -> int:
     return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
 
 
-def _for_harmony(tool: Schema) -> Schema:
-    """Its template adds the description to a string, and likewise the default of an enum or a oneOf."""
-    tool = deepcopy(tool)
-    tool.setdefault("description", "")
-    properties = tool.get("parameters", {}).get("properties")
-    for schema in properties.values() if isinstance(properties, dict) else ():
-        is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
-        if is_choice and not isinstance(schema.get("default", ""), str):
-            schema["default"] = json.dumps(schema["default"])
-    return tool
+def _named(message: Message) -> str:
+    return f"{message.name}: {message.content}" if message.name and message.content else message.content

@@ -61,7 +61,7 @@ class Vocabulary:
         return self._bytes[token]
 
     def decode(self, tokens: list[int]) -> str:
-        return self._core.decode(tokens, skip_special_tokens=False)
+        return self._core.decode_batch([tokens], skip_special_tokens=False)[0]
 
     @cached_property
     def _starts_of_controls(self) -> re.Pattern[str]:
