@@ -99,10 +99,11 @@ def test_a_merge_keeps_an_update_that_is_finer_than_the_format(checkpoint, tmp_p
     adapted = weakened(adapt(model, PROJECTIONS), factor)
     update = model.model.layers[1].mlp.experts.down_proj.get_delta_weight("default")
     adapted.merge_adapter()
+    assert (stack.dequantize() - before - update).norm() < update.norm() / 4
     adapted.unmerge_adapter()
     assert torch.equal(stack.dequantize(), before)
     merged = adapted.merge_and_unload()
-    assert (stack.dequantize() - before - update).norm() < update.norm() / 4 and stack.format == widened
+    assert stack.format == widened
     assert not torch.equal(logits(merged), untuned)
     merged.save_pretrained(tmp_path)
     for again in ({}, options if "quantize" in options else {}):  # asking for the old format must not undo the merge

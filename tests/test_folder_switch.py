@@ -20,7 +20,7 @@ import pytest
 import tiny
 import torch
 from adapters import adapt
-from helpers import assert_close, load, load_stock, prompt
+from helpers import assert_close, load, load_stock, prompt, quick_for
 from safetensors import safe_open
 from safetensors.torch import save_file
 
@@ -129,7 +129,7 @@ def in_transformers(folder):
     [
         pytest.param(
             *case,
-            marks=[] if case[1:] == (kill, True) or case == ("adapter", fill_disk, False) else pytest.mark.extended,
+            marks=[] if case[1:] == (kill, True) and case[0] != "packed" else pytest.mark.extended,
         )
         for case in itertools.product(KINDS, [kill, fill_disk], [True, False])
     ],
@@ -161,7 +161,7 @@ def test_a_save_that_stops_at_any_file_operation_leaves_one_whole_model(
 @pytest.mark.parametrize(
     ("kind", "has_links"),
     [
-        pytest.param(*case, marks=[] if case == ("adapter", False) else pytest.mark.extended)
+        pytest.param(*case, marks=[] if case == ("packed", False) else pytest.mark.extended)
         for case in itertools.product(KINDS, [True, False])
     ],
 )
@@ -187,7 +187,7 @@ def test_a_reader_beside_a_save_gets_one_whole_model_at_every_file_operation(
     assert_tidy(folder)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", quick_for("packed", "adapter", among=KINDS))
 def test_a_load_that_straddles_a_save_gets_one_whole_model(pair, tmp_path, monkeypatch, kind):
     """A whole save happens just before the load opens its first file, then before its second, and so on."""
     old, model, expected = pair(kind)

@@ -67,7 +67,7 @@ class Merge:
         weight = matrix.stored
         matrix.store(_placeholder(item.shape))
         format = self.wanted.format_of(item)
-        if self.wanted == Storage() or (format == item.format and format not in FLOAT_FORMATS):
+        if self.wanted == Storage() or (format == item.format and (item.is_widened or format not in FLOAT_FORMATS)):
             return weight, matrix.is_widened
         if is_stack:
             matrices = (encode(item, weight[index].dequantize().detach(), format) for index in range(item.shape[0]))
