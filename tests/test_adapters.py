@@ -162,6 +162,13 @@ def test_inspect_names_the_adapter(checkpoint, tmp_path):
     facts = json.loads(command("inspect", tmp_path, "--json"))
     assert (facts["adapter"]["base"], facts["adapter"]["quantize"]) == (str(folder), "int4")
     assert facts["memory_bytes"]["as trained"] == facts["memory_bytes"]["int4"]
+    assert f"LoRA of rank 4 on {folder}, in int4" in command("inspect", tmp_path / "adapter_config.json")
+
+
+def test_inspect_takes_a_configs_path(checkpoint):
+    folder = checkpoint("granitemoe")
+    facts = json.loads(command("inspect", folder / "config.json", "--json"))
+    assert facts["total_parameters"] == load_stock(folder).num_parameters()
 
 
 @pytest.mark.parametrize("family", quick_for("gpt_oss", among=WITH_EXPERTS))

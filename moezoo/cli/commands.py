@@ -235,22 +235,21 @@ def launch(
 @app.command()
 def convert(
     model: Model,
-    out: Annotated[Path, Argument(help="A new folder.", show_default=False)],
+    out: Annotated[Path, Argument(help="A new or empty folder.", show_default=False)],
     gguf_file: GgufFile = None,
     quantize: Quantize = None,
     threads: Threads = None,
 ) -> None:
-    """Write a model in the packed format, which loads by memory mapping. Run it again to resume."""
+    """Write a model in the packed format, which loads by memory mapping. Run it again to resume.
+
+    An adapter is merged into its base.
+    """
     from moezoo.hf.options import storage_options
     from moezoo.kernels.threads import limit_torch_threads
-    from moezoo.loaders import convert, hub, summary
+    from moezoo.loaders import convert
 
     limit_torch_threads()
-    storage = storage_options(quantize, None)
-    convert.unused_folder(out)
-    convert.convert(
-        hub.locate(_named(model, gguf_file), side_files=True, before_download=summary.check_download), out, storage
-    )
+    convert.convert(_named(model, gguf_file), out, storage_options(quantize, None))
     print(out)
 
 
@@ -332,9 +331,9 @@ def lm_eval(context: Context) -> None:
 def inspect(model: Model, gguf_file: GgufFile = None, as_json: Json = False) -> None:
     """Describe a model and say whether it fits, without reading its weights."""
     from moezoo.cli.tables import inspect_rows
-    from moezoo.loaders import hub, summary
+    from moezoo.loaders import opening, summary
 
-    facts = summary.summarize(hub.find(_named(model, gguf_file)))
+    facts = summary.summarize(opening.find_model(_named(model, gguf_file)))
     _show(facts, inspect_rows(facts), as_json)
 
 

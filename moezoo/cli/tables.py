@@ -9,6 +9,7 @@ def inspect_rows(facts: dict[str, Any]) -> list[tuple[str, Any]]:
     verdicts = {True: "fits", False: "does not fit (a converted copy still runs, from disk)", None: ""}
     formats = ", ".join(f"{_count(count)} in {format}" for format, count in facts["stored_formats"].items())
     return [
+        *([("adapter", _adapter(facts["adapter"]))] if facts["adapter"] else []),
         ("model type", facts["model_type"]),
         ("size", f"{facts['layers']} layers, width {facts['hidden_size']:,}, vocabulary {facts['vocab_size']:,}"),
         *(("layers", f"{count} x {kind}") for kind, count in facts["layer_kinds"].items()),
@@ -51,6 +52,12 @@ def isa_rows(facts: dict[str, Any]) -> list[tuple[str, Any]]:
         speeds = f"{own['prefill_tokens_per_second']:8.1f} {own['decode_tokens_per_second']:8.1f}"
         rows.append((isa, speeds + ("  in use" if isa == facts["isa"] else "")))
     return rows
+
+
+def _adapter(adapter: dict[str, Any]) -> str:
+    revision = f" at {adapter['revision']}" if adapter["revision"] else ""
+    format = f", in {adapter['quantize']}" if adapter["quantize"] else ""
+    return f"LoRA of rank {adapter['rank']} on {adapter['base']}{revision}{format}"
 
 
 def _count(count: int) -> str:
