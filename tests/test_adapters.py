@@ -99,10 +99,11 @@ def test_a_merge_keeps_an_update_that_is_finer_than_the_format(checkpoint, tmp_p
     adapted = weakened(adapt(model, PROJECTIONS), factor)
     update = model.model.layers[1].mlp.experts.down_proj.get_delta_weight("default")
     adapted.merge_adapter()
+    assert (stack.dequantize() - before - update).norm() < update.norm() / 4
     adapted.unmerge_adapter()
     assert torch.equal(stack.dequantize(), before)
     merged = adapted.merge_and_unload()
-    assert (stack.dequantize() - before - update).norm() < update.norm() / 4 and stack.format == widened
+    assert stack.format == widened
     assert not torch.equal(logits(merged), untuned)
     merged.save_pretrained(tmp_path)
     for again in ({}, options if "quantize" in options else {}):  # asking for the old format must not undo the merge
@@ -161,6 +162,13 @@ def test_inspect_names_the_adapter(checkpoint, tmp_path):
     facts = json.loads(command("inspect", tmp_path, "--json"))
     assert (facts["adapter"]["base"], facts["adapter"]["quantize"]) == (str(folder), "int4")
     assert facts["memory_bytes"]["as trained"] == facts["memory_bytes"]["int4"]
+    assert f"LoRA of rank 4 on {folder}, in int4" in command("inspect", tmp_path / "adapter_config.json")
+
+
+def test_inspect_takes_a_configs_path(checkpoint):
+    folder = checkpoint("granitemoe")
+    facts = json.loads(command("inspect", folder / "config.json", "--json"))
+    assert facts["total_parameters"] == load_stock(folder).num_parameters()
 
 
 @pytest.mark.parametrize("family", quick_for("gpt_oss", among=WITH_EXPERTS))
