@@ -187,12 +187,12 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
         adapted = {module.base_layer for module in self.modules() if getattr(module, "merged", False)}
         matrices = [module for module in self.modules() if isinstance(module, Matrix)]
         is_edited = any(matrix.is_edited or (matrix.is_merged and matrix not in adapted) for matrix in matrices)
-        is_pruned = any(
+        is_rerouted = any(
             value != self.origin.modules.get(name, value)
             for name, value in settings_of(self).items()
-            if name.endswith(".experts.count")
+            if name.endswith(".experts.count") or ".router." in name
         )
-        return replace(self.origin.base, is_edited=is_edited or is_pruned)
+        return replace(self.origin.base, is_edited=is_edited or is_rerouted)
 
     def hold_adapter(self, adapted: nn.Module) -> None:
         """Keeps PEFT's wrapper around this model. It must not become a submodule, since it contains the model."""

@@ -14,6 +14,7 @@ from moezoo.formats import FLOAT_FORMATS
 from moezoo.formats.quantize import QUANTIZERS
 from moezoo.hf import options, stock_options
 from moezoo.hf.model import CausalLM, model_class
+from moezoo.hf.turn_ends import add_turn_ends
 from moezoo.layers.base import use_kernels
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.adapters import Adapter, Base, need_peft
@@ -123,6 +124,7 @@ def from_pretrained(
 
     opened = open_model(find_model(name_or_folder, hub), hub, overrides, fetch=fetch)
     storage = _storage(asked, opened.adapter)
+    add_turn_ends(opened)
     checkpoint = opened.checkpoint
     config = checkpoint.config
     settings = config.to_dict()

@@ -31,12 +31,12 @@ class Rope(Layer):
         width = int(head_dim * settings.get("partial_rotary_factor", 1.0))
         kind = settings.get("rope_type", "default")
         theta = settings["rope_theta"]
-        if not 0 < width <= head_dim or width % 2 or not theta > 1:
+        if not 0 < width <= head_dim or width % 2 or not 1 < theta < math.inf:
             raise ValueError(f"RoPE cannot turn {width} of a head's {head_dim} channels with rope_theta {theta}")
         if kind not in ("default", "linear", "yarn"):
             raise ValueError(f"rope_type {kind!r} is not supported; default, linear and yarn are")
-        if kind != "default" and not settings["factor"] > 0:
-            raise ValueError(f"the RoPE factor must be positive, not {settings['factor']}")
+        if kind != "default" and not 0 < settings["factor"] < math.inf:
+            raise ValueError(f"the RoPE factor must be positive and finite, not {settings['factor']}")
         pairs = torch.arange(width // 2, dtype=torch.float32, device="cpu")
         self.frequencies = 1 / theta ** (2 * pairs / width)  # radians a position
         self.amplitude = 1.0

@@ -10,11 +10,12 @@ from glob import escape
 from pathlib import Path
 
 from moezoo.errors import CheckpointError
-from moezoo.loaders.companions import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SIDE_FILES
+from moezoo.loaders.companions import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SIDE_FILES, TOKENIZER_FILES
 from moezoo.loaders.files import ENTRY_POINTS, INDEX, PACKED_INDEX, SINGLE_FILE, File, read_start, shard_names
 from moezoo.loaders.gguf.choice import choose_file
 from moezoo.loaders.gguf.header import MAGIC, split_names
 from moezoo.loaders.remote import RemoteFile, Unreachable
+from moezoo.loaders.replacing import is_present
 
 CONFIG_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
@@ -41,6 +42,7 @@ class Location:
     is_gguf: bool = False
     repository: "Repository | None" = None
     weights: list[Path] = field(default_factory=list)  # of a repository
+    tokenizer: list[Path] = field(default_factory=list)  # its files there, which tell where a turn ends
 
     @property
     def is_here(self) -> bool:
@@ -51,8 +53,9 @@ class Location:
         return File(path) if self.repository is None else self.repository.open(path)
 
     def fetch(self) -> Path:
-        if self.repository and not self.is_here:
-            self.repository.download(escape(self.repository.name_of(path)) for path in self.weights)
+        wanted = ([] if self.is_here else self.weights) + [path for path in self.tokenizer if not path.exists()]
+        if self.repository and wanted:
+            self.repository.download(escape(self.repository.name_of(path)) for path in wanted)
         return self.path
 
 
@@ -138,7 +141,7 @@ def find(name: str | os.PathLike, hub: HubOptions = DEFAULT_HUB, *, side_files: 
         folder = path.absolute() / hub.subfolder
         if not folder.is_dir():
             raise CheckpointError(f"{path} has no subfolder {hub.subfolder!r}")
-        if wanted or (any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors*"))):
+        if wanted or (any(folder.glob("*.gguf")) and not any(map(is_present, folder.glob("*.safetensors*")))):
             chosen = choose_file(_local_files(folder), wanted, str(folder), lambda file: File(folder / file))
             return Location(folder / chosen, is_gguf=True)
         return Location(folder)
@@ -170,7 +173,11 @@ def _find_on_hub(name: str, hub: HubOptions, wanted: str | None, side_files: boo
             return Location(folder)
         raise CheckpointError(f"{name} has no config.json and no GGUF file; is it a model?")
     shards = shard_names(folder / entry) if entry else loose or [SINGLE_FILE]
-    return Location(folder, False, repository, [folder / shard for shard in shards])
+    home = folder.parent if folder.name == "original" else folder
+    beside = files if home == folder else repository.files(home)
+    listed = [file for file in beside if "/" not in file and any(map(Path(file).match, TOKENIZER_FILES))]
+    tokenizer = [home / file for file in listed] if "tokenizer_config.json" in listed else []
+    return Location(folder, False, repository, [folder / shard for shard in shards], tokenizer)
 
 
 def _local_files(folder: Path) -> list[str]:

@@ -44,12 +44,6 @@ class GgufCheckpoint(BaseCheckpoint):
         self.entries = {name: tensor.entry for name, tensor in self.tensors.items()}
         self.skippable = {name: rule for name in self.tensors if (rule := self.rule_to_skip(name))}
 
-    def __deepcopy__(self, memo: dict) -> "GgufCheckpoint":
-        return self
-
-    def __reduce__(self) -> tuple:
-        return GgufCheckpoint, (self.path,)
-
     def rule_to_skip(self, name: str) -> str | None:
         for rule, starts in self.skipped.items():
             if name.startswith(starts):

@@ -38,6 +38,11 @@ def split_rules(keys: dict[str, Value]) -> dict[str, SplitRule]:
     return rules | COMMON_RULES | dict(own[0].split_rules if own else {})
 
 
+def added_tokens(keys: dict[str, Value]) -> dict[str, int]:
+    types = zip(_strings(keys, "tokens"), np.asarray(keys["tokenizer.ggml.token_type"]).tolist(), strict=True)
+    return {token: index for index, (token, type) in enumerate(types) if type in (SPECIAL, ADDED)}
+
+
 def has_tokenizer(keys: dict[str, Value]) -> bool:
     rule = keys.get("tokenizer.ggml.pre")
     return isinstance(rule, str) and rule in split_rules(keys)
