@@ -72,6 +72,20 @@ def test_an_adapter_keeps_and_follows_its_bases_revision(checkpoint, tmp_path, m
     assert any("/revision/older" in path for path in asked) and fields["revision"] == hub.COMMIT
 
 
+def test_an_adapter_is_not_added_again_to_a_base_that_its_merge_replaced(own_checkpoint, tmp_path):
+    base = own_checkpoint("granitemoe")
+    adapted = adapt(moezoo.from_pretrained(base), ["q_proj"])
+    adapted.save_pretrained(tmp_path / "adapter")
+    expected = logits(adapted)
+    earlier = shutil.copytree(base, tmp_path / "earlier")
+    adapted.merge_and_unload().save_pretrained(base)
+    with pytest.raises(moezoo.CheckpointError, match="has changed since the adapter was trained"):
+        moezoo.from_pretrained(tmp_path / "adapter")
+    shutil.rmtree(base)
+    earlier.rename(base)
+    assert torch.equal(logits(moezoo.from_pretrained(tmp_path / "adapter")), expected)
+
+
 def test_an_adapter_from_the_first_release_still_opens(monkeypatch, tmp_path):
     """It is on attention and on routed and shared experts, in the layout of our own modules."""
     monkeypatch.chdir(ROOT / "tests/data")

@@ -17,7 +17,7 @@ from moezoo.hf.model import CausalLM, model_class
 from moezoo.hf.turn_ends import add_turn_ends
 from moezoo.layers.base import use_kernels
 from moezoo.layers.linear import Matrix
-from moezoo.loaders.adapters import Adapter, Base, need_peft
+from moezoo.loaders.adapters import Adapter, Base, fingerprint, need_peft
 from moezoo.loaders.hub import Location
 from moezoo.loaders.load import Storage, load_item, progress
 from moezoo.loaders.memory import check_fits
@@ -201,7 +201,7 @@ def _base(name: str, opened: Opened, storage: Storage, overrides: Overrides, set
     stored = open_checkpoint(location.path).config.to_dict() if is_changed else settings
     base = Base(name, **asdict(storage), config=changed_fields(stored, opened.checkpoint.config.to_dict()))
     if repository is None:
-        return replace(base, path=str(location.path))
+        return replace(base, path=str(location.path), fingerprint=fingerprint(opened.checkpoint.entries))
     return replace(base, revision=repository.revision, subfolder=repository.hub.subfolder)
 
 

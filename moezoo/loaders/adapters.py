@@ -1,6 +1,8 @@
 """A folder that holds a LoRA adapter, and what the adapter remembers of the model that it was trained on."""
 
+import hashlib
 import json
+import re
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +17,7 @@ from moezoo.loaders.load import Storage, is_quantization
 
 BASE_KEY = "moezoo.base"  # in the metadata of the weights, since PEFT warns of any field that its config lacks
 JOINED_KEY = "moezoo.joined_from"  # likewise: see `adapter_layout.to_transformers`
+SAMPLED_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Base:
     name: str = ""  # as the user gave it
     path: str | None = None  # absolute, of a local folder or file
     revision: str | None = None  # the commit, of a model on the Hub
+    fingerprint: str | None = None  # which stands for a local model's revision
     subfolder: str = ""
     quantize: str | None = None
     dtype: str = "auto"
@@ -53,6 +57,25 @@ class Adapter:
     file: File
     entries: dict[str, Entry]
     base: Base  # all defaults, for an adapter that another program saved
+
+
+def fingerprint(entries: dict[str, Entry]) -> str:
+    """Of a few bytes from the middle of each tensor, with one expert for all of a layer's."""
+    digest = hashlib.sha256()
+    for entry in {re.sub(r"experts\.\d+", "", name): entries[name] for name in sorted(entries)}.values():
+        digest.update(entry.file.read(entry.offset + entry.nbytes // 2, min(SAMPLED_BYTES, entry.nbytes // 2)))
+    return digest.hexdigest()
+
+
+def check_base(adapter: Adapter, entries: dict[str, Entry]) -> None:
+    """After a merged model has been saved over its base, for one, the update would be added twice."""
+    base = adapter.base
+    is_the_same_name = adapter.fields.get("base_model_name_or_path") == base.name
+    if base.fingerprint and is_the_same_name and fingerprint(entries) != base.fingerprint:
+        raise CheckpointError(
+            f"{base.name} has changed since the adapter was trained on it; name a copy of the earlier model as "
+            f"base_model_name_or_path in {adapter.folder / ADAPTER_CONFIG}, or use peft.PeftModel.from_pretrained"
+        )
 
 
 def has_adapter(folder: Path) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from moezoo.errors import CheckpointError
-from moezoo.loaders.adapters import Adapter, Base, has_adapter, read_adapter
+from moezoo.loaders.adapters import Adapter, Base, check_base, has_adapter, read_adapter
 from moezoo.loaders.companions import ADAPTER_CONFIG, has_tokenizer, read_tokenizer, side_files, tokenizer_files
 from moezoo.loaders.config import read_config
 from moezoo.loaders.files import DRAFT_FILES
@@ -94,6 +94,8 @@ def open_model(
 
     def read_base(path: Path, adapter: Adapter | None, location: Location) -> Opened:
         checkpoint = open_checkpoint(path, overrides_for(adapter, overrides))
+        if adapter:
+            check_base(adapter, checkpoint.entries)
         files = checkpoint.side_files() if path.is_dir() else {}
         if adapter and has_tokenizer(adapter.folder):
             files = {name: files[name] for name in files.keys() - tokenizer_files(files)} | side_files(adapter.folder)
