@@ -91,6 +91,13 @@ def test_it_saves_under_the_publishers_names(folder, tmp_path):
     assert_close(saved, load_file(folder / "model.safetensors"), 0)
 
 
+def test_a_pruned_model_records_its_count_in_the_familys_own_field(folder, tmp_path):
+    model = moezoo.from_pretrained(folder, exact=True)
+    moezoo.prune_experts(model, {1: [0, 2, 3, 5, 7], 2: [1, 2, 4, 5, 6]})
+    model.save_pretrained(tmp_path)
+    assert_close(transformers.Lfm2MoeForCausalLM.from_pretrained(tmp_path)(IDS).logits, model(IDS).logits)
+
+
 def write_gguf(stock, path, kv_heads):
     """With the keys and the tensor names that the gguf package has for this architecture."""
     c = stock.config

@@ -6,6 +6,7 @@ and an error stays where it was made.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -65,11 +66,8 @@ class BlockChecker:
 
     def step(self, start: int, stop: int, exact: bool = True) -> Step:
         step = self.plain_step(start, stop)
-        if exact:
-            step.cache_dtype = torch.float32
-            step.quantizes_cache = False
         step.selection = None if self.selection is None else self.selection[:, start:stop]
-        return step
+        return _unrounded(step) if exact else step
 
     def check(self, block: Any, name: str, trace: Trace) -> list[Check]:
         if (chosen := trace.outputs.get("self_attn.indexer")) is not None:
@@ -161,15 +159,17 @@ class BlockChecker:
         # Row 0 is padded on the left and row 1 on the right.
         slots = torch.arange(self.tokens + PADDING, device=self.device)
         mask = torch.stack([slots >= PADDING, slots < self.tokens])
-        step = self.decoder.new_step((mask.cumsum(1) - 1).clamp(min=0), Layout.of(mask.shape, 0, mask))
-        step.cache_dtype = torch.float32
-        step.quantizes_cache = False
+        step = _unrounded(self.decoder.new_step((mask.cumsum(1) - 1).clamp(min=0), Layout.of(mask.shape, 0, mask)))
         if (kept := self.selection) is not None:
             moved = pad(torch.where(kept >= 0, kept + PADDING, -1), (0, 0, PADDING, 0), value=-1)
             step.selection = torch.cat([moved, pad(kept, (0, 0, 0, PADDING), value=-1)])
         batch = torch.cat([pad(x, (0, 0, PADDING, 0), value=1.0), pad(x, (0, 0, 0, PADDING), value=1.0)])
         out = keeping_selection(step, batch, block.new_cache())
         yield "padded", relative_error(out[mask], whole.repeat(2, 1, 1))
+
+
+def _unrounded(step: Step) -> Step:
+    return replace(step, cache_dtype=torch.float32, quantizes_cache=False)
 
 
 def _parts(block: nn.Module, names: tuple[str, ...]) -> list[tuple[str, nn.Module]]:

@@ -32,7 +32,9 @@ KINDS = {
     ),
     "cached": Kind("the part fed one token at a time, against itself in one pass", STATE),
     "split": Kind("the part fed in pieces, against itself in one pass", STATE),
-    "padded": Kind("the part in a padded batch, against itself alone", "Look at how its forward uses the mask."),
+    "padded": Kind(
+        "the part in a padded batch, against itself alone", "Look for a use of other tokens outside moezoo.ops."
+    ),
     "replayed": Kind(
         "a recorded decode step, against the plain call",
         'This is a fault in moezoo; backend="torch" avoids it.',

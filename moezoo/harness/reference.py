@@ -47,7 +47,6 @@ class Reference:
 
     def __init__(self, weights: Weights, config: Any) -> None:
         self.weights = weights
-        self.config = config
         self.declared = weights.checkpoint.family.reference
         self.model: Any = build(weights.checkpoint.family, config, weights.checkpoint.config_path)
         self.decoder = self.model.model
@@ -183,18 +182,18 @@ class StockReference(Reference):
         self.weights = weights
         self.declared = weights.checkpoint.family.reference
         self.renames = [*self.declared.renames(config.get_text_config()), *RENAMES]
-        self.config = copy.deepcopy(config)
-        vars(self.config).pop("quantization_config", None)
+        config = copy.deepcopy(config)
+        vars(config).pop("quantization_config", None)
         # Parameters go to the meta device as they are made. Buffers stay real, since they are computed, not loaded.
         hook = nn.modules.module.register_module_parameter_registration_hook(_to_meta)
         with hook, torch.random.fork_rng(devices=[]):
             self.model = auto_class(config).from_config(
-                self.config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+                config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
             )
         self.decoder = getattr(self.model.model, "language_model", self.model.model)
         self.model.eval()
-        self.model.lm_head.forward = lambda hidden: self.head(hidden)
-        self.outer(self.decoder, "embed_tokens").forward = lambda ids: self.embed(ids)
+        self.model.lm_head.forward = self.head
+        self.outer(self.decoder, "embed_tokens").forward = self.embed
         self.declared.prepare(self.decoder, config.get_text_config())
 
     def our_name(self, name: str) -> str:

@@ -95,7 +95,7 @@ def _prune(mlp: Any, ids: list[int]) -> None:
 def _record_counts(model: Any, counts: dict[int, int]) -> None:
     """The usual field has the largest layer's count, and `experts_per_layer` any that differ from it."""
     config = model.config.get_text_config()
-    field = "n_routed_experts" if hasattr(config, "n_routed_experts") else "num_local_experts"
+    field = next((name for name in ("n_routed_experts", "num_experts") if hasattr(config, name)), "num_local_experts")
     draft = config.num_hidden_layers
     exceptions = getattr(config, "experts_per_layer", None) or {}
     if model.origin.has_draft and draft not in counts:  # it is not loaded, and will be saved as it is
