@@ -178,17 +178,25 @@ def lookup_cases(ops, handle, format):
     yield "a rank's lookup", ops.lookup(ids, handle(weight), 100), share, 2e-7 * (np.abs(share) + floor)
 
 
-def swiglu(gate, up, activation):
+def gelu(x):
+    """x / 2 * (1 + tanh(y)), in a form that does not cancel for negative x."""
+    y = math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
+    return x * np.exp(-np.logaddexp(0, -2 * y))
+
+
+def activated(gate, up, activation):
+    if isinstance(activation, str):
+        return gelu(gate) * up if activation == "geglu" else np.maximum(up, 0) ** 2
     gate_scale, alpha, limit, offset = activation
     gate = np.minimum(gate * gate_scale, limit)
     return gate / (1 + np.exp(-alpha * gate)) * (np.clip(up, -limit, limit) + offset)
 
 
-def expert_cases(ops, handle, format, exact, shapes):
+def expert_cases(ops, handle, format, exact, shapes, activations=ACTIVATIONS):
     """Expert 1 gets no token and expert 0 most of them. A token may name an expert twice."""
     rng = np.random.default_rng(3)
     for variant, (tokens, width, inner) in enumerate(shapes):
-        count, activation, parts = 4, ACTIVATIONS[variant % 3], []
+        count, activation, parts = 4, activations[variant % len(activations)], []
         for rows, cols in ((inner, width), (inner, width), (width, inner)):
             weights, values = zip(*(random_matrix(rng, format, rows, cols, variant) for _ in range(count)), strict=True)
             bias = floats(rng, count, rows, scale=0.3) if variant % 2 == 0 else None
@@ -199,12 +207,13 @@ def expert_cases(ops, handle, format, exact, shapes):
         expected, size = np.zeros((tokens, width)), np.zeros((tokens, 1))
         for expert in range(count):
             gate, up = (x @ values[expert].T + bias[expert] for _, values, bias in parts[:2])
-            result = swiglu(gate, up, activation) @ parts[2][1][expert].T + parts[2][2][expert]
+            result = activated(gate, up, activation) @ parts[2][1][expert].T + parts[2][2][expert]
             expected += (shares * (ids == expert)).sum(1, keepdims=True) * result
             size += (np.abs(shares) * (ids == expert)).sum(1, keepdims=True) * np.abs(result).max(1, keepdims=True)
-        out = ops.experts(x, ids, shares, *(stack for stack, _, _ in parts), activation)
+        gate, up, down = (stack for stack, _, _ in parts)
+        out = ops.experts(x, ids, shares, None if activation == "relu2" else gate, up, down, activation)
         rounds = not exact and format not in ("float32", "float16")
-        yield f"experts {tokens} x {width} x {inner}", out, expected, size * (0.05 if rounds else 5e-6)
+        yield f"{activation} experts {tokens} x {width} x {inner}", out, expected, size * (0.05 if rounds else 5e-6)
 
 
 def routed_cases(ops, handle, format, exact, shapes):
@@ -562,6 +571,10 @@ def combine_cases(ops, handle):
         gain, offset = floats(rng, 3, 2, 1), floats(rng, width) * (name == "identity")
         scaled = function(x.astype(float)).clip(-4, 11) * gain
         yield name, ops.combine(x, gain, offset, name, -4, 11), scaled + offset, 1e-6 * (abs(scaled) + abs(offset))
+    x = np.concatenate([floats(rng, 37, scale=3), np.float32([0, -1e4, 1e4, -1e30, 1e30])]).reshape(1, 1, 1, 1, -1)
+    expected = gelu(x.astype(float))
+    out = ops.combine(x, np.float32([1]), np.float32([0]), "gelu", -1e38, 1e38)
+    yield "gelu", out, expected, 1e-6 * abs(expected) + 1e-7
 
 
 def probability_cases(ops, handle):
@@ -676,6 +689,8 @@ def format_cases(ops, handle, format, exact):
     yield from expert_cases(
         ops, handle, format, exact, [(1, 64, 48), (7, 33, 31), (22, 40, 65), (110, 32, 32), (0, 32, 32)]
     )
+    for activation in ("geglu", "relu2"):  # with few choices, and with many
+        yield from expert_cases(ops, handle, format, exact, [(2, 33, 31), (43, 32, 33)], [activation])
 
 
 def brief_format_cases(ops, handle, format, exact):

@@ -52,8 +52,8 @@ def test_lm_eval(checkpoint):
 @pytest.mark.parametrize(
     ("family", "overrides", "op"),
     [
-        *((f, {}, "head_linear" if f == "gpt_oss" else "experts") for f in FAMILIES if f != "falcon_h1"),
-        ("granitemoe", dict(hidden_act="gelu"), "linear"),
+        *((f, {}, "routed" if f == "gpt_oss" else "experts") for f in FAMILIES if f != "falcon_h1"),
+        ("granitemoe", dict(hidden_act="gelu"), "routed"),
     ],
 )
 def test_stock_models_run_on_our_experts(checkpoint, monkeypatch, family, overrides, op):

@@ -12,6 +12,7 @@ import pytest
 import torch
 from helpers import python, quick_for
 
+from moezoo.errors import CacheOverflow
 from moezoo.formats.quantize import quantize
 from moezoo.formats.weights import Weight
 from moezoo.kernels import _native
@@ -108,7 +109,7 @@ def test_the_cache_write_rounds_to_float16_as_numpy_does_and_refuses_an_overflow
     make_ops().store(batch, values.reshape(1, 1, -1))
     np.testing.assert_array_equal(cache[0], np.float16([np.zeros_like(values), values, np.zeros_like(values)]))
     for place, value in [(20, 65520), (-1, -1e9)]:
-        with pytest.raises(ValueError, match="cache_dtype"):
+        with pytest.raises(CacheOverflow):
             make_ops().store(batch, np.where(values == values[place], np.float32(value), values).reshape(1, 1, -1))
 
 

@@ -18,7 +18,7 @@ from moezoo.loaders.files import File
 from moezoo.loaders.load import Storage
 from moezoo.loaders.safetensors import Checkpoint
 from moezoo.parallel import numa
-from moezoo.parallel.heads import head_share
+from moezoo.parallel.heads import rank_heads
 
 LOOPBACK = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 FAILING_RANK = """
@@ -112,15 +112,15 @@ def test_ranks_give_one_process_logits_and_agree_on_samples(every_mixer, every_f
 
 def test_every_head_goes_to_one_rank_with_its_keys():
     for groups, size, width, ranks in itertools.product((1, 2, 3, 8), (1, 2, 5, 12), (8, 48, 64), (2, 3, 4, 8)):
-        shares = [head_share(groups, groups * size, width, rank, ranks) for rank in range(ranks)]
+        shares = [rank_heads(groups, groups * size, width, rank, ranks) for rank in range(ranks)]
         if None in shares:
             assert not any(shares) and (width < 64 or size < ranks)
             continue
-        owned = [range(groups * size)[share.heads] for share in shares]
+        owned = [range(groups * size)[heads] for heads, _ in shares]
         assert all(owned) and [head for heads in owned for head in heads] == list(range(groups * size))
         assert all(
-            {head // size for head in heads} == set(range(groups)[share.groups])
-            for heads, share in zip(owned, shares, strict=True)
+            {head // size for head in heads} == set(range(groups)[own])
+            for heads, (_, own) in zip(owned, shares, strict=True)
         )
 
 

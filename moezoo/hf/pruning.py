@@ -5,12 +5,12 @@ from operator import index
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from moezoo.formats.editing import take_matrices
-from moezoo.formats.weights import Weight
 from moezoo.layers import Experts, Linear, MoE, Router
-from moezoo.loaders.plan import blocks_of
+from moezoo.loaders.plan import moe_layers
+
+COUNT_FIELDS = "n_routed_experts", "num_experts", "num_local_experts"
 
 
 def prune_experts(model: Any, keep: Mapping[int, Sequence[int]] | int, routing: Any = None) -> None:
@@ -23,7 +23,7 @@ def prune_experts(model: Any, keep: Mapping[int, Sequence[int]] | int, routing: 
     """
     if isinstance(keep, Mapping) == (routing is not None):
         raise ValueError("pass keep={layer: ids}, or a number as keep with routing=, a record of record_routing")
-    layers = {number: block.mlp for number, block in enumerate(blocks_of(model)) if hasattr(block.mlp, "router")}
+    layers = moe_layers(model)
     chosen = {}
     for layer, ids in (keep if isinstance(keep, Mapping) else _strongest(layers, keep, routing.contribution())).items():
         if layer not in layers:
@@ -32,7 +32,7 @@ def prune_experts(model: Any, keep: Mapping[int, Sequence[int]] | int, routing: 
     if model.ranks:
         raise ValueError("a model that is split among ranks cannot be pruned; prune it in one process and save it")
     for layer, ids in chosen.items():
-        _prune(layers[layer], ids)
+        layers[layer].keep_experts(ids)
     if layers:
         _record_counts(model, {layer: mlp.experts.count for layer, mlp in layers.items()})
     model.replayer = None  # or its captures would keep the old weights
@@ -60,7 +60,7 @@ def _strongest(layers: Mapping[int, Any], count: int, contribution: Mapping[int,
 def _checked(mlp: Any, layer: int, given: Sequence[int]) -> list[int]:
     router, experts = mlp.router, mlp.experts
     if (type(mlp), type(router), type(experts)) != (MoE, Router, Experts) or any(
-        type(matrix) is not Linear for matrix in experts.children()
+        type(matrix) is not Linear for matrix in experts.projections().values()
     ):
         raise ValueError(f"layer {layer}'s experts have been replaced, placed or adapted; prune before that")
     try:
@@ -78,24 +78,13 @@ def _checked(mlp: Any, layer: int, given: Sequence[int]) -> list[int]:
     return ids
 
 
-def _prune(mlp: Any, ids: list[int]) -> None:
-    def taken(tensor: Tensor) -> Tensor:
-        rows = tensor.detach()[ids]
-        return nn.Parameter(rows, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else rows
-
-    for matrix in (mlp.router, *mlp.experts.children()):
-        is_float = matrix.raw.is_floating_point()
-        matrix.store(Weight.of(taken(matrix.raw)) if is_float else take_matrices(matrix.stored, ids))
-        for name in ("bias", "selection_bias"):
-            if getattr(matrix, name, None) is not None:
-                setattr(matrix, name, taken(getattr(matrix, name)))
-    mlp.experts.count = len(ids)
-
-
 def _record_counts(model: Any, counts: dict[int, int]) -> None:
     """The usual field has the largest layer's count, and `experts_per_layer` any that differ from it."""
     config = model.config.get_text_config()
-    field = next((name for name in ("n_routed_experts", "num_experts") if hasattr(config, name)), "num_local_experts")
+    field = next((name for name in COUNT_FIELDS if hasattr(config, name)), None)
+    if field is None:
+        config.experts_per_layer = {str(layer): count for layer, count in counts.items()}
+        return
     draft = config.num_hidden_layers
     exceptions = getattr(config, "experts_per_layer", None) or {}
     if model.origin.has_draft and draft not in counts:  # it is not loaded, and will be saved as it is

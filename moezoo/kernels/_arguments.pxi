@@ -99,7 +99,19 @@ cdef Array stack_part(object source, str name, str types, tuple shape):
 
 cdef dict FUNCTIONS = {
     "identity": MZ_IDENTITY, "silu": MZ_SILU, "softplus": MZ_SOFTPLUS, "sigmoid": MZ_SIGMOID, "exp": MZ_EXP,
+    "gelu": MZ_GELU,
 }
+cdef dict ACTIVATIONS = {"geglu": MZ_GEGLU, "relu2": MZ_RELU2}
+
+
+cdef mz_activation activation_of(object source) except *:
+    """From SwiGLU's four numbers, or another activation's name."""
+    if not isinstance(source, str):
+        gate_scale, alpha, limit, up_offset = source
+        return mz_activation(gate_scale, alpha, limit, up_offset, MZ_SWIGLU)
+    if source not in ACTIVATIONS:
+        raise ValueError(f"the activation must be SwiGLU's four numbers or one of {list(ACTIVATIONS)}, not {source!r}")
+    return mz_activation(0, 0, 0, 0, ACTIVATIONS[source])
 
 
 cdef Array operand(object source, str name):

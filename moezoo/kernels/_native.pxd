@@ -32,8 +32,10 @@ cdef extern from "kernels.h" nogil:
         int transposed, exact, precise, joined
         const float *x
         float *out
+    ctypedef enum mz_activation_kind: MZ_SWIGLU, MZ_GEGLU, MZ_RELU2
     ctypedef struct mz_activation:
         float gate_scale, alpha, limit, up_offset
+        mz_activation_kind kind
     ctypedef struct mz_experts:
         mz_matrix gate, up, down
         mz_activation activation
@@ -75,7 +77,7 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct mz_operand:
         float *data
         size_t steps[5]
-    ctypedef enum mz_function: MZ_IDENTITY, MZ_SILU, MZ_SOFTPLUS, MZ_SIGMOID, MZ_EXP
+    ctypedef enum mz_function: MZ_IDENTITY, MZ_SILU, MZ_SOFTPLUS, MZ_SIGMOID, MZ_EXP, MZ_GELU
     ctypedef struct mz_combine:
         size_t sizes[5]
         mz_function function

@@ -114,10 +114,14 @@ cdef class Ops:
         call.x, call.out = inputs.floats(), out.floats()
         return self.run(<any_op>self.isa.linear, &call, sizeof(call), out, (inputs, weight))
 
-    def experts(self, x, ids, weights, Matrix gate not None, Matrix up not None, Matrix down not None, activation):
-        """x [..., hidden], ids and weights [..., top_k] -> [..., hidden]."""
+    def experts(self, x, ids, weights, Matrix gate, Matrix up not None, Matrix down not None, activation):
+        """x [..., hidden], ids and weights [..., top_k] -> [..., hidden]. For "relu2" the gate is None."""
         cdef Array inputs = array(x, "x", FLOAT32), given = array(ids, "ids", INT64)
         cdef mz_experts call
+        call.activation = activation_of(activation)
+        if (gate is None) != (call.activation.kind == MZ_RELU2):
+            raise ValueError(f"the activation {activation!r} {'needs a' if gate is None else 'takes no'} gate")
+        gate = up if gate is None else gate  # for the checks; the op does not read it
         shapes = [(m.count, m.c.rows, m.c.cols) for m in (gate, up)] + [(down.count, down.c.cols, down.c.rows)]
         if not shapes[0] == shapes[1] == shapes[2]:
             raise ValueError(f"gate, up and transposed down must have one shape, not {shapes}")
@@ -130,7 +134,6 @@ cdef class Ops:
                 raise ValueError(f"expert id {call.ids[i]} is outside 0 to {gate.count - 1}")
         cdef Array out = output(inputs.shape())
         call.gate, call.up, call.down, call.experts, call.exact = gate.c, up.c, down.c, gate.count, self.exact
-        call.activation.gate_scale, call.activation.alpha, call.activation.limit, call.activation.up_offset = activation
         call.x, call.weights, call.out = inputs.floats(), shares.floats(), out.floats()
         return self.run(<any_op>self.isa.experts, &call, sizeof(call), out, (inputs, given, shares, gate, up, down))
 
@@ -147,7 +150,7 @@ cdef class Ops:
         )
         return self.run(<any_op>self.isa.routed, &call, sizeof(call), out, (inputs, given, stack))
 
-    def mlp(self, x, Matrix gate not None, Matrix up not None, Matrix down not None, activation):
+    def mlp(self, x, Matrix gate, Matrix up not None, Matrix down not None, activation):
         """One expert that every token chooses."""
         choices = array(x, "x", FLOAT32).shape()[:-1] + (1,)
         return self.experts(x, zeros(choices, int64), zeros(choices, float32) + 1, gate, up, down, activation)

@@ -8,23 +8,29 @@ from moezoo.layers.linear import Embedding, Head, Linear
 from moezoo.layers.mixers.attention import Attention
 from moezoo.layers.mixers.convolution import ShortConvolution
 from moezoo.layers.mixers.delta_attention import DeltaAttention
+from moezoo.layers.mixers.heads import HeadLayout, HeadSlice
 from moezoo.layers.mixers.indexer import Indexer, PooledIndexer
 from moezoo.layers.mixers.latent_attention import LatentAttention
 from moezoo.layers.mixers.mamba import Mamba2
-from moezoo.layers.mlp import Experts, GatedMLP, SwiGLU
+from moezoo.layers.mlp import MLP, Experts, GatedMLP
 from moezoo.layers.moe import MoE, Router
 from moezoo.layers.norm import LayerNorm, RMSNorm
 from moezoo.layers.rope import Rope
 from moezoo.layers.step import Step
+from moezoo.ops.activations import GeGLU, SquaredReLU, SwiGLU
 
 __all__ = [
+    "MLP",
     "Attention",
     "Cache",
     "DeltaAttention",
     "Embedding",
     "Experts",
     "GatedMLP",
+    "GeGLU",
     "Head",
+    "HeadLayout",
+    "HeadSlice",
     "HyperConnection",
     "Indexer",
     "LatentAttention",
@@ -39,6 +45,7 @@ __all__ = [
     "Rope",
     "Router",
     "ShortConvolution",
+    "SquaredReLU",
     "Step",
     "SwiGLU",
     "TokenBuffer",

@@ -1,4 +1,15 @@
-"""What every layer shares."""
+"""What every layer shares.
+
+A module of any class may also tell the rest of the package about itself, through these optional members:
+
+    describe()            a few words for `inspect` and `summary()`; by default its class's name
+    cached_per_token()    how many values one more token adds to its own states, without those of its submodules
+    idle_parameters()     how many of its parameters a token does not use
+    feed_forwards         names of the submodules that take `quantize`'s first format; by default ("mlp",)
+    sensitive             names of the submodules that keep more bits than the rest of a mixer
+    indexers              names of the submodules whose only output is a choice of keys
+    splits_among_ranks    whether ranks may each hold a part of it; mixers/heads.py says what a mixer then needs
+"""
 
 from collections.abc import Callable
 from types import CodeType, FunctionType
@@ -60,6 +71,11 @@ def use_kernels(network: nn.Module, kernels: Kernels | None) -> None:
     for module in network.modules():
         if isinstance(module, Layer):
             module.kernels = kernels
+
+
+def splits_among_ranks(module: nn.Module) -> bool:
+    """The flag is not inherited, since a subclass may compute something that needs all the heads or channels."""
+    return vars(type(module)).get("splits_among_ranks", False)
 
 
 def scaled(x: Tensor, scale: float) -> Tensor:

@@ -4,8 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from moezoo import ops
+from moezoo.formats.editing import take_matrices
+from moezoo.formats.weights import Weight
 from moezoo.layers.base import Layer
 from moezoo.layers.linear import Matrix
+from moezoo.layers.mlp import Experts
 from moezoo.ops.route import Rule
 
 
@@ -59,6 +62,8 @@ class Router(Matrix):
 
 
 class MoE(Layer):
+    splits_among_ranks = True  # if its experts and shared experts do
+
     def __init__(self, router: nn.Module, experts: nn.Module, shared_experts: nn.Module | None = None) -> None:
         super().__init__()
         self.router = router
@@ -82,3 +87,30 @@ class MoE(Layer):
         ids, weights = self.router(tokens)
         out = self.experts(tokens, ids, weights).reshape(x.shape)
         return out if self.shared_experts is None else out + self.shared_experts(x)
+
+    def describe(self) -> str:
+        router = self.router
+        return f"{router.top_k} of {router.shape[0]} experts" if isinstance(router, Router) else type(self).__name__
+
+    def idle_parameters(self) -> int:
+        if not (isinstance(self.router, Router) and isinstance(self.experts, Experts)):
+            return 0
+        each = sum(parameter.numel() for parameter in self.experts.parameters()) // self.experts.count
+        return each * (self.experts.count - self.router.top_k)
+
+    def keep_experts(self, ids: list[int]) -> None:
+        """Expert i becomes the old expert ids[i]."""
+        if not (isinstance(self.router, Router) and isinstance(self.experts, Experts)):
+            raise ValueError("only a layer with moezoo's own router and experts can change its number of experts")
+
+        def taken(tensor: Tensor) -> Tensor:
+            rows = tensor.detach()[ids]
+            return nn.Parameter(rows, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else rows
+
+        for matrix in (self.router, *self.experts.projections().values()):
+            is_float = matrix.raw.is_floating_point()
+            matrix.store(Weight.of(taken(matrix.raw)) if is_float else take_matrices(matrix.stored, ids))
+            for name in ("bias", "selection_bias"):
+                if getattr(matrix, name, None) is not None:
+                    setattr(matrix, name, taken(getattr(matrix, name)))
+        self.experts.count = len(ids)

@@ -52,8 +52,7 @@ class Storage:
     def wanted_for(item: Item, formats: list[str]) -> str:
         if item.in_feed_forward:
             return formats[0]
-        # In Granite, an error in a value's weight costs ten times as much as one in a query's, and they are few.
-        if len(formats) == 1 or (item.makes_values and formats[1] in QUANTIZERS):
+        if len(formats) == 1 or (item.is_sensitive and formats[1] in QUANTIZERS):
             return QUANTIZERS[formats[0]].outside_feed_forward or formats[0]
         return formats[-1] if isinstance(item.module, Embedding | Head) else formats[1]
 

@@ -29,13 +29,18 @@ def model_tensors(network: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
                 yield f"{path}.{attribute}", module, attribute
 
 
-def children_called(network: nn.Module, attribute: str) -> dict[str, nn.Module]:
-    """By path, the modules that another holds as `attribute`, whatever their class: each block's `mlp`, for one."""
+def listed_in(network: nn.Module, attribute: str, default: tuple[str, ...] = ()) -> dict[str, nn.Module]:
+    """By path, the submodules that their owners name in this attribute. layers/base.py lists such attributes."""
     return {
-        f"{path}.{attribute}": child
+        f"{path}.{name}": child
         for path, module in network.named_modules()
-        if isinstance(child := getattr(module, attribute, None), nn.Module)
+        for name in getattr(module, attribute, default)
+        if isinstance(child := getattr(module, name, None), nn.Module)
     }
+
+
+def feed_forwards(network: nn.Module) -> dict[str, nn.Module]:
+    return listed_in(network, "feed_forwards", ("mlp",))
 
 
 def part_name(name: str, part: str) -> str:

@@ -13,13 +13,11 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from moezoo.errors import CheckpointError
 from moezoo.formats.weights import FORMATS, Codes, Weight
-from moezoo.layers.base import parameter
 from moezoo.layers.linear import Matrix
-from moezoo.layers.mixers.attention import Attention
 from moezoo.loaders.config import MOST_EXPERTS, config_errors
 from moezoo.loaders.encodings import Encoded
 from moezoo.loaders.files import Entry, File
-from moezoo.loaders.names import DRAFT_RULE, children_called, model_tensors, our_rows
+from moezoo.loaders.names import DRAFT_RULE, feed_forwards, listed_in, model_tensors, our_rows
 from moezoo.loaders.stacks import in_bytes
 from moezoo.models import Network
 from moezoo.models.family import Family, Source
@@ -41,9 +39,9 @@ class Item:
     module: nn.Module
     attribute: str
     shape: tuple[int, ...]
-    in_feed_forward: bool = False  # anywhere under a block's `mlp`
+    in_feed_forward: bool = False
     in_indexer: bool = False
-    makes_values: bool = False  # of grouped-query attention
+    is_sensitive: bool = False
     source: Source = field(default_factory=lambda: Source("", ""))
     pieces: list[Encoded] = field(default_factory=list)  # one, or one for each expert
     packed: Packed | None = None
@@ -138,8 +136,8 @@ def build(
         network = family.build(config)
         network.mtp = family.draft(config) if draft and family.draft else None
         for layer, count in (getattr(config.get_text_config(), "experts_per_layer", None) or {}).items():
-            for block in blocks_of(network)[int(layer) : int(layer) + 1]:
-                _resize(block.mlp, count)
+            if int(layer) < len(blocks_of(network)):  # the draft layer may not have been built
+                _resize(moe_layers(network).get(int(layer)), count)
     return network
 
 
@@ -148,30 +146,36 @@ def blocks_of(network: Any) -> list[Any]:
     return [*network.model.layers, *([network.mtp.block] if network.mtp else [])]
 
 
+def moe_layers(network: Any) -> dict[int, Any]:
+    """The feed-forwards that have a router, by their layer's number."""
+    found = ((layer, mlp) for layer, block in enumerate(blocks_of(network)) for mlp in feed_forwards(block).values())
+    return {layer: mlp for layer, mlp in found if hasattr(mlp, "router")}
+
+
 def _resize(mlp: Any, count: int) -> None:
     """A layer that has been pruned to another number of experts than the rest."""
+    if mlp is None:
+        raise ValueError("experts_per_layer names a layer that has no experts")
     router = mlp.router
     if type(count) is not int or not router.top_k <= count // router.groups * router.top_groups or count > MOST_EXPERTS:
         raise ValueError(f"experts_per_layer cannot give a layer {count!r} experts")
-    for matrix in (router, *mlp.experts.children()):
-        matrix.store(Weight.of(torch.empty(count, *matrix.shape[1:])))
-        if matrix.bias is not None:
-            matrix.bias = parameter(count, *matrix.bias.shape[1:])
-    if router.selection_bias is not None:
-        router.selection_bias = torch.zeros(count)
-    mlp.experts.count = count
+    mlp.keep_experts([expert % mlp.experts.count for expert in range(count)])  # only the shapes matter yet
 
 
 def model_items(network: nn.Module) -> list[Item]:
     """An item for each of the model's tensors, with no source yet."""
-    feed_forward = {part for mlp in children_called(network, "mlp").values() for part in mlp.modules()}
-    indexing = {part for indexer in children_called(network, "indexer").values() for part in indexer.modules()}
-    values = {part.v_proj for part in network.modules() if isinstance(part, Attention)}
+    roots = dict(
+        in_feed_forward=feed_forwards(network),
+        in_indexer=listed_in(network, "indexers"),
+        is_sensitive=listed_in(network, "sensitive"),
+    )
+    members = {flag: {part for root in own.values() for part in root.modules()} for flag, own in roots.items()}
     items = []
     for name, module, attribute in model_tensors(network):
         is_matrix = isinstance(module, Matrix) and attribute == "weight"
         shape: Any = module.shape if is_matrix else tuple(getattr(module, attribute).shape)
-        items.append(Item(name, module, attribute, shape, module in feed_forward, module in indexing, module in values))
+        flags: Any = {flag: module in own for flag, own in members.items()}
+        items.append(Item(name, module, attribute, shape, **flags))
     return items
 
 

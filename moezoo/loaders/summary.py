@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from moezoo.formats import FLOAT_FORMATS
 from moezoo.formats.quantize import QUANTIZERS
-from moezoo.layers import Attention, Embedding, Experts, Head, Indexer, LatentAttention, Router
+from moezoo.layers import Embedding, Head
 from moezoo.loaders.adapters import Adapter
 from moezoo.loaders.config import read_fields
 from moezoo.loaders.encodings import Stored
@@ -20,6 +20,7 @@ from moezoo.loaders.files import PACKED_INDEX
 from moezoo.loaders.hub import DEFAULT_HUB, Location, find
 from moezoo.loaders.load import Storage
 from moezoo.loaders.memory import available_memory, check_fits
+from moezoo.loaders.names import feed_forwards
 from moezoo.loaders.opening import find_adapter, find_base, open_checkpoint, overrides_for
 from moezoo.loaders.overrides import NO_OVERRIDES, Overrides
 from moezoo.loaders.plan import Item, build, model_items
@@ -30,7 +31,7 @@ from moezoo.models.family import Family
 CACHE_BYTES = 2  # a cached value, on the native backend without `exact`
 
 
-class Survey(NamedTuple):
+class ModelInfo(NamedTuple):
     family: Family
     config: PreTrainedConfig
     network: Network
@@ -41,14 +42,16 @@ class Survey(NamedTuple):
         return int(sum(storage.size(item, format) for item, format in self.tensors))
 
 
-def survey(location: Location, overrides: Overrides = NO_OVERRIDES) -> Survey:
+def read_model_info(location: Location, overrides: Overrides = NO_OVERRIDES) -> ModelInfo:
     """Where no header can be read, as in a folder without weights, the config alone speaks."""
     folder = location.path
     if location.is_gguf or location.weights or any(folder.glob("*.safetensors")):
         try:
             checkpoint = open_checkpoint(location, overrides)
             network, items, _ = checkpoint.plan()
-            return Survey(checkpoint.family, checkpoint.config, network, [(item, item.format) for item in items], True)
+            return ModelInfo(
+                checkpoint.family, checkpoint.config, network, [(item, item.format) for item in items], True
+            )
         except Unreachable:
             if location.is_gguf:
                 raise
@@ -56,13 +59,13 @@ def survey(location: Location, overrides: Overrides = NO_OVERRIDES) -> Survey:
     stored = Stored({}, fields.get("quantization_config"))
     network = build(family, config, folder / "config.json")
     items = [item for item in model_items(network) if not (network.tied and item.module is network.lm_head)]
-    return Survey(family, config, network, [(item, _likely_format(item, config, stored)) for item in items], False)
+    return ModelInfo(family, config, network, [(item, _likely_format(item, config, stored)) for item in items], False)
 
 
 def check_download(location: Location, storage: Storage | None = None, overrides: Overrides = NO_OVERRIDES) -> None:
     """Refuses weights that could not be loaded, or that in this storage would not fit."""
     with suppress(Unreachable):
-        found = survey(location, overrides)
+        found = read_model_info(location, overrides)
         if storage and not (location.path / PACKED_INDEX).exists():
             check_fits(found.size(storage), {name: found.size(Storage(name)) for name in QUANTIZERS})
 
@@ -70,7 +73,7 @@ def check_download(location: Location, storage: Storage | None = None, overrides
 def summarize(place: Path | Location) -> dict[str, Any]:
     named = find(place) if isinstance(place, Path) else place
     adapter = find_adapter(named)
-    found = survey(find_base(named, adapter, DEFAULT_HUB), overrides_for(adapter, NO_OVERRIDES))
+    found = read_model_info(find_base(named, adapter, DEFAULT_HUB), overrides_for(adapter, NO_OVERRIDES))
     family, config, network, tensors, has_weights = found
     stored = Counter[str]()
     for item, format in tensors:
@@ -92,11 +95,11 @@ def summarize(place: Path | Location) -> dict[str, Any]:
         vocab_size=text.vocab_size,
         layer_kinds=dict(Counter(map(describe_block, network.model.layers))),
         total_parameters=total,
-        active_parameters=total - _idle_parameters(network),
+        active_parameters=total - _total(network, "idle_parameters"),
         headers_checked=has_weights,
         stored_formats=dict(stored.most_common()),
         memory_bytes=memory,
-        cache_bytes_per_token=CACHE_BYTES * sum(map(_cached_values, network.modules())),
+        cache_bytes_per_token=CACHE_BYTES * _total(network, "cached_per_token"),
         available_bytes=available,
         fits={label: None if available is None else size <= available for label, size in memory.items()},
     )
@@ -120,35 +123,15 @@ def _likely_format(item: Item, config: PreTrainedConfig, stored: Stored) -> str:
     return "float32" if config.get_text_config().dtype == torch.float32 else "bfloat16"
 
 
-def describe_block(block: Any) -> str:
-    mixers = [module for module in (block.self_attn, getattr(block, "mamba", None)) if module is not None]
-    kind = (
-        "sliding "
-        if getattr(block.self_attn, "window", None)
-        else "sparse "
-        if getattr(block.self_attn, "sparse", 0)
-        else ""
-    )
-    router = getattr(block.mlp, "router", None)
-    mlp = f"{router.top_k} of {router.shape[0]} experts" if isinstance(router, Router) else "dense MLP"
-    return f"{kind}{' + '.join(type(mixer).__name__ for mixer in mixers)}, {mlp}"
+def describe_block(block: nn.Module) -> str:
+    def describe(layer: Any) -> str:
+        return layer.describe() if hasattr(layer, "describe") else type(layer).__name__
+
+    mixers = [child for child in block.children() if hasattr(child, "new_cache")]
+    parts = [" + ".join(map(describe, layers)) for layers in (mixers, feed_forwards(block).values()) if layers]
+    return ", ".join(parts) or describe(block)
 
 
-def _idle_parameters(network: Network) -> int:
-    """Those of the experts that a token does not use."""
-    idle = 0
-    for module in network.modules():
-        router = getattr(module, "router", None)
-        experts = getattr(module, "experts", None)
-        if isinstance(router, Router) and isinstance(experts, Experts):
-            idle += sum(p.numel() for p in experts.parameters()) // experts.count * (experts.count - router.top_k)
-    return idle
-
-
-def _cached_values(module: nn.Module) -> int:
-    """What one more token adds. Sliding and recurrent states have a fixed size."""
-    if isinstance(module, Attention) and module.window is None:
-        return 2 * module.k_proj.shape[0]
-    if isinstance(module, LatentAttention):
-        return module.kv_a_proj_with_mqa.shape[0]
-    return module.wk.shape[0] if isinstance(module, Indexer) else 0
+def _total(network: Network, method: str) -> int:
+    """Over the layers that have this method."""
+    return sum(getattr(module, method)() for module in network.modules() if hasattr(module, method))

@@ -3,12 +3,12 @@
 from moezoo.ops.attention import attention
 from moezoo.ops.convolution import convolution
 from moezoo.ops.delta import delta_scan
-from moezoo.ops.elementwise import exp, sigmoid, silu, softplus
+from moezoo.ops.elementwise import exp, gelu_tanh, sigmoid, silu, softplus
 from moezoo.ops.latent_attention import latent_attention
 from moezoo.ops.linear import embedding, linear
 from moezoo.ops.mamba import mamba_scan
 from moezoo.ops.marks import replayable
-from moezoo.ops.mlp import experts, gated_mlp
+from moezoo.ops.mlp import dense_mlp, experts
 from moezoo.ops.norm import layer_norm, rms_norm
 from moezoo.ops.per_sequence import for_each_sequence, token_by_token
 from moezoo.ops.recurrence import scan
@@ -25,11 +25,12 @@ __all__ = [
     "attention",
     "convolution",
     "delta_scan",
+    "dense_mlp",
     "embedding",
     "exp",
     "experts",
     "for_each_sequence",
-    "gated_mlp",
+    "gelu_tanh",
     "latent_attention",
     "layer_norm",
     "linear",

@@ -1,6 +1,7 @@
 """Functions of each value. They are ops so that a replay, which runs their native forms, gives a plain call's bits."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ def _elementwise(name: str, definition: Callable[[Tensor], Tensor]) -> Op[[Tenso
 
 
 exp = _elementwise("exp", torch.exp)
+gelu_tanh = _elementwise("gelu", partial(functional.gelu, approximate="tanh"))
 sigmoid = _elementwise("sigmoid", torch.sigmoid)
 silu = _elementwise("silu", functional.silu)
 softplus = _elementwise("softplus", functional.softplus)

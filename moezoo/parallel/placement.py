@@ -10,13 +10,14 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from moezoo.layers import Experts, GatedMLP, MoE
-from moezoo.layers.mlp import Gated
+from moezoo.layers import Experts, MoE
+from moezoo.layers.base import splits_among_ranks
+from moezoo.layers.mlp import FeedForward
 from moezoo.loaders.load import Storage
-from moezoo.loaders.names import children_called
-from moezoo.loaders.plan import Item, blocks_of
+from moezoo.loaders.names import feed_forwards
+from moezoo.loaders.plan import Item, moe_layers
 from moezoo.models import Network
-from moezoo.parallel.portion import Portion, share_of
+from moezoo.parallel.slices import ItemSlice, rank_slice
 from moezoo.parallel.split_experts import NoShare, SplitExperts, SplitMoE
 from moezoo.parallel.streaming import Streamer, stream_budget
 
@@ -25,8 +26,7 @@ GpuExperts = int | Mapping[int, Sequence[int]]
 
 def device_experts(network: Network, wanted: GpuExperts) -> dict[nn.Module, list[int]]:
     """Checks the `gpu_experts` argument against the model."""
-    blocks = blocks_of(network)
-    layers: dict[int, Any] = {i: block.mlp.experts for i, block in enumerate(blocks) if isinstance(block.mlp, MoE)}
+    layers: dict[int, Any] = {i: mlp.experts for i, mlp in moe_layers(network).items() if isinstance(mlp, MoE)}
     if not layers and wanted:
         raise ValueError("gpu_experts was given, but this model has no experts; pass device alone")
     chosen = dict.fromkeys(layers, range(wanted)) if isinstance(wanted, int) else wanted
@@ -60,8 +60,8 @@ class Placement:
     def start(self, network: Network, device: torch.device) -> None:
         """Once the weights are loaded."""
         streamer = Streamer(self.threshold, stream_budget()) if self.threshold else None
-        for layer, block in enumerate(blocks_of(network)):
-            split = getattr(block.mlp, "experts", None)
+        for layer, mlp in moe_layers(network).items():
+            split = getattr(mlp, "experts", None)
             if not isinstance(split, SplitExperts) or self.experts is None:
                 continue
             ids = range(self.experts) if isinstance(self.experts, int) else self.experts.get(layer, ())
@@ -72,14 +72,14 @@ class Placement:
 
 
 def shared_feed_forwards(network: Network) -> dict[str, nn.Module]:
-    """Those that ranks split: a sum over the ranks completes each one's output. A user's own kinds stay whole."""
+    """Those that ranks split: a sum over the ranks completes each one's output."""
 
-    def is_ours(mlp: nn.Module) -> bool:
-        if type(mlp) is MoE:
-            return type(mlp.experts) is Experts and (mlp.shared_experts is None or is_ours(mlp.shared_experts))
-        return type(mlp) is GatedMLP
+    def splits(mlp: Any) -> bool:
+        if isinstance(mlp, MoE) and splits_among_ranks(mlp):
+            return splits(mlp.experts) and (mlp.shared_experts is None or splits(mlp.shared_experts))
+        return isinstance(mlp, FeedForward) and splits_among_ranks(mlp)
 
-    return {path: mlp for path, mlp in children_called(network, "mlp").items() if is_ours(mlp)}
+    return {path: mlp for path, mlp in feed_forwards(network).items() if splits(mlp)}
 
 
 def place(
@@ -90,18 +90,18 @@ def place(
     rank: int,
     ranks: int,
 ) -> list[Item]:
-    """Replaces the network's feed-forward modules with this process's portions, and returns the new plan."""
+    """Replaces the network's feed-forward modules with this process's slices, and returns the new plan."""
     split = {part for mlp in shared_feed_forwards(network).values() for part in mlp.modules()} if ranks > 1 else set()
     plan = {item.name: item for item in items}
     for path, module in list(network.named_modules()):
-        if not isinstance(module, Gated) or not (module in split or module in on_device):
+        if not isinstance(module, FeedForward) or not (module in split or module in on_device):
             continue
-        names = (f"{path}.{matrix}_proj.{tensor}" for matrix in ("gate", "up", "down") for tensor in ("weight", "bias"))
+        names = (f"{path}.{matrix}.{tensor}" for matrix in module.projections() for tensor in ("weight", "bias"))
         parts = {name.removeprefix(f"{path}."): plan.pop(name) for name in names if name in plan}
-        inner = share_of(module.gate_proj.shape[-2], rank, ranks) if module in split else None
-        replacement, portions = _replacement(module, parts, storage, inner, on_device.get(module))
+        inner = rank_slice(module.up_proj.shape[-2], rank, ranks) if module in split else None
+        replacement, slices = _replacement(module, parts, storage, inner, on_device.get(module))
         network.set_submodule(path, replacement)
-        plan |= {f"{path}.{index}": portion for index, portion in enumerate(portions)}
+        plan |= {f"{path}.{index}": item for index, item in enumerate(slices)}
     for path, moe in list(network.named_modules()):
         if type(moe) is MoE and isinstance(moe.experts, SplitExperts):
             network.set_submodule(path, SplitMoE(moe.router, moe.experts, moe.shared_experts))
@@ -109,45 +109,40 @@ def place(
 
 
 def _replacement(
-    module: Gated, parts: dict[str, Item], storage: Storage, inner: slice | None, device_ids: list[int] | None
+    module: FeedForward, parts: dict[str, Item], storage: Storage, inner: slice | None, device_ids: list[int] | None
 ) -> tuple[nn.Module, list[Item]]:
     if inner and inner.start == inner.stop:
         return NoShare(), []
     everyone = list(range(module.count)) if isinstance(module, Experts) else None
     if device_ids is None or everyone is None:
-        return _portion(module, parts, storage, inner, everyone)
-    device_part, device_items = _portion(module, parts, storage, inner, device_ids) if device_ids else (None, [])
+        return _sliced(module, parts, storage, inner, everyone)
+    device_part, device_items = _sliced(module, parts, storage, inner, device_ids) if device_ids else (None, [])
     if len(device_ids) == len(everyone):
         return SplitExperts(device_part, device_ids, None, []), device_items
     # A mapped stack stays whole: the pages of the device's experts are simply never read.
     mapped = inner is None and all(storage.maps(item) for item in parts.values() if item.is_matrix)
     cpu_ids = everyone if mapped else [expert for expert in everyone if expert not in device_ids]
-    cpu_part, cpu_items = _portion(module, parts, storage, inner, cpu_ids)
+    cpu_part, cpu_items = _sliced(module, parts, storage, inner, cpu_ids)
     return SplitExperts(device_part, device_ids, cpu_part, cpu_ids), [
         *device_items,
         *(replace(i, on_cpu=True) for i in cpu_items),
     ]
 
 
-def _portion(
+def _sliced(
     module: Any, parts: dict[str, Item], storage: Storage, inner: slice | None, experts: list[int] | None
 ) -> tuple[Any, list[Item]]:
-    *count, full_width, width = module.gate_proj.shape
+    *count, full_width, _ = module.up_proj.shape
     if inner is None and experts == list(range(count[0])):
         return module, list(parts.values())
-    sizes = width, inner.stop - inner.start if inner else full_width
-    options: Any = dict(bias=module.gate_proj.bias is not None, activation=module.activation)
+    size = inner.stop - inner.start if inner else full_width
     with torch.device("meta"):
-        smaller = (
-            GatedMLP(*sizes, scale=module.scale, **options)
-            if experts is None
-            else Experts(len(experts), *sizes, **options)
-        )
+        smaller = module.resized(size) if experts is None else module.resized(size, len(experts))
     down = parts["down_proj.weight"]
     ordered_by = down if down.has_order and storage.format_of(down) == down.format else None
-    portions: list[Item] = []
+    slices: list[Item] = []
     for name, item in parts.items():
         matrix = smaller.get_submodule(name.partition(".")[0])
         choice = dict(experts=experts, inner=inner, reads_inner=item.module is down.module, ordered_by=ordered_by)
-        portions.append(Portion.of(item, matrix, getattr(matrix, item.attribute).shape, **choice))
-    return smaller, portions
+        slices.append(ItemSlice.of(item, matrix, getattr(matrix, item.attribute).shape, **choice))
+    return smaller, slices

@@ -10,7 +10,6 @@ from threading import Lock
 import torch
 from torch import nn
 
-from moezoo.layers.linear import Matrix
 from moezoo.layers.mlp import Experts
 from moezoo.parallel.device import beside_other_work, finish
 
@@ -42,9 +41,8 @@ def copy_of(experts: Experts, chosen: slice | list[int], device: torch.device) -
     """Some of the experts, on the device and in their own format."""
     count = len(range(experts.count)[chosen]) if isinstance(chosen, slice) else len(chosen)
     with torch.device("meta"):
-        copy = Experts(count, *experts.down_proj.shape[1:], activation=experts.activation)
-    for source, target in zip(experts.children(), copy.children(), strict=True):
-        assert isinstance(source, Matrix) and isinstance(target, Matrix)
+        copy = experts.resized(experts.up_proj.shape[-2], count)
+    for source, target in zip(experts.projections().values(), copy.projections().values(), strict=True):
         target.store(source.stored.map(lambda part: part.detach()[chosen].to(device), target.shape))
         target.bias = None if source.bias is None else nn.Parameter(source.bias.detach()[chosen].to(device))
     return copy.requires_grad_(False)

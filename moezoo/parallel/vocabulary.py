@@ -8,8 +8,8 @@ from moezoo.formats import GROUP
 from moezoo.layers import Embedding, Head
 from moezoo.loaders.plan import Item
 from moezoo.models import Network
-from moezoo.parallel.portion import Portion, share_of
 from moezoo.parallel.ranks import Ranks, sum_over_ranks
+from moezoo.parallel.slices import ItemSlice, rank_slice
 
 
 class EmbeddingShare(Embedding):
@@ -43,12 +43,12 @@ def split_vocabulary(network: Network, items: list[Item], ranks: Ranks) -> list[
     size = table.shape[0]
     if type(table) is not Embedding or type(head) is not Head or size < GROUP * ranks.size:
         return items
-    own = share_of(size, ranks.rank, ranks.size)
+    own = rank_slice(size, ranks.rank, ranks.size)
     with torch.device("meta"):
         network.model.embed_tokens = EmbeddingShare(table, own, ranks)
         network.lm_head = HeadShare(head, own, ranks)
-    shares: dict[object, Embedding | Head] = {table: network.model.embed_tokens, head: network.lm_head}
+    slices: dict[object, Embedding | Head] = {table: network.model.embed_tokens, head: network.lm_head}
     return [
-        item if (share := shares.get(item.module)) is None else Portion.of(item, share, share.shape, inner=own)
+        item if (part := slices.get(item.module)) is None else ItemSlice.of(item, part, part.shape, inner=own)
         for item in items
     ]

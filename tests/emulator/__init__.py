@@ -109,10 +109,14 @@ class Guest:
 
     def experts(self, x, ids, weights, gate, up, down, activation):
         out, pointer = self.output(*x.shape)
+        if isinstance(activation, str):
+            activation = dict(kind=f"MZ_{activation.upper()}")
+        else:
+            activation = dict(zip(("gate_scale", "alpha", "limit", "up_offset"), activation, strict=True))
         self.call(
-            "experts", gate=gate, up=up, down=down, experts=ids.max(initial=0) + 1, tokens=len(x), top_k=ids.shape[1],
-            activation=dict(zip(("gate_scale", "alpha", "limit", "up_offset"), activation, strict=True)),
-            exact=self.exact, x=self.put(x), ids=self.put(ids), weights=self.put(weights), out=pointer,
+            "experts", gate=gate or [0], up=up, down=down, activation=activation, exact=self.exact,
+            experts=ids.max(initial=0) + 1, tokens=len(x), top_k=ids.shape[1],
+            x=self.put(x), ids=self.put(ids), weights=self.put(weights), out=pointer,
         )  # fmt: skip
         return out
 

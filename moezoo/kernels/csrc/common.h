@@ -145,3 +145,6 @@ INLINE vf vf_exp(vf x) {
 }
 
 INLINE vf vf_sigmoid(vf x) { return 1.f / (1.f + vf_exp(-x)); }
+
+/* x / 2 * (1 + tanh(y)) is x * sigmoid(2y), where y = sqrt(2 / pi) * (x + 0.044715 x^3). */
+INLINE vf vf_gelu(vf x) { return x * vf_sigmoid(x * vf_fma(x * x, vf_set(0.0713548163f), vf_set(1.59576912f))); }

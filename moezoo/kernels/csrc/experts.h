@@ -66,7 +66,9 @@ static mz_status sort_choices(experts_job *job) {
     return MZ_OK;
 }
 
-INLINE vf activate(mz_activation activation, vf gate, vf up) {
+INLINE int is_gated(const mz_experts *call) { return call->activation.kind != MZ_RELU2; }
+
+INLINE vf swiglu(mz_activation activation, vf gate, vf up) {
     gate = vf_min(vf_set(activation.limit), gate * activation.gate_scale);
     up = vf_min(vf_set(activation.limit), vf_max(vf_set(-activation.limit), up));
     return gate * vf_sigmoid(gate * activation.alpha) * (up + activation.up_offset);
@@ -88,12 +90,21 @@ INLINE void list_inputs(const experts_job *job, batch work, workspace *space) {
 }
 
 /* A strip of results is exactly one group of the down projection's input. */
-INLINE void put_hidden(const experts_job *job, batch work, size_t row, float *gates, const float *ups) {
+INLINE void put_hidden(const experts_job *job, batch work, size_t row, const float *gates, float *ups) {
     const mz_activation activation = job->call.activation;
-    for (size_t i = 0; i < work.count * MZ_STRIP; i += LANES)
-        vf_store(gates + i, activate(activation, vf_load(gates + i), vf_load(ups + i)));
+    const size_t count = work.count * MZ_STRIP;
+    if (activation.kind == MZ_SWIGLU)
+        for (size_t i = 0; i < count; i += LANES)
+            vf_store(ups + i, swiglu(activation, vf_load(gates + i), vf_load(ups + i)));
+    else if (activation.kind == MZ_GEGLU)
+        for (size_t i = 0; i < count; i += LANES) vf_store(ups + i, vf_gelu(vf_load(gates + i)) * vf_load(ups + i));
+    else
+        for (size_t i = 0; i < count; i += LANES) {
+            const vf positive = vf_max(vf_set(0), vf_load(ups + i));
+            vf_store(ups + i, positive * positive);
+        }
     const token_rows hidden = job->hidden;
-    for (size_t t = 0; t < work.count; t++) put_group(&hidden, work.first + t, row, gates + t * MZ_STRIP);
+    for (size_t t = 0; t < work.count; t++) put_group(&hidden, work.first + t, row, ups + t * MZ_STRIP);
 }
 
 /* One batch by one strip. */
@@ -110,6 +121,20 @@ static void gate_up_task(const void *context, size_t task, int thread) {
     multiply(&gate, row, job->inputs.form, space, work.count, gates, find_strip(&up, 0, row));
     multiply(&up, row, job->inputs.form, space, work.count, ups, next_strip(job, &call->gate, index, row));
     put_hidden(job, work, row, gates, ups);
+}
+
+/* The same without a gate. */
+static void up_task(const void *context, size_t task, int thread) {
+    const experts_job *job = context;
+    const mz_experts *call = &job->call;
+    workspace *space = job->spaces + thread;
+    const size_t strips = ceil_div(call->up.rows, MZ_STRIP), index = quotient(task, strips),
+                 row = (task - index * strips) * MZ_STRIP;
+    const batch work = job->batches[index];
+    const mz_matrix up = stack_item(&call->up, work.expert);
+    list_inputs(job, work, space);
+    multiply(&up, row, job->inputs.form, space, work.count, space->products[0], next_strip(job, &call->up, index, row));
+    put_hidden(job, work, row, NULL, space->products[0]);
 }
 
 /* One batch by one strip of gate or of up, so that a thread's run of tasks reads each matrix from end to end.
@@ -199,18 +224,18 @@ static void carve_experts(experts_job *job, arena *memory, int threads) {
     const mz_experts *call = &job->call;
     const size_t tokens = min_size(call->tokens, PASS_TOKENS), choices = tokens * call->top_k;
     const size_t share = quotient(choices, call->experts);
-    const token_form form =
-        common_form(form_for(&call->gate, call->exact, tokens, share), form_for(&call->up, call->exact, tokens, share));
-    job->inputs = carve_tokens(memory, call->gate.cols, form, tokens);
+    token_form form = form_for(&call->up, call->exact, tokens, share);
+    if (is_gated(call)) form = common_form(form_for(&call->gate, call->exact, tokens, share), form);
+    job->inputs = carve_tokens(memory, call->up.cols, form, tokens);
     job->hidden = carve_tokens(memory, call->down.cols, form_for(&call->down, call->exact, tokens, share), choices);
     carve_sorting(job, memory, choices);
     if (choices <= FEW_CHOICES) {
-        const size_t strips = ceil_div(call->gate.rows, MZ_STRIP);
+        const size_t strips = ceil_div(call->up.rows, MZ_STRIP);
         job->results = carve(memory, choices * round_up(call->down.rows, MZ_STRIP) * sizeof(float));
         job->halves = carve(memory, 2 * choices * strips * MZ_STRIP * sizeof(float));
         job->arrived = carve(memory, choices * strips);
     }
-    job->spaces = carve_spaces(memory, threads, choices, max_size(call->gate.cols, call->down.cols));
+    job->spaces = carve_spaces(memory, threads, choices, max_size(call->up.cols, call->down.cols));
 }
 
 static mz_status experts(mz_host *host, const mz_experts *call) {
@@ -229,14 +254,17 @@ static mz_status experts(mz_host *host, const mz_experts *call) {
         if (sort_choices(&job) != MZ_OK) return MZ_BAD_EXPERT;
         forget_tokens(job.spaces, host->threads);
         fill_tokens(host, &job.inputs, call->x + first * width, job.call.tokens);
-        const size_t strips = job.batch_count * ceil_div(call->gate.rows, MZ_STRIP);
-        if (job.results) {
+        const size_t strips = job.batch_count * ceil_div(call->up.rows, MZ_STRIP);
+        if (job.results && is_gated(call)) {
             for (size_t i = 0; i < strips; i += sizeof(vf)) vf_store(job.arrived + i, vf_set(0));
             host->run(host, half_task, &job, 2 * strips);
+        } else {
+            host->run(host, is_gated(call) ? gate_up_task : up_task, &job, strips);
+        }
+        if (job.results) {
             host->run(host, down_strip_task, &job, job.batch_count * ceil_div(width, MZ_STRIP));
             run_light(host, sum_task, &job, ceil_div(width, job.span_rows), call->tokens * call->top_k * width);
         } else {
-            host->run(host, gate_up_task, &job, strips);
             host->run(host, down_task, &job, ceil_div(width, job.span_rows));
         }
     }

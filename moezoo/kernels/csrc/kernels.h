@@ -46,13 +46,18 @@ typedef struct {
     float *out;     /* [tokens, heads, head_rows] */
 } mz_linear;
 
-/* g = min(gate * gate_scale, limit); u = clamp(up, -limit, limit); result g * sigmoid(alpha * g) * (u + up_offset) */
+typedef enum {
+    MZ_SWIGLU, /* g * sigmoid(alpha * g) * (u + up_offset); g = min(gate * gate_scale, limit), u = up within +-limit */
+    MZ_GEGLU,  /* gelu(gate) * up, in GELU's tanh form */
+    MZ_RELU2,  /* max(up, 0) squared */
+} mz_activation_kind;
 typedef struct {
-    float gate_scale, alpha, limit, up_offset;
+    float gate_scale, alpha, limit, up_offset; /* of MZ_SWIGLU */
+    mz_activation_kind kind;
 } mz_activation;
 
 typedef struct {
-    mz_matrix gate, up, down;
+    mz_matrix gate, up, down; /* MZ_RELU2 has no gate */
     mz_activation activation;
     size_t experts, tokens, top_k;
     int exact;
@@ -107,7 +112,7 @@ typedef struct {
 } mz_operand;
 
 /* out = clamp(function(x), low, high) * gain + offset */
-typedef enum { MZ_IDENTITY, MZ_SILU, MZ_SOFTPLUS, MZ_SIGMOID, MZ_EXP } mz_function;
+typedef enum { MZ_IDENTITY, MZ_SILU, MZ_SOFTPLUS, MZ_SIGMOID, MZ_EXP, MZ_GELU } mz_function;
 typedef struct {
     size_t sizes[MZ_AXES];
     mz_function function;

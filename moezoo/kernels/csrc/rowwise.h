@@ -67,6 +67,7 @@ static void combine_task(const void *context, size_t row, int thread) {
         if (call->function == MZ_SOFTPLUS) values = vf_softplus(values);
         if (call->function == MZ_SIGMOID) values = vf_sigmoid(values);
         if (call->function == MZ_EXP) values = vf_exp(values);
+        if (call->function == MZ_GELU) values = vf_gelu(values);
         values = vf_min(vf_set(call->high), vf_max(vf_set(call->low), values));
         values =
             vf_fma(values, load_operand(&call->gain, gain, col, left), load_operand(&call->offset, offset, col, left));

@@ -6,6 +6,7 @@ from moezoo import ops
 from moezoo.layers.base import Layer, parameter
 from moezoo.layers.cache import LayerCache, TokenBuffer
 from moezoo.layers.linear import Linear
+from moezoo.layers.mixers.heads import HeadLayout, HeadSlice, Rows, channels
 from moezoo.layers.norm import RMSNorm
 from moezoo.layers.rope import Rope
 from moezoo.layers.step import Step
@@ -13,6 +14,9 @@ from moezoo.layers.step import Step
 
 class Attention(Layer):
     """softmax(scale * q . k) v over a token's own sequence so far. Consecutive query heads share a key-value head."""
+
+    splits_among_ranks = True
+    sensitive = ("v_proj",)  # in Granite an error in it costs ten times as much as one in q_proj, and it is small
 
     def __init__(
         self,
@@ -63,6 +67,19 @@ class Attention(Layer):
         ops.store(v, cache["values"], step, step.attention_dtype)
         out = ops.attention(q, cache["keys"], cache["values"], step, self.scale, sinks=self.sinks, window=self.window)
         return self.o_proj(out.flatten(2))
+
+    def cached_per_token(self) -> int:
+        return 2 * self.k_proj.shape[0] if self.window is None else 0  # a window has a fixed size
+
+    def head_layout(self) -> HeadLayout:
+        return HeadLayout(self.q_proj.shape[0] // self.head_dim, groups=self.k_proj.shape[0] // self.head_dim)
+
+    def keep_heads(self, own: HeadSlice) -> Rows:
+        keys = channels(own.groups, self.head_dim)
+        return dict(q_proj=channels(own.heads, self.head_dim), k_proj=keys, v_proj=keys, sinks=own.heads)
+
+    def describe(self) -> str:
+        return ("sliding " if self.window else "") + type(self).__name__
 
     def extra_repr(self) -> str:
         return "" if self.window is None else f"window={self.window}"

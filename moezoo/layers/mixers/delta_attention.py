@@ -7,6 +7,7 @@ from moezoo.layers.base import Layer, parameter
 from moezoo.layers.cache import LayerCache, RecurrentState
 from moezoo.layers.linear import Linear
 from moezoo.layers.mixers.convolution import ShortConvolution
+from moezoo.layers.mixers.heads import HeadLayout, HeadSlice, Rows, channels, length
 from moezoo.layers.norm import RMSNorm
 from moezoo.layers.step import Step
 
@@ -16,6 +17,8 @@ class DeltaAttention(Layer):
 
     For each head, at each token:  S = exp(log_decay) * S;  S += k (beta * (v - S^T k))^T;  out = S^T q.
     """
+
+    splits_among_ranks = True
 
     def __init__(
         self, width: int, heads: int, head_dim: int, *, kernel_size: int, norm_eps: float, lower_bound: float | None
@@ -62,6 +65,15 @@ class DeltaAttention(Layer):
         out = ops.scan(cache["recurrent"], step, q, k, v, log_decay, beta)
         gate = ops.sigmoid(self.g_b_proj(self.g_a_proj(x)))
         return self.o_proj(self.o_norm(out).flatten(2) * gate)
+
+    def head_layout(self) -> HeadLayout:
+        return HeadLayout(self.head_shape[0], groups=self.head_shape[0])
+
+    def keep_heads(self, own: HeadSlice) -> Rows:
+        head_dim = self.head_shape[1]
+        self.head_shape = length(own.heads), head_dim
+        names = [*(f"{x}_{part}" for x in "qkv" for part in ("proj", "conv1d")), "f_b_proj", "g_b_proj", "dt_bias"]
+        return dict(dict.fromkeys(names, channels(own.heads, head_dim)), A_log=own.heads, b_proj=own.heads)
 
 
 def l2_norm(x: Tensor) -> Tensor:

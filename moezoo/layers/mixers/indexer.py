@@ -42,6 +42,9 @@ class Indexer(Layer):
             weights = self.weights_proj(x)  # the usual positive scale factors would not change the order
             return ops.select_keys(self.query(query_latent, step), weights, cache["index_keys"], step, self.top_k)
 
+    def cached_per_token(self) -> int:
+        return self.wk.shape[0]
+
     def key(self, x: Tensor, step: Step) -> Tensor:
         """-> [batch, token, 1, head_dim]"""
         k = self.k_norm(self.wk(x))[:, :, None]
@@ -65,9 +68,18 @@ class PooledIndexer(Indexer):
     """
 
     def __init__(
-        self, width: int, q_lora_rank: int, heads: int, head_dim: int, top_k: int, pool: int, with_tail: bool = True
+        self,
+        width: int,
+        q_lora_rank: int,
+        heads: int,
+        head_dim: int,
+        top_k: int,
+        pool: int,
+        with_tail: bool = True,
+        *,
+        rope: Rope | None = None,
     ) -> None:
-        super().__init__(width, q_lora_rank, heads, head_dim, top_k)
+        super().__init__(width, q_lora_rank, heads, head_dim, top_k, rope=rope)
         self.pool = pool
         self.with_tail = with_tail
         self.pool_gate = Linear(width, head_dim)

@@ -9,6 +9,7 @@ from moezoo import ops
 from moezoo.layers.base import Layer
 from moezoo.layers.cache import LayerCache, TokenBuffer
 from moezoo.layers.linear import Linear, Matrix
+from moezoo.layers.mixers.heads import HeadLayout, HeadSlice, Rows, channels, length
 from moezoo.layers.norm import RMSNorm
 from moezoo.layers.rope import Rope
 from moezoo.layers.step import Step
@@ -51,6 +52,9 @@ class LatentAttention(Layer):
 
     With `sparse`, a token sees only the keys that `indexer` selects, or, if it has none, that an earlier layer's did.
     """
+
+    splits_among_ranks = True
+    indexers = ("indexer",)
 
     def __init__(
         self,
@@ -110,3 +114,23 @@ class LatentAttention(Layer):
         selection = step.selection if self.sparse else None
         out = ops.latent_attention(q_nope, q_rope, cache["latents"], self.kv_b_proj, step, self.scale, selection)
         return self.o_proj(out.flatten(2))
+
+    def cached_per_token(self) -> int:
+        return sum(self.kv_sizes)
+
+    def head_layout(self) -> HeadLayout:
+        count = self.q_b_proj.shape[0] // sum(self.q_sizes)
+        return HeadLayout(count, groups=count)
+
+    def keep_heads(self, own: HeadSlice) -> Rows:
+        """All heads read the two narrow projections and the indexer, so those stay whole."""
+        count = self.head_layout().total
+        rows = dict(q_b_proj=self.q_b_proj.shape[0], kv_b_proj=self.kv_b_proj.shape[0])
+        if isinstance(halves := self.kv_b_proj, KeysAndValues):
+            rows |= {"kv_b_proj.k_b": halves.k_b.shape[0], "kv_b_proj.v_b": halves.v_b.shape[0]}
+            halves.heads = length(own.heads)
+            halves.shape = halves.shape[0] // count * halves.heads, halves.shape[1]
+        return {name: channels(own.heads, total // count) for name, total in rows.items()}
+
+    def describe(self) -> str:
+        return ("sparse " if self.sparse else "") + type(self).__name__

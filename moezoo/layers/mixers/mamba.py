@@ -11,6 +11,7 @@ from moezoo.layers.base import Layer, parameter
 from moezoo.layers.cache import LayerCache, RecurrentState
 from moezoo.layers.linear import Linear
 from moezoo.layers.mixers.convolution import ShortConvolution
+from moezoo.layers.mixers.heads import HeadLayout, HeadSlice, Rows, channels, length
 from moezoo.layers.norm import RMSNorm
 from moezoo.layers.step import Step
 
@@ -20,6 +21,8 @@ class Mamba2(Layer):
 
     Consecutive heads share a group's B and C. z gates the result.
     """
+
+    splits_among_ranks = True
 
     def __init__(
         self,
@@ -79,3 +82,29 @@ class Mamba2(Layer):
         if self.norm and not self.norm_before_gate:
             y = self.norm(y)
         return self.out_proj(y)
+
+    def head_layout(self) -> HeadLayout:
+        return HeadLayout(math.prod(self.head_shape), groups=self.head_shape[0], output="out_proj")
+
+    def keep_heads(self, own: HeadSlice) -> Rows:
+        inner, states, _ = self.xBC_sizes
+        heads, groups, _ = self.head_layout()
+        x = channels(own.heads, inner // heads)
+        state = channels(own.groups, states // groups)
+        xBC = torch.cat([_indices(x), _indices(state) + inner, _indices(state) + inner + states])
+        projected = torch.cat([_indices(x), xBC + inner, _indices(own.heads) + 2 * (inner + states)])
+        rows: Rows = dict(in_proj=projected, conv1d=xBC, dt_bias=own.heads, A_log=own.heads, D=own.heads)
+        self.multipliers = self.multipliers[projected]
+        self.xBC_sizes = length(x), length(state), length(state)
+        self.projected_sizes = length(x), len(xBC), length(own.heads)
+        self.head_shape = length(own.groups), length(own.heads) // length(own.groups)
+        if self.norm and own.splits_groups:
+            self.norm = own.gathered_norm(self.norm, x)
+        elif self.norm:
+            self.norm.groups = length(own.groups)
+            rows["norm"] = x
+        return rows
+
+
+def _indices(span: slice) -> Tensor:
+    return torch.arange(span.start, span.stop, device="cpu")

@@ -14,10 +14,10 @@ from moezoo.loaders.plan import Item
 
 
 @dataclass
-class Portion(Item):
+class ItemSlice(Item):
     """Some experts of a stack; or some inner channels, which are an MLP's, a mixer's heads' or the vocabulary."""
 
-    whole: Any = None  # the Item that this is a portion of
+    whole: Any = None  # the Item that this is a slice of
     experts: Sequence[int] | None = None
     inner: slice | Tensor | None = None  # inputs are always a slice
     reads_inner: bool = False  # the inner channels are its inputs, as for down, and not its outputs
@@ -89,7 +89,7 @@ class Portion(Item):
         return bias if self.experts is None else bias[list(self.experts)]
 
 
-def share_of(count: int, rank: int, ranks: int, unit: int = GROUP) -> slice:
+def rank_slice(count: int, rank: int, ranks: int, unit: int = GROUP) -> slice:
     """Whole groups by default, so that a rank quantises its weights and inputs exactly as one process would."""
     units = ceil(count / unit)
     start, stop = (min(count, unit * ceil(units * r / ranks)) for r in (rank, rank + 1))
