@@ -14,7 +14,8 @@ from torch import nn
 
 import moezoo
 from moezoo import ops
-from moezoo.layers import Attention, Embedding, Experts, GatedMLP, Linear, MoE, RMSNorm, Rope, Router
+from moezoo.harness.reference import Reference, StockReference
+from moezoo.layers import MLP, Attention, Embedding, Experts, GatedMLP, Linear, MoE, RMSNorm, Rope, Router, SquaredReLU
 from moezoo.layers.cache import RecurrentState, TokenBuffer
 from moezoo.models import Block, Decoder, Family, Network, ReferenceModel, Source, register_family
 from moezoo.models.family import FAMILIES
@@ -395,21 +396,15 @@ def test_every_field_of_family_and_source(tmp_path, style):
     assert_close(tiny.read(tmp_path / "saved"), stored, 0)
 
 
-class SquaredRelu(nn.Module):
-    def __init__(self, inner):
-        super().__init__()
-        self.up_proj = Linear(WIDTH, inner)
-        self.down_proj = Linear(inner, WIDTH)
-
-    def forward(self, x):
-        return self.down_proj(self.up_proj(x).relu().square())
-
-
-def test_blocks_with_only_a_mixer_or_only_an_mlp_are_verified_against_transformers(tmp_path, monkeypatch):
-    """Nemotron-H calls either part `mixer`, and either norm `norm`."""
+@pytest.mark.parametrize("reference", [StockReference, Reference])
+def test_blocks_with_only_a_mixer_or_only_an_mlp_are_verified(tmp_path, monkeypatch, reference):
+    """Nemotron-H calls either part `mixer`, and either norm `norm`. Its experts have no gate."""
 
     def build(c):
-        blocks = [Block(Attention(WIDTH, 4, 2, HEAD), None, WIDTH, EPS), Block(None, SquaredRelu(64), WIDTH, EPS)]
+        experts = Experts(4, WIDTH, 32, activation=SquaredReLU(), gated=False)
+        router = Router(WIDTH, 4, 2, sigmoid=True, selection_bias=True)
+        mlp = MoE(router, experts, MLP(WIDTH, 64, activation=SquaredReLU()))
+        blocks = [Block(Attention(WIDTH, 4, 2, HEAD), None, WIDTH, EPS), Block(None, mlp, WIDTH, EPS)]
         return Network(Decoder(Embedding(c.vocab_size, WIDTH), blocks, RMSNorm(WIDTH, EPS), None))
 
     names = {
@@ -420,26 +415,34 @@ def test_blocks_with_only_a_mixer_or_only_an_mlp_are_verified_against_transforme
         "1.post_attention_layernorm": "1.norm",
         "1.mlp": "1.mixer",
     }
-    reference = ReferenceModel(lambda c: [(theirs, ours) for ours, theirs in names.items()])
-    sources = [Source(*pair) for pair in names.items()]
-    family = Family("nemotron_h", build, lambda c: sources, "backbone.", reference=reference)
+    declared = ReferenceModel(lambda c: [(theirs, ours) for ours, theirs in names.items()])
+    sources = [Source(*pair) for pair in names.items()] + [
+        Source("mlp.router", "mixer.gate"),
+        Source("mlp.router.selection_bias", "mixer.gate.e_score_correction_bias"),
+        Source("mlp.experts", "mixer.experts.{expert}"),
+    ]
+    monkeypatch.setattr("moezoo.harness.verification.make_reference", reference)
+    family = Family("nemotron_h", build, lambda c: sources, "backbone.", reference=declared)
     monkeypatch.setitem(FAMILIES, "nemotron_h", family)
     config = transformers.NemotronHConfig(
         vocab_size=tiny.VOCAB_SIZE,
         hidden_size=WIDTH,
-        intermediate_size=64,
+        moe_intermediate_size=32,
+        moe_shared_expert_intermediate_size=64,
+        n_routed_experts=4,
+        num_experts_per_tok=2,
         num_attention_heads=4,
         num_key_value_heads=2,
         head_dim=HEAD,
         layer_norm_epsilon=EPS,
-        hybrid_override_pattern="*-",
+        hybrid_override_pattern="*E",
         initializer_range=0.3,
     )
     transformers.NemotronHForCausalLM(config).save_pretrained(tmp_path)
     model = moezoo.from_pretrained(tmp_path)
     report = moezoo.verify(model, tokens=12)
-    assert report.ok and report.reference.startswith("transformers"), report
-    assert any(check.kind == "loader" for check in report.checks), report.notes
-    for part in ("model.layers.1.mlp", "model.layers.0.self_attn"):
+    assert report.ok, report
+    assert any(check.kind == "loader" for check in report.checks) == (reference is StockReference), report.notes
+    for part in ("model.layers.1.mlp.experts", "model.layers.0.self_attn"):
         list(model.get_submodule(part).children())[-1].weight.data *= 1.05
         assert moezoo.verify(model, tokens=12).first_divergence == part

@@ -107,9 +107,10 @@ class Reference:
         return {name: self.weights.get(f"{path}.{name}", expert)[None] for name in stored}
 
     def lone_expert(self, module: Any, tensors: dict[str, Tensor]) -> Callable[..., Tensor]:
-        _, inner, width = module.gate_proj.shape
+        _, inner, width = module.up_proj.shape
+        bias, gated = "down_proj.bias" in tensors, "gate_proj.weight" in tensors
         with torch.device("meta"):
-            lone = Experts(1, width, inner, bias="down_proj.bias" in tensors, activation=module.activation)
+            lone = Experts(1, width, inner, bias=bias, activation=module.activation, gated=gated)
         lone.load_state_dict(tensors, assign=True)
         return lone
 
@@ -221,11 +222,13 @@ class StockReference(Reference):
         """One expert's tensors, as transformers' module holds them."""
         found = {}
         for kind, suffix in (("weight", ""), ("bias", "_bias")):
-            if f"down_proj.{kind}" in tensors:
-                pair = [tensors[f"gate_proj.{kind}"], tensors[f"up_proj.{kind}"]]
-                joined = torch.cat(pair, 1) if module.is_concatenated else torch.stack(pair, 2).flatten(1, 2)
-                for name, value in (("gate_up_proj", joined), ("down_proj", tensors[f"down_proj.{kind}"])):
-                    found[name + suffix] = value.mT if kind == "weight" and module.is_transposed else value
+            gate, up, down = (tensors.get(f"{name}_proj.{kind}") for name in ("gate", "up", "down"))
+            if up is None or down is None:
+                continue
+            if gate is not None:
+                up = torch.cat([gate, up], 1) if module.is_concatenated else torch.stack([gate, up], 2).flatten(1, 2)
+            for name, value in (("up_proj" if gate is None else "gate_up_proj", up), ("down_proj", down)):
+                found[name + suffix] = value.mT if kind == "weight" and module.is_transposed else value
         return found
 
     def part_output(self, part: str, output: Any) -> Any:
