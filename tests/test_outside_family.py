@@ -233,6 +233,12 @@ def test_requests_share_each_pass_and_the_marked_blocks_are_replayed(model, weig
     assert replayed - {"x"} == ({0, 1, 2, 5, 6} if model.model.kernels else set())
 
 
+def test_a_pass_of_nothing_but_padding_leaves_no_trace(model, weights):
+    ids, mask = prompt(1, 6), torch.tensor([[0, 0, 1, 1, 1, 1]])
+    cache = model(ids[:, :2], mask[:, :2]).cache
+    assert_close(model(ids[:, 2:], mask, cache=cache).logits, plain_logits(weights, ids[:, 2:]))
+
+
 def test_packed_documents_do_not_see_each_other(model, weights):
     ids = prompt(1, 7)
     expected = torch.cat([plain_logits(weights, document) for document in ids.split([3, 4], 1)], 1)

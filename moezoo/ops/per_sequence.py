@@ -25,20 +25,26 @@ def for_each_sequence(function: Callable[..., Tensor], step: Sequences, *argumen
     if layout.hides_tokens:
         raise ValueError("a mixer that uses for_each_sequence cannot hide tokens that its cache has already read")
 
+    if not layout.tokens:  # all is padding, and only the shape of the result counts
+        return layout.join([function(*map(_one_blank_token, arguments))[:0]])
     tensors = [layout.split(argument) if isinstance(argument, Tensor) else () for argument in arguments]
 
     def share(place: int, sequence: int, span: Span) -> Tensor:
         buffer = arguments[place]
         if isinstance(buffer, Tensor):
             return tensors[place][sequence]
-        if buffer.rows[sequence].held is None:  # so far it has only padding
-            return torch.empty(buffer.form.shape[0], 0, buffer.form.shape[1])
         held = buffer.rows[sequence].read(0 if buffer.window is None else span.past - buffer.window + 1, span.end)
         return held.to(torch.float32, copy=torch.is_grad_enabled())  # later passes write to the cache in place
 
-    # If all is padding, the function is still called, for the shape of its result.
-    spans = [(sequence, span) for sequence, span in enumerate(layout.spans) if span.count or not layout.tokens]
+    spans = [(sequence, span) for sequence, span in enumerate(layout.spans) if span.count]
     return layout.join([function(*(share(place, *own) for place in range(len(arguments)))) for own in spans])
+
+
+def _one_blank_token(argument: Tensor | TokenBuffer) -> Tensor:
+    if isinstance(argument, Tensor):
+        return argument.new_zeros(1, *argument.shape[2:])
+    heads, width = argument.form.shape
+    return torch.zeros(heads, 1, width, device=next((own.device for own in argument.tensors()), None))
 
 
 def token_by_token(update: Callable[..., tuple[Tensor, Tensor]]) -> Scan:
