@@ -14,7 +14,7 @@ import moezoo
 from moezoo.models.family import FAMILIES
 
 PARTS = "errors kernels formats ops layers models loaders engine parallel text hf harness server cli".split()  # noqa: SIM905
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def imported_modules(path):

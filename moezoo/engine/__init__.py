@@ -1,1 +1,1 @@
-"""Capture and replay; one step over many sequences; sampling and drafting."""
+"""Requests and the step that runs many of them: scheduling, prefix caching, drafting, sampling and replay."""

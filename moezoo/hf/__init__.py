@@ -1,1 +1,1 @@
-"""What transformers expects: `from_pretrained`, the model shell, `generate`, and the experts plug-in."""
+"""What transformers expects: `from_pretrained`, the model class, `generate`, and the experts plug-in."""

@@ -1,4 +1,4 @@
-"""The shell that makes a network behave as a transformers causal language model."""
+"""The class that makes a network behave as a transformers causal language model."""
 
 import os
 import sys
