@@ -689,8 +689,8 @@ def format_cases(ops, handle, format, exact):
     yield from expert_cases(
         ops, handle, format, exact, [(1, 64, 48), (7, 33, 31), (22, 40, 65), (110, 32, 32), (0, 32, 32)]
     )
-    for activation in ("geglu", "relu2"):  # with few choices, and with many
-        yield from expert_cases(ops, handle, format, exact, [(2, 33, 31), (43, 32, 33)], [activation])
+    shapes = [(2, 33, 31), (43, 32, 32), (3, 32, 33)]  # with no gate, few choices and many take other paths
+    yield from expert_cases(ops, handle, format, exact, shapes, ["relu2", "relu2", "geglu"])
 
 
 def brief_format_cases(ops, handle, format, exact):
