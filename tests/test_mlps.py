@@ -248,6 +248,7 @@ def test_layers_report_their_sizes_and_sensitive_matrices(tmp_path):
     sensitive = {"0.self_attn.v_proj", "2.self_attn.k_proj", "3.self_attn.v_proj"}
     assert formats == {name: "int4" if "mlp" in name else "int8" if name in sensitive else "int5" for name in formats}
     assert "OwnAttention, dense MLP" in repr(model) + model._repr_html_()
+    assert moezoo.verify(model, tokens=8).ok
 
 
 def test_an_activation_must_fit_its_mlp():
