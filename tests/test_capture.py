@@ -217,6 +217,26 @@ def test_an_unmarked_override_runs_at_every_step(checkpoint, method, replays):
     assert len(calls) == 9 and replays
 
 
+def test_an_override_that_forward_never_calls_is_no_obstacle_to_replay(checkpoint):
+    model = load(checkpoint("granitemoe"))
+    own = dict(new_cache=lambda mixer: Attention.new_cache(mixer), describe=lambda _: "mine")
+    model.model.layers[1].self_attn.__class__ = type("Named", (Attention,), own)
+    decode(model, prompt(1, 3))
+    assert model.replayer.guards.is_untouched and model.replayer.idle
+
+
+def test_a_replay_follows_a_global_of_a_marked_activation(checkpoint):
+    scope = dict(GAIN=1.0)
+    exec("def activation(gate, up): return gate.relu() * up * GAIN", scope)
+    model = load(checkpoint("granitemoe"))
+    model.model.layers[1].mlp.experts.activation = ops.replayable(scope["activation"])
+    before = decode(model, prompt(1, 20))
+    scope["GAIN"] = -2.0
+    assert model.replayer.idle
+    assert_close(decode(model, prompt(1, 20)), after := model(prompt(1, 20)).logits)
+    assert (after - before).abs().max() > 0.1
+
+
 @pytest.mark.parametrize("replay", [False, True])
 def test_without_replay_a_marked_forward_runs_at_every_step(checkpoint, monkeypatch, replay):
     calls = []

@@ -1,6 +1,6 @@
 """Which blocks of a model may be replayed, and whether the model is still as it was when they were recorded."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter, is_
 from types import FunctionType
 
@@ -46,8 +46,8 @@ class Guards:
 
     def watch(self) -> None:
         """From now on, `holds` can say yes."""
-        callables = {type(value) for module in self._recorded for value in vars(module).values() if callable(value)}
-        kinds = {*map(type, self._modules), *callables, Rotation, Step}
+        held = [value for module in self._recorded for value in vars(module).values() if callable(value)]
+        kinds = {*map(type, self._modules), *map(type, held), Rotation, Step}
         bases = {base for kind in kinds for base in kind.__mro__ if base not in (object, tuple, FunctionType)}
         # A Layer reports each change to its members, so those are compared only after some layer has reported one.
         layers = [module for module in self._modules if isinstance(module, Layer)]
@@ -68,7 +68,8 @@ class Guards:
         self._weights = [tensor for tensor in self._tensors if id(tensor) not in buffers]
         self._forms = _forms(self._weights)
         self._replaced = [vars(module) for module in self._modules if "forward" in vars(module)]
-        self._functions = _with_helpers(f for base in bases if base is not nn.Module for f in _methods(base).values())
+        methods = [method for base in bases if base is not nn.Module for method in _methods(base).values()]
+        self._functions = _with_helpers([*methods, *{own for own in held if isinstance(own, FunctionType)}])
         self._codes = list(map(attrgetter("__code__"), self._functions))
         self._scopes = [f.__globals__ for f in self._functions for _ in _global_names(f)]
         self._names = [name for f in self._functions for name in _global_names(f)]
@@ -102,20 +103,23 @@ class Guards:
 
 
 def _is_marked(kind: type[nn.Module]) -> bool:
-    """A mark on `forward` vouches for the class's methods as they then were, but not for an override or a patch."""
+    """A mark on `forward` vouches for the methods that it calls as they then were, not for an override or a patch."""
     if kind in PASSIVE:
         return True
     if not is_replayable(kind.forward):
         return False
-    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
-    for base in kind.__mro__:
-        is_later = kind.__mro__.index(base) < kind.__mro__.index(owner)
-        as_defined = vars(base).get("defined_code")
-        for name, method in _methods(base).items():
-            overrides = is_later and hasattr(owner, name) and not hasattr(nn.Module, name)
-            is_patched = as_defined is not None and as_defined.get(name) is not method.__code__
-            if (overrides or is_patched or (is_later and name == "__call__")) and not is_replayable(method):
-                return False
+    bases = kind.__mro__[: kind.__mro__.index(nn.Module)]
+    subclasses = bases[: ["forward" in vars(base) for base in bases].index(True)]
+    called = ["forward", "__call__", "routed"]  # the last is what an op calls on a stack of experts
+    for name in called:  # which grows
+        for base in bases:
+            if method := _methods(base).get(name):
+                is_patched = (
+                    "defined_code" in vars(base) and vars(base)["defined_code"].get(name) is not method.__code__
+                )
+                if (base in subclasses or is_patched) and not is_replayable(method):
+                    return False
+                called += [other for other in method.__code__.co_names if other not in called]
     return True
 
 
@@ -131,9 +135,8 @@ def _methods(kind: type) -> dict[str, FunctionType]:
     return {name: member for name, member in vars(kind).items() if isinstance(member, FunctionType)}
 
 
-def _with_helpers(methods: Iterable[FunctionType]) -> list[FunctionType]:
+def _with_helpers(methods: list[FunctionType]) -> list[FunctionType]:
     """The marked ones, and the methods of their own classes and the functions of their own files that those name."""
-    methods = list(methods)
     found = [method for method in methods if is_replayable(method)]
     for function in found:  # which grows
         names = function.__code__.co_names
