@@ -251,12 +251,20 @@ CALL = dict(id="a", function=dict(name="f", arguments="{}"))
         ("/v1/chat/completions", dict(messages=BEGUN, response_format=dict(type="json_object")), "cannot be continued"),
         ("/v1/chat/completions", dict(messages=HI, tools=[dict(function=TOOL)] * 2), "two tools are named weather"),
         ("/v1/responses", dict(input=HI, tools=[dict(type="file_search")]), "file_search"),
+        ("/v1/responses", dict(input=HI, tools=[TOOL | dict(type=["function"])]), "type must be a string"),
+        ("/v1/responses", dict(input=HI, tools=[dict(type="namespace", name="n", tools=TOOL)]), "list of tools"),
         ("/v1/responses", dict(input=HI, text=dict(format=dict(schema=CITY))), "needs the type json_schema"),
     ],
 )
 def test_what_cannot_be_shown_is_refused(servers, path, body, words):
     status, text = servers["glm"].raw(path, {LIMITS.get(path, "max_tokens"): 1} | body)
     assert status == 400 and words in text
+
+
+def test_a_tool_that_is_left_out_is_logged_once(servers, caplog):
+    for _ in range(2):
+        assert "weather" in prompt_for(servers["glm"], "/v1/responses", input=HI, tools=[dict(type="abacus"), TOOL])
+    assert caplog.text.count("abacus") == 1
 
 
 def test_nearby_seeds_share_no_choice(servers):

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from functools import lru_cache
 from itertools import groupby
 from typing import Annotated, Literal
 
@@ -34,6 +33,7 @@ from moezoo.text.template import Chat, Message, thinking_variables
 VERBOSITY = dict(low="Keep your answers brief.", high="Answer in full detail.")
 # A request that names one of these expects the server to run it. No agent sends them unasked.
 HOSTED_TOOLS = "file_search", "code_interpreter", "mcp"
+_logged_types: set[str] = set()
 
 
 class MessageItem(Part):
@@ -102,20 +102,20 @@ def _functions_only(tools: Json, namespace: Json = None) -> Json:
             functions.append(tool | dict(namespace=namespace) if namespace and isinstance(tool, dict) else tool)
         elif kind in HOSTED_TOOLS or (kind == "namespace" and namespace):
             raise ValueError(f"a tool of type {kind} is not supported{' in a namespace' if namespace else ''}")
-        elif kind == "namespace" and isinstance(tool.get("tools"), list):
+        elif not isinstance(kind, str):
+            raise ValueError("a tool's type must be a string")
+        elif kind == "namespace":
+            if not isinstance(tool.get("tools"), list):
+                raise ValueError("a namespace needs a list of tools")
             members = _functions_only(tool["tools"], tool.get("name"))
             if members and isinstance(members[0], dict) and tool.get("description"):  # it has no other place
                 words = tool["description"], members[0].get("description")
                 members[0] = members[0] | dict(description="\n\n".join(map(str, filter(None, words))))
             functions += members
-        else:
-            _log_once(str(kind)[:40])
+        elif kind[:40] not in _logged_types and len(_logged_types) < 64:  # no client can fill the log
+            _logged_types.add(kind[:40])
+            logging.getLogger("moezoo").warning("the model is not shown a client's tool of type %r", kind[:40])
     return functions
-
-
-@lru_cache(64)
-def _log_once(kind: str) -> None:
-    logging.getLogger("moezoo").warning("a client offers a tool of type %r, which the model is not shown", kind)
 
 
 Tools = Annotated[Many[Tool], Field(max_length=MOST_TOOLS), BeforeValidator(lambda tools: _functions_only(tools))]
