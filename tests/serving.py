@@ -15,9 +15,9 @@ import openai
 import torch
 from helpers import load
 
-from moezoo.server import scheduler
+from moezoo.server import jobs
 from moezoo.server.run import Server, bind
-from moezoo.server.scores import Chooser
+from moezoo.server.scores import LogitsProcessors
 from moezoo.server.service import Service, Settings
 
 
@@ -67,21 +67,21 @@ class Live(Clients):
         """The model then prefers this text, as far as a grammar lets it."""
         script = torch.tensor(self.service.vocabulary.encode(text))
 
-        class Scripted(Chooser):
-            def __init__(self, order, *others):
-                super().__init__(order, *others)
+        class Scripted(LogitsProcessors):
+            def __init__(self, spec, *others):
+                super().__init__(spec, *others)
 
                 def prefer(ids, scores):
-                    place = ids.shape[1] - len(order.ids)
+                    place = ids.shape[1] - len(spec.ids)
                     return scores.index_fill(1, script[place : place + 1], 1e4)
 
                 self.sampler.processors.insert(0, prefer)
 
-        scheduler.Chooser = Scripted
+        jobs.LogitsProcessors = Scripted
         try:
             yield
         finally:
-            scheduler.Chooser = Chooser
+            jobs.LogitsProcessors = LogitsProcessors
 
 
 def model_for(checkpoint, family="glm4_moe", **options):

@@ -126,7 +126,7 @@ def test_calls_survive_rendering_and_parsing(name, dialect, source):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core.backend_tokenizer)
     tokenizer.chat_template = source or core.chat_template
     template = Template(tokenizer)
-    assert template.dialect == dialect
+    assert template.dialect.name == dialect
     parameters = record(code=dict(type="string"), n=dict(type="number"), deep=dict(type="object"))
     tools = [dict(name="f", parameters=parameters), dict(name="now")]
     calls = [ToolCall("f", dict(code="007", n=10, deep={"é": ["a\n", None]})), ToolCall("now", {})]

@@ -13,8 +13,8 @@ from moezoo.engine import scheduler as scheduling
 from moezoo.engine import sequence
 from moezoo.engine.prefix import NEAR, SNAPSHOTS
 from moezoo.engine.sizes import Sizes
-from moezoo.server.order import Listener, Order
-from moezoo.server.scheduler import Capacity, Scheduler
+from moezoo.server.jobs import Jobs
+from moezoo.server.spec import Listener, SequenceSpec
 
 DRAFTING = ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa"]
 
@@ -41,18 +41,18 @@ class Heard(Listener):
 class Driver:
     def __init__(self, model, cache_bytes=1 << 30, running=4):
         self.sizes = Sizes(model, model.mtp is not None)
-        self.scheduler = Scheduler(model, None, self.sizes, Capacity(cache_bytes, running, 1 << 20))
+        self.jobs = Jobs(model, None, cache_bytes, running)
         self.heard = []
 
-    def ask(self, ids, count, forks=(), **fields):
+    def ask(self, ids, count, branch_points=(), **fields):
         self.heard.append(Heard(ids))
-        order = Order(ids, count, [], 0, logprobs=0, forks=list(forks), **fields)
-        self.scheduler.submit(len(self.heard) - 1, order, self.heard[-1])
+        order = SequenceSpec(ids, count, [], 0, logprobs=0, branch_points=list(branch_points), **fields)
+        self.jobs.submit(len(self.heard) - 1, order, self.heard[-1])
         return self.heard[-1]
 
     def finish(self, chunk=2048):
-        while self.scheduler.jobs:
-            self.scheduler.take_step(chunk)
+        while self.jobs.by_number:
+            self.jobs.take_step(chunk)
 
 
 @torch.no_grad()
@@ -73,7 +73,7 @@ def test_edited_branched_cancelled_and_evicted_conversations(checkpoint, monkeyp
     rng = random.Random(family)
     budget = 3 * Sizes(model, mtp).of(130)
     driver = Driver(model, budget)
-    scheduler = driver.scheduler
+    jobs = driver.jobs
 
     def words(most):
         return [rng.randrange(8, 240) for _ in range(rng.randint(1, most))]
@@ -84,18 +84,18 @@ def test_edited_branched_cancelled_and_evicted_conversations(checkpoint, monkeyp
         whole = (earlier.ids + earlier.tokens)[:150]
         edited = whole[: rng.randint(1, len(whole))] + words(40)
         ids = rng.choice([earlier.ids, whole, whole + words(30), earlier.ids[:-1] + words(30), edited])
-        driver.ask(ids, rng.randint(1, 9), forks=[len(ids) - 1, 20], boundaries=list(range(0, len(ids), 3)))
+        driver.ask(ids, rng.randint(1, 9), branch_points=[len(ids) - 1, 20], boundaries=list(range(0, len(ids), 3)))
         for _ in range(rng.randint(0, 7)):
-            scheduler.take_step(rng.choice([7, 30, 200]))
-            assert scheduler.prefixes.nbytes <= budget
-        if scheduler.jobs and rng.random() < 0.2:
-            scheduler.cancel(rng.choice(list(scheduler.jobs)))
+            jobs.take_step(rng.choice([7, 30, 200]))
+            assert jobs.engine.scheduler.prefixes.nbytes <= budget
+        if jobs.by_number and rng.random() < 0.2:
+            jobs.cancel(rng.choice(list(jobs.by_number)))
     driver.finish()
     for heard in driver.heard:
         assert_as_cold(model, heard)
     assert sum(bool(heard.cached) for heard in driver.heard) > 12
-    assert not scheduler.prefixes.running
-    assert all(len(entry.snapshots) <= SNAPSHOTS for entry in scheduler.prefixes.finished)
+    assert not jobs.engine.scheduler.prefixes.running
+    assert all(len(entry.snapshots) <= SNAPSHOTS for entry in jobs.engine.scheduler.prefixes.finished)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -103,13 +103,13 @@ def test_a_second_turn_after_4000_tokens_reads_only_what_is_new(checkpoint, fami
     """The template has rewritten the first reply, and the three tokens that opened it."""
     driver = Driver(load(checkpoint(family)))
     ids = prompt(length=4003)[0].tolist()
-    driver.ask(ids, 40, forks=[4000])
+    driver.ask(ids, 40, branch_points=[4000])
     driver.finish()
     second = driver.ask([*ids[:4000], *[7] * 50], 1)
     read = 0
-    while driver.scheduler.jobs:
-        driver.scheduler.take_step(2048)
-        read += driver.scheduler.prompt_tokens
+    while driver.jobs.by_number:
+        driver.jobs.take_step(2048)
+        read += driver.jobs.engine.scheduler.prompt_tokens
     assert 4000 - NEAR <= second.cached <= 4000
     assert 49 <= read <= 50 + NEAR
 
@@ -123,7 +123,7 @@ def test_the_draft_layers_context_is_kept(checkpoint):
         for turn in turns:
             heard = driver.ask(turn, 1, boundaries=[60])
             driver.finish(chunk=25)
-        cache = [*driver.scheduler.prefixes.finished][-1].caches[1]
+        cache = [*driver.jobs.engine.scheduler.prefixes.finished][-1].caches[1]
         assert cache.length == 90
         keys.append(next(cache.states()).rows[0].read(0, 90))
     assert heard.cached == 59
@@ -135,8 +135,8 @@ def test_a_shared_start_is_read_once_and_survives_a_cancellation(checkpoint, fam
     driver = Driver(load(checkpoint(family)))
     ids = prompt(length=200)[0].tolist()
     driver.ask(ids, 3)
-    driver.scheduler.take_step(80)
-    driver.scheduler.cancel(0)
+    driver.jobs.take_step(80)
+    driver.jobs.cancel(0)
     again = [driver.ask(ids, 3) for _ in range(3)]
     driver.finish(chunk=60)
     assert [heard.cached for heard in again] == [80, 199, 199]
@@ -176,11 +176,11 @@ def test_replies_that_outgrow_the_memory_take_turns(checkpoint, monkeypatch, fam
     for ids in prompt(3, 20).tolist():
         driver.ask(ids, 200)
     counts = []
-    while driver.scheduler.jobs:
-        driver.scheduler.take_step(64)
-        counts.append(len(driver.scheduler.running))
-        running = driver.scheduler.prefixes.running
-        assert sum(entry.caches[0].nbytes for entry in running) + driver.scheduler.prefixes.nbytes <= budget
+    while driver.jobs.by_number:
+        driver.jobs.take_step(64)
+        counts.append(len(driver.jobs.running))
+        running = driver.jobs.engine.scheduler.prefixes.running
+        assert sum(entry.caches[0].nbytes for entry in running) + driver.jobs.engine.scheduler.prefixes.nbytes <= budget
     assert counts[0] == 2
     assert counts[150] == 1
     for heard in driver.heard:
@@ -191,11 +191,11 @@ def test_replies_that_outgrow_the_memory_take_turns(checkpoint, monkeypatch, fam
 def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt(checkpoint):
     driver = Driver(load(checkpoint("granitemoe")))
     talking = driver.ask([9], 50)
-    driver.scheduler.take_step(32)
+    driver.jobs.take_step(32)
     long = driver.ask(prompt(length=400)[0].tolist(), 1)
     short = driver.ask(prompt(length=30, seed=1)[0].tolist(), 1)
     for _ in range(4):
-        driver.scheduler.take_step(32)
+        driver.jobs.take_step(32)
     assert [len(heard.tokens) for heard in (talking, long, short)] == [5, 0, 1]
 
 
@@ -245,9 +245,9 @@ def test_a_sequence_that_made_a_nan_is_never_reused(checkpoint, chunk):
     driver = Driver(model)
     ids = prompt(length=200)[0].tolist()
     spoiled = driver.ask([*ids[:128], 6, *ids[128:]], 3)
-    driver.scheduler.take_step(chunk)
-    for number in list(driver.scheduler.jobs):
-        driver.scheduler.cancel(number)
+    driver.jobs.take_step(chunk)
+    for number in list(driver.jobs.by_number):
+        driver.jobs.cancel(number)
     later = driver.ask(ids, 3)
     driver.finish()
     assert_as_cold(model, later)
@@ -260,16 +260,16 @@ def test_reuse_tells_nothing_of_a_partly_right_guess(checkpoint, family, is_runn
     """At a prompt or at its reply, by another client with the same key."""
     driver = Driver(load(checkpoint(family)))
     ids = prompt(length=170)[0].tolist()
-    secret = driver.ask(ids, 900 if is_running else 20, forks=[40])
+    secret = driver.ask(ids, 900 if is_running else 20, branch_points=[40])
     while len(secret.tokens) < 20:
-        driver.scheduler.take_step(2048)
+        driver.jobs.take_step(2048)
     whole = ids + secret.tokens
     lengths = [39, 41, 42, 127, 129, 130, 168, 169, 175, 176]
     found = []
     for right in lengths:
         guess = driver.ask([*whole[:right], 7, 7], 1)
         while not guess.ends:
-            driver.scheduler.take_step(2048)
+            driver.jobs.take_step(2048)
         found.append(guess.cached)
     if family == "granitemoe":
         assert found == [0, 40, 40, 40, 128, 128, 128, 128, 170, 170]
@@ -291,7 +291,7 @@ def test_each_failure_at_admission_or_in_a_step_goes_to_its_own_request(checkpoi
     monkeypatch.setattr(sequence.SequenceRequest, "start", failing_start)
     monkeypatch.setattr(Heard, "put", lambda own, *a: fail(own.ids) if own.ids[0] in (12, 13) else put(own, *a))
     bystander = driver.ask(prompt(length=5)[0].tolist(), 9)
-    driver.scheduler.take_step(64)
+    driver.jobs.take_step(64)
     unsampled = driver.ask([10], 3, temperature=1.0, top_p=7.0)
     others = [driver.ask([token], 3) for token in (11, 12, 13)]
     driver.finish()
@@ -333,7 +333,7 @@ def test_the_budget_is_what_a_sequence_allocates(own_checkpoint, monkeypatch, fa
     heard = driver.ask(prompt(length=220)[0].tolist(), 120)
 
     def spare():
-        (job,) = driver.scheduler.running
+        (job,) = driver.jobs.running
         entry = job.request.entry
         rows = [row for snapshot in entry.snapshots.values() for rows in snapshot for row in rows]
         held = sum(cache.nbytes for cache in entry.caches) + sum(own.nbytes for row in rows for own in row.tensors())

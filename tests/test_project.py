@@ -70,7 +70,7 @@ def test_a_familys_name_is_noticed_in_code_but_not_in_prose(code):
 def test_no_code_outside_models_names_a_family():
     package = ROOT / "moezoo"
     paths = [path for path in package.rglob("*.py") if not path.is_relative_to(package / "models")]
-    paths = [path for path in paths if not path.is_relative_to(package / "text")]  # until the dialects have moved
+    paths = [path for path in paths if not path.is_relative_to(package / "text/dialects")]  # named for their syntax
     assert len(paths) > 100
     assert {str(path): named for path in paths if (named := families_named(path.read_text()))} == {}
 

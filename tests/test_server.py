@@ -50,8 +50,8 @@ def glm(model):
 
 
 def last_prompt(live):
-    wait_until(lambda: not live.service.worker.scheduler.jobs)
-    entry = [*live.service.worker.scheduler.prefixes.finished][-1]
+    wait_until(lambda: not live.service.worker.jobs.by_number)
+    entry = [*live.service.worker.jobs.engine.scheduler.prefixes.finished][-1]
     return live.service.vocabulary.decode(entry.ids[: entry.prompt_length].tolist())
 
 
@@ -226,8 +226,8 @@ def test_a_control_token_that_people_write_stays_text(glm):
         messages = [dict(role=role, content=text) for role in ("system", "user", "assistant", "tool")]
         messages[2]["tool_calls"] = [call]
         glm.chat(messages, tools=tools, max_tokens=1)
-        wait_until(lambda: not glm.service.worker.scheduler.jobs)
-        entry = [*glm.service.worker.scheduler.prefixes.finished][-1]
+        wait_until(lambda: not glm.service.worker.jobs.by_number)
+        entry = [*glm.service.worker.jobs.engine.scheduler.prefixes.finished][-1]
         return [token for token in entry.ids[: entry.prompt_length] if token >= 256]
 
     assert len(controls("x")) == 14

@@ -20,7 +20,7 @@ import tiny
 from serving import Clients, command, model_for, serving, wait_until
 
 from moezoo.server import answer
-from moezoo.server.scores import Chooser
+from moezoo.server.scores import LogitsProcessors
 
 HI = [dict(role="user", content="Hi")]
 ENDLESS = dict(prompt=[9], max_tokens=2000, logit_bias={"9": 100})
@@ -58,14 +58,14 @@ def stepping(model):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_goes_frees_its_place_within_a_step(model, stream):
     with serving(model, "glm") as live, stepping(model) as permits:
-        scheduler = live.service.worker.scheduler
+        jobs = live.service.worker.jobs
         connection = live.send("/v1/completions", ENDLESS | dict(stream=stream))
-        wait_until(lambda: scheduler.running)
-        (job,) = scheduler.running
+        wait_until(lambda: jobs.running)
+        (job,) = jobs.running
         connection.close()
         wait_until(lambda: job.listener.is_over)
         permits.release()
-        wait_until(lambda: not scheduler.jobs)
+        wait_until(lambda: not jobs.by_number)
         assert job.request.slots == 2
 
 
@@ -86,14 +86,14 @@ def test_a_full_queue_refuses_and_waiting_streams_get_heartbeats(model, monkeypa
 
 
 def test_a_request_that_fails_midway_harms_no_other(model, monkeypatch):
-    chosen = Chooser.chosen
+    chosen = LogitsProcessors.chosen
 
     def failing(self, token):
-        if self.order.seed == 13 and self.counts.total() == 2:
+        if self.spec.seed == 13 and self.counts.total() == 2:
             raise RuntimeError("unlucky")
         return chosen(self, token)
 
-    monkeypatch.setattr(Chooser, "chosen", failing)
+    monkeypatch.setattr(LogitsProcessors, "chosen", failing)
     unlucky = dict(model="any", extra_body=dict(seed=13, temperature=0))
     with serving(model, "glm") as live:
         bystander = live.complete(**ENDLESS, stream=True)

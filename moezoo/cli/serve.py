@@ -42,11 +42,11 @@ def serve(name: str, host: str, port: int, loading: dict[str, Any], settings: Se
 
     for number in SIGNALS:
         signal.signal(number, stop)
-    capacity = service.capacity
+
     trained = getattr(service.model.config.get_text_config(), "max_position_embeddings", None)
-    if trained and capacity.context > trained:
+    if trained and service.context > trained:
         print(f"warning: --context-length is beyond the model's own {trained:,} tokens", file=sys.stderr)
     url = f"http://[{address}]:{port}/v1" if ":" in address else f"http://{address}:{port}/v1"
-    sizes = f"{capacity.context:,} tokens of context, {gibibytes(capacity.cache_bytes)} of cache"
+    sizes = f"{service.context:,} tokens of context, {gibibytes(service.cache_bytes)} of cache"
     print(f"Serving {settings.name} at {url} ({sizes})", file=sys.stderr, flush=True)
     server.run()

@@ -34,7 +34,7 @@ class SequenceRequest(Request):
         streamer: Any = None,
         use_mtp: bool = False,
         lookup_tokens: int | None = None,  # to draft from its own text
-        forks: Sequence[int] = (),  # the lengths that later prompts are likely to share with this one
+        branch_points: Sequence[int] = (),  # the lengths that later prompts are likely to share with this one
         boundaries: Sequence[int] = (),  # the lengths at which its messages begin or end
         owner: int = 0,  # it shares prefixes only with requests of the same owner
         score: Score | None = None,
@@ -54,8 +54,8 @@ class SequenceRequest(Request):
         )
         self.model = model
         self.use_mtp = use_mtp
-        self.forks = forks
-        self.boundaries = [*boundaries, *forks, len(ids)]
+        self.branch_points = branch_points
+        self.boundaries = [*boundaries, *branch_points, len(ids)]
         self.owner = owner
         self.score = score
         self.cached_tokens = 0  # of its prompt, which it did not have to read
@@ -77,7 +77,7 @@ class SequenceRequest(Request):
         self.entry = entry = self._new_entry()
         if prefixes:
             prefixes.open(entry, reuses=not self._must_score)
-            self._pauses = _pauses(entry.length, self.slots, self.forks, entry.needs_snapshots)
+            self._pauses = _pauses(entry.length, self.slots, self.branch_points, entry.needs_snapshots)
         if not self.last_tokens:
             self.cached_tokens = entry.length
         if self.use_mtp:
@@ -139,14 +139,16 @@ class SequenceRequest(Request):
         return Entry(caches, self.ids[0].numpy(force=True), self.boundaries, self.owner)
 
 
-def _pauses(start: int, length: int, forks: Sequence[int], needs_snapshots: bool) -> list[int]:
+def _pauses(start: int, length: int, branch_points: Sequence[int], needs_snapshots: bool) -> list[int]:
     """Where a prompt's passes end, for a snapshot. Each is a token early, for the draft layer and for the logits.
 
     The last token always has a pass of its own. It has one when the same prompt comes again, and a pass of another
     size would round otherwise, and could give another reply.
     """
     pauses = [start]
-    for fork in sorted({*forks, *range(SNAPSHOT_INTERVAL, length, SNAPSHOT_INTERVAL)}) if needs_snapshots else ():
-        if pauses[-1] + NEAR < fork < length:
-            pauses.append(fork - 1)
+    for point in (
+        sorted({*branch_points, *range(SNAPSHOT_INTERVAL, length, SNAPSHOT_INTERVAL)}) if needs_snapshots else ()
+    ):
+        if pauses[-1] + NEAR < point < length:
+            pauses.append(point - 1)
     return [*pauses[1:], length - 1]

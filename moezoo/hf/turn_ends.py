@@ -3,13 +3,10 @@
 import json
 from typing import NamedTuple
 
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
-
 from moezoo.loaders.gguf.checkpoint import GgufCheckpoint
 from moezoo.loaders.gguf.tokenizer import added_tokens
 from moezoo.loaders.opening import Opened
-from moezoo.text.template import Template
+from moezoo.text.dialects import find_dialect
 
 
 class ChatTokens(NamedTuple):
@@ -26,11 +23,7 @@ def add_turn_ends(opened: Opened) -> None:
         chat = _read(opened)
     except (ValueError, LookupError, TypeError, AttributeError):  # a damaged tokenizer stops only text
         return
-    names = list(chat.added)
-    core = Tokenizer(models.WordLevel({name: index for index, name in enumerate(names)}))
-    core.add_special_tokens(names)
-    template = Template(PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat.template))
-    ends = [chat.added[names[index]] for index in template.end_tokens([])]
+    ends = sorted(chat.added[end] for end in find_dialect(chat.template, chat.added).end_tokens() if end in chat.added)
     own = opened.generation_config.eos_token_id
     if own is None and chat.eos in chat.added:
         ends.insert(0, chat.added[chat.eos])

@@ -52,14 +52,14 @@ class Routes:
         writer, streams = await self.intake.use(request, kind, lambda body: (body.prepare(service), body.stream))
         generation = writer.generation
         compiled = None
-        if grammar := generation.choices[0].order.grammar:
+        if grammar := generation.choices[0].spec.grammar:
             compiled = await self.intake.run(request, "grammar", partial(service.matchers.checked, grammar))
         generation.connect(streams)
         for choice in generation.choices:
-            choice.order.owner = request.scope["owner"]
+            choice.spec.owner = request.scope["owner"]
             choice.compiled = compiled
         try:
-            service.worker.submit([(choice.order, choice) for choice in generation.choices])
+            service.worker.submit([(choice.spec, choice) for choice in generation.choices])
         except QueueFull as error:
             raise Refusal(503, str(error)) from None
         return Answer(writer, streams)
@@ -75,7 +75,7 @@ class Routes:
     async def tokenize(self, request: Request) -> Response:
         def tokens(body: TokenizeBody) -> Response:
             ids = self.service.tokenize(body.prompt, body.add_special_tokens)
-            return json_response(dict(tokens=ids, count=len(ids), max_model_len=self.service.capacity.context))
+            return json_response(dict(tokens=ids, count=len(ids), max_model_len=self.service.context))
 
         return await self.intake.use(request, TokenizeBody, tokens)
 
@@ -106,7 +106,7 @@ class Routes:
 
     def _model(self) -> Schema:
         name = self.service.settings.name
-        context = self.service.capacity.context
+        context = self.service.context
         return dict(id=name, object="model", created=self.created, owned_by="moezoo", max_model_len=context)
 
 

@@ -20,11 +20,11 @@ from moezoo.server.fields import (
     with_notes_for_media,
 )
 from moezoo.server.generation import Generation, Update
-from moezoo.server.order import Scored
 from moezoo.server.service import Service
+from moezoo.server.spec import Scored
 from moezoo.server.writer import Events, Writer, new_id
 from moezoo.text.calls import ToolCall
-from moezoo.text.grammar import Demand
+from moezoo.text.grammar import Constraints
 from moezoo.text.schemas import Json, Schema
 from moezoo.text.template import Chat, Message, thinking_variables
 
@@ -112,7 +112,7 @@ class ChatBody(ChoicesBody):
         if is_opened and "add_generation_prompt" in self.model_fields_set and not self.add_generation_prompt:
             raise ValueError("add_generation_prompt can be false only if the assistant's last message is continued")
         choice = self.tool_choice
-        demand = Demand(
+        constraints = Constraints(
             choice if isinstance(choice, str) else "required",
             None if isinstance(choice, str) else choice.function.name,
             self.parallel_tool_calls,
@@ -121,7 +121,7 @@ class ChatBody(ChoicesBody):
         )
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
         options = self.options(self.max_completion_tokens or self.max_tokens, logprobs=logprobs)
-        return ChatWriter(service, service.chat(chat, demand, options), self.stream_options.include_usage)
+        return ChatWriter(service, service.chat(chat, constraints, options), self.stream_options.include_usage)
 
 
 class ChatWriter(ChoicesWriter):
@@ -156,7 +156,7 @@ class ChatWriter(ChoicesWriter):
             else:
                 said[kind].append(value)
                 deltas.append(dict(content=value) if kind == "content" else self.reasoning(value))
-        ends = update.choice.order.end_tokens
+        ends = update.choice.spec.end_tokens
         logprobs = [self.logprob(scored) for scored in update.logprobs if scored.token not in ends]
         said["logprobs"] += logprobs
         for place, delta in enumerate(deltas or [{}] * bool(logprobs)):
@@ -174,7 +174,7 @@ class ChatWriter(ChoicesWriter):
             message |= self.reasoning("".join(said["reasoning"]))
         if said["tool_call"]:
             message["tool_calls"] = said["tool_call"]
-        is_scored = self.generation.choices[index].order.logprobs is not None
+        is_scored = self.generation.choices[index].spec.logprobs is not None
         return dict(message=message, logprobs=dict(content=said["logprobs"]) if is_scored else None)
 
     def reasoning(self, text: str) -> Schema:

@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field, StrictInt
 from moezoo.server.choices import ChoicesWriter
 from moezoo.server.fields import ChoicesBody, Many
 from moezoo.server.generation import Generation, Update
-from moezoo.server.order import Scored
 from moezoo.server.service import Service
+from moezoo.server.spec import Scored
 from moezoo.server.writer import Events, Writer
 from moezoo.text.schemas import Json, Schema
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from moezoo.server.matchers import MOST_OVERTIME, Compiled
 from moezoo.server.metrics import Metrics
-from moezoo.server.order import Listener, Order, Scored
+from moezoo.server.spec import Listener, Scored, SequenceSpec
 from moezoo.text.reader import Piece
 from moezoo.text.stream import ReplyStream
 
@@ -23,9 +23,9 @@ class Update:
 
 
 class Choice(Listener):
-    def __init__(self, index: int, order: Order, stream: ReplyStream, metrics: Metrics, one_call: bool) -> None:
+    def __init__(self, index: int, spec: SequenceSpec, stream: ReplyStream, metrics: Metrics, one_call: bool) -> None:
         self.index = index
-        self.order = order
+        self.spec = spec
         self.stream = stream
         self.metrics = metrics
         self.one_call = one_call
@@ -41,11 +41,11 @@ class Choice(Listener):
     def begin(self, cached_tokens: int, prompt: list[Scored]) -> None:
         self.cached_tokens = cached_tokens
         self.metrics.first_token.observe(time.monotonic() - self._queued)
-        self.metrics.prompt_tokens.inc(len(self.order.ids))
+        self.metrics.prompt_tokens.inc(len(self.spec.ids))
         self.metrics.cached_tokens.inc(cached_tokens)
         if self.echo or prompt:
             self.send(Update(self, [Piece("content", self.echo)], prompt))
-        if not self.order.max_tokens:
+        if not self.spec.max_tokens:
             self._tell([], None, "length")
 
     def put(self, token: int, scored: Scored | None) -> None:
@@ -57,9 +57,9 @@ class Choice(Listener):
             return
         self.new_tokens += 1
         self.reasoning_tokens += self.stream.reader.is_reasoning
-        if token in self.order.end_tokens:
+        if token in self.spec.end_tokens:
             self._tell(self.stream.end(finished=True), scored, "stop")
-        elif self.new_tokens == self.order.max_tokens:
+        elif self.new_tokens == self.spec.max_tokens:
             self._tell(self.stream.put(token) + self.stream.end(finished=False), scored, "length")
         else:
             self._tell(self.stream.put(token), scored, None)
@@ -123,7 +123,7 @@ class Generation:
     def usage(self) -> Usage:
         firsts = self.choices[:: self.per_prompt]
         return Usage(
-            sum(len(choice.order.ids) for choice in firsts),
+            sum(len(choice.spec.ids) for choice in firsts),
             sum(choice.cached_tokens for choice in firsts),
             sum(choice.new_tokens for choice in self.choices),
             sum(choice.reasoning_tokens for choice in self.choices),

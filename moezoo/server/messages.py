@@ -22,7 +22,7 @@ from moezoo.server.refusal import Refusal
 from moezoo.server.service import Service
 from moezoo.server.writer import Events, Writer, new_id
 from moezoo.text.calls import ToolCall
-from moezoo.text.grammar import Demand
+from moezoo.text.grammar import Constraints
 from moezoo.text.schemas import Json, Schema
 from moezoo.text.template import Chat, Message, thinking_variables
 
@@ -138,7 +138,7 @@ class MessageBody(Body):
 
     def prepare(self, service: Service) -> Writer:
         choice = self.tool_choice
-        demand = Demand(
+        constraints = Constraints(
             choice.type if choice.type in ("auto", "none") else "required",
             choice.name if choice.type == "tool" else None,
             not choice.disable_parallel_tool_use,
@@ -147,7 +147,7 @@ class MessageBody(Body):
         )
         options = self.options(self.max_tokens)
         options.stop = self.stop_sequences
-        return MessageWriter(service, service.chat(self.chat, demand, options), self.thinking.type != "disabled")
+        return MessageWriter(service, service.chat(self.chat, constraints, options), self.thinking.type != "disabled")
 
 
 class MessageWriter(Writer):

@@ -11,11 +11,12 @@ class Metrics:
     def __init__(self, worker: Worker) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        scheduler = worker.scheduler
+        prefixes = worker.jobs.engine.scheduler.prefixes
+        assert prefixes is not None
         for name, meaning, value in (
-            ("requests_running", "Sequences in the engine", lambda: len(scheduler.running)),
+            ("requests_running", "Sequences in the engine", lambda: len(worker.jobs.running)),
             ("requests_waiting", "Sequences in the queue", lambda: worker.waiting),
-            ("prefix_bytes", "Memory of the finished sequences that are kept", lambda: scheduler.prefixes.nbytes),
+            ("prefix_bytes", "Memory of the finished sequences that are kept", lambda: prefixes.nbytes),
         ):
             Gauge(f"moezoo_{name}", meaning, registry=registry).set_function(value)
         self.responses = Counter("moezoo_responses", "HTTP responses", ["status"], registry=registry)

@@ -26,7 +26,7 @@ from moezoo.server.refusal import Refusal
 from moezoo.server.service import Service
 from moezoo.server.writer import Events, Writer, new_id
 from moezoo.text.calls import ToolCall
-from moezoo.text.grammar import Demand
+from moezoo.text.grammar import Constraints
 from moezoo.text.schemas import Json, Schema
 from moezoo.text.template import Chat, Message, thinking_variables
 
@@ -162,7 +162,7 @@ class ResponseBody(Body):
         last = self.input[-1]
         chat.continues = isinstance(last, MessageItem) and last.status != "completed"
         choice = self.tool_choice
-        demand = Demand(
+        constraints = Constraints(
             choice if isinstance(choice, str) else "required",
             None if isinstance(choice, str) else choice.name,
             self.parallel_tool_calls,
@@ -171,7 +171,7 @@ class ResponseBody(Body):
         )
         settings = self.model_dump(include={"tool_choice", "parallel_tool_calls", "max_output_tokens"})
         settings["tools"] = [dict(type="function", **function.model_dump()) for function in self.tools]
-        return ResponseWriter(service, service.chat(chat, demand, self.options(self.max_output_tokens)), settings)
+        return ResponseWriter(service, service.chat(chat, constraints, self.options(self.max_output_tokens)), settings)
 
     def messages(self) -> list[Message]:
         """An assistant's reasoning, words and calls are separate items, and become one message."""

@@ -1,4 +1,4 @@
-"""The logits processors of an order: log-probabilities, penalties and biases, and the grammar's mask."""
+"""The logits processors of a spec: log-probabilities, penalties and biases, and the grammar's mask."""
 
 from collections import Counter
 
@@ -10,51 +10,51 @@ from transformers import RepetitionPenaltyLogitsProcessor
 from moezoo.engine.sampling import Sampler, make_warpers, refuse_nan
 from moezoo.ops.dispatch import Kernels
 from moezoo.server.matchers import Matchers
-from moezoo.server.order import Order, Scored
+from moezoo.server.spec import Scored, SequenceSpec
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Chooser:
+class LogitsProcessors:
     """Its `sampler` chooses a token, and then `chosen` must be told of it."""
 
-    def __init__(self, order: Order, matchers: Matchers, kernels: Kernels | None) -> None:
-        self.order = order
+    def __init__(self, spec: SequenceSpec, matchers: Matchers, kernels: Kernels | None) -> None:
+        self.spec = spec
         self.counts = Counter[int]()  # of the new tokens
-        self.matcher = matchers.compiled(order.grammar).deep_copy() if order.grammar else None
+        self.matcher = matchers.compiled(spec.grammar).deep_copy() if spec.grammar else None
         self._logits = torch.empty(0, 0)
         steps = [
-            (order.logprobs is not None, self._note),  # first: the scores are the model's own
-            (order.repetition_penalty != 1, RepetitionPenaltyLogitsProcessor(float(order.repetition_penalty))),
-            (bool(order.presence_penalty or order.frequency_penalty), self._penalise),
-            (bool(order.logit_bias), self._bias),
+            (spec.logprobs is not None, self._note),  # first: the scores are the model's own
+            (spec.repetition_penalty != 1, RepetitionPenaltyLogitsProcessor(float(spec.repetition_penalty))),
+            (bool(spec.presence_penalty or spec.frequency_penalty), self._penalise),
+            (bool(spec.logit_bias), self._bias),
             (self.matcher is not None, self._mask),
         ]
-        warpers = make_warpers(order.temperature, order.top_k, order.top_p, order.min_p)
+        warpers = make_warpers(spec.temperature, spec.top_k, spec.top_p, spec.min_p)
         processors = [step for is_used, step in steps if is_used] + warpers
         self.sampler = Sampler(
-            processors, order.temperature > 0, False, kernels, torch.Generator().manual_seed(order.seed)
+            processors, spec.temperature > 0, False, kernels, torch.Generator().manual_seed(spec.seed)
         )
 
     def chosen(self, token: int) -> Scored | None:
         self.counts[token] += 1
         if self.matcher and not self.matcher.consume_token(token):
             raise self._grammar_error()
-        if self.order.logprobs is None:
+        if self.spec.logprobs is None:
             return None
-        return scored(self._logits, torch.tensor([token]), self.order.logprobs)[0]
+        return scored(self._logits, torch.tensor([token]), self.spec.logprobs)[0]
 
     def _note(self, _: Tensor, scores: Tensor) -> Tensor:
         self._logits = scores  # no later step changes them in place
         return scores
 
     def _penalise(self, _: Tensor, scores: Tensor) -> Tensor:
-        order = self.order
-        penalties = [order.presence_penalty + order.frequency_penalty * count for count in self.counts.values()]
+        spec = self.spec
+        penalties = [spec.presence_penalty + spec.frequency_penalty * count for count in self.counts.values()]
         return _added(scores, list(self.counts), [-penalty for penalty in penalties])
 
     def _bias(self, _: Tensor, scores: Tensor) -> Tensor:
-        tokens, biases = zip(*self.order.logit_bias, strict=True)
+        tokens, biases = zip(*self.spec.logit_bias, strict=True)
         return _added(scores, list(tokens), list(biases))
 
     def _mask(self, _: Tensor, scores: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""One model behind the routes: from a conversation or a text, checked and tokenised, to the orders for it."""
+"""One model behind the routes: from a conversation or a text, checked and tokenised, to the specs for it."""
 
 import hashlib
 import json
@@ -12,18 +12,18 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from moezoo.engine.inputs import refuse_media_tokens
+from moezoo.engine.loop import Engine
 from moezoo.engine.sampling import checkpoint_sampling
-from moezoo.engine.sizes import Sizes
 from moezoo.loaders.files import PACKED_INDEX
 from moezoo.loaders.memory import available_memory, gibibytes
 from moezoo.parallel.device import free_memory
 from moezoo.server.generation import Choice, Generation
+from moezoo.server.jobs import Jobs
 from moezoo.server.matchers import Matchers
 from moezoo.server.metrics import Metrics
-from moezoo.server.order import Order
-from moezoo.server.scheduler import Capacity, Scheduler
+from moezoo.server.spec import SequenceSpec
 from moezoo.server.worker import Worker
-from moezoo.text.grammar import Demand, callable_functions, grammar_for
+from moezoo.text.grammar import Constraints, callable_functions
 from moezoo.text.limits import check_json, check_length
 from moezoo.text.stream import ReplyStream
 from moezoo.text.template import Chat, Template
@@ -63,7 +63,9 @@ class Settings:
 class Options:
     """What every route's body comes down to, beside its prompt."""
 
-    sampling: dict[str, Any] = field(default_factory=dict)  # fields of an Order. The rest come from the checkpoint
+    sampling: dict[str, Any] = field(
+        default_factory=dict
+    )  # fields of a SequenceSpec. The rest come from the checkpoint
     max_tokens: int | None = None
     seed: int | None = None
     n: int = 1
@@ -81,12 +83,15 @@ class Service:
         self.end_tokens = self.template.end_tokens(model.generation_config.eos_token_id)
         self.sampling: dict[str, Any] = dict(temperature=1.0) | checkpoint_sampling(model.generation_config)
         self.matchers = Matchers(tokenizer, self.size, self.end_tokens)
-        sizes = Sizes(model, drafts=model.mtp is not None)
-        self.capacity = _capacity(model, sizes, settings)
-        self.worker = Worker(Scheduler(model, self.matchers, sizes, self.capacity), model.ranks, settings.max_waiting)
+        self.cache_bytes = settings.cache_bytes or _spare_memory(model) // 2  # for running and finished sequences
+        if model.ranks:
+            self.cache_bytes = model.ranks.broadcast(self.cache_bytes)
+        jobs = Jobs(model, self.matchers, self.cache_bytes, settings.max_running)
+        self.context = _context(jobs.engine, settings.context_length)  # tokens of a prompt and its reply
+        self.worker = Worker(jobs, model.ranks, settings.max_waiting)
         self.metrics = Metrics(self.worker)
-        self._most_bytes = max(MOST_TEXT_BYTES, CHARACTERS_A_TOKEN * self.capacity.context)
-        self._needs_forks = not all(state.keeps_every_token for state in model.new_cache().states())
+        self._most_bytes = max(MOST_TEXT_BYTES, CHARACTERS_A_TOKEN * self.context)
+        self._needs_snapshots = not all(state.keeps_every_token for state in model.new_cache().states())
 
     def render(self, chat: Chat) -> str:
         """A conversation beyond the limits is refused before the template sees it."""
@@ -106,31 +111,31 @@ class Service:
         self._check_text([*texts, json.dumps([calls, chat.tools, chat.response_format, chat.variables])])
         return self.template.render(chat)
 
-    def chat(self, chat: Chat, demand: Demand, options: Options) -> Generation:
-        functions = callable_functions(chat.tools, demand)
+    def chat(self, chat: Chat, constraints: Constraints, options: Options) -> Generation:
+        functions = callable_functions(chat.tools, constraints)
         text = self.render(chat)
-        order = self._order(self.encode(text), options)
+        spec = self._spec(self.encode(text), options)
         if functions is not None:
-            order.grammar = grammar_for(self.template, text, functions, demand, chat.continued)
-        order.boundaries = self.template.boundaries(order.ids)
-        if self._needs_forks:
-            order.forks = self.template.forks(chat, order.ids)
-        tools = [] if demand.tool_choice == "none" else chat.tools
-        is_verbatim = demand.schema is not None and demand.tool_choice != "required"
+            spec.grammar = self.template.grammar(text, functions, constraints, chat.continued)
+        spec.boundaries = self.template.boundaries(spec.ids)
+        if self._needs_snapshots:
+            spec.branch_points = self.template.branch_points(chat, spec.ids)
+        tools = [] if constraints.tool_choice == "none" else chat.tools
+        is_verbatim = constraints.schema is not None and constraints.tool_choice != "required"
         stops = [] if is_verbatim else options.stop  # one would cut the JSON short
         stream = partial(ReplyStream.after, self.template, text, tools, stops, is_verbatim, chat.continued)
-        return self._generation([order], stream, options, one_call=not demand.parallel)
+        return self._generation([spec], stream, options, one_call=not constraints.parallel)
 
     def complete(self, prompts: list[str] | list[list[int]], options: Options) -> Generation:
         if len(prompts) * options.n > MOST_SEQUENCES:
             raise ValueError(f"a request may have {MOST_SEQUENCES} choices, not {len(prompts) * options.n}")
         self._check_text([prompt for prompt in prompts if isinstance(prompt, str)])
         ids = [self.encode(prompt, True) if isinstance(prompt, str) else prompt for prompt in prompts]
-        orders = [self._order(own, options) for own in ids]
-        scores = options.n * sum(len(own.ids) * (1 + (own.logprobs or 0)) for own in orders if own.scores_prompt)
+        specs = [self._spec(own, options) for own in ids]
+        scores = options.n * sum(len(own.ids) * (1 + (own.logprobs or 0)) for own in specs if own.scores_prompt)
         if scores > MOST_PROMPT_SCORES:
             raise ValueError(f"echo would give {scores:,} log-probabilities, but the limit is {MOST_PROMPT_SCORES:,}")
-        generation = self._generation(orders, partial(ReplyStream.raw, self.vocabulary, options.stop), options)
+        generation = self._generation(specs, partial(ReplyStream.raw, self.vocabulary, options.stop), options)
         if options.echo:
             texts = [prompt if isinstance(prompt, str) else self.vocabulary.decode(prompt) for prompt in prompts]
             for choice in generation.choices:
@@ -139,7 +144,7 @@ class Service:
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """A text that is far too long is refused after a part of it."""
-        context = self.capacity.context
+        context = self.context
         part = CHARACTERS_A_TOKEN * context
         while part < len(text):
             if len(self.vocabulary.encode(text[:part])) > context + 64:  # a cut can add a few
@@ -153,7 +158,7 @@ class Service:
         return self.vocabulary.encode(text, add_special_tokens)
 
     def detokenize(self, tokens: list[int]) -> str:
-        most = max(MOST_DECODED_TOKENS, self.capacity.context)
+        most = max(MOST_DECODED_TOKENS, self.context)
         if len(tokens) > most:
             raise ValueError(f"there are {len(tokens):,} tokens, but at most {most:,} are decoded")
         self.check_tokens("tokens", tokens)
@@ -169,32 +174,32 @@ class Service:
         size = sum(len(text.encode(errors="replace")) for text in texts)
         if size > self._most_bytes:
             length = f"{size:,} bytes of text, and a request may have at most {self._most_bytes:,}"
-            raise ContextOverflow(self.capacity.context, length)
+            raise ContextOverflow(self.context, length)
 
-    def _order(self, ids: list[int], options: Options) -> Order:
+    def _spec(self, ids: list[int], options: Options) -> SequenceSpec:
         if not ids:
             raise ValueError("the prompt is empty")
-        room = self.capacity.context - len(ids)
+        room = self.context - len(ids)
         if room < 1:
-            raise ContextOverflow(self.capacity.context, f"{len(ids)} tokens")
+            raise ContextOverflow(self.context, f"{len(ids)} tokens")
         self.check_tokens("prompt", ids)
         if self.model.refused_input:
             refuse_media_tokens(torch.tensor([ids]), self.model.refused_input)
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
         seed = secrets.randbits(63) if options.seed is None else options.seed % 2**64
-        order = Order(ids, max_tokens, self.end_tokens, seed, **self.sampling | options.sampling)
-        self.check_tokens("logit_bias", [token for token, _ in order.logit_bias])
-        order.scores_prompt = options.echo and order.logprobs is not None
-        return order
+        spec = SequenceSpec(ids, max_tokens, self.end_tokens, seed, **self.sampling | options.sampling)
+        self.check_tokens("logit_bias", [token for token, _ in spec.logit_bias])
+        spec.scores_prompt = options.echo and spec.logprobs is not None
+        return spec
 
     def _generation(
-        self, orders: list[Order], stream: "partial[ReplyStream]", options: Options, one_call: bool = False
+        self, specs: list[SequenceSpec], stream: "partial[ReplyStream]", options: Options, one_call: bool = False
     ) -> Generation:
-        most = self.capacity.running + self.settings.max_waiting
-        if len(orders) * options.n > most:
-            raise ValueError(f"the request has {len(orders) * options.n} choices, but the server holds only {most}")
-        each = [replace(order, seed=_seed_of(i, order.seed)) for order in orders for i in range(options.n)]
-        choices = [Choice(index, order, stream(), self.metrics, one_call) for index, order in enumerate(each)]
+        most = self.settings.max_running + self.settings.max_waiting
+        if len(specs) * options.n > most:
+            raise ValueError(f"the request has {len(specs) * options.n} choices, but the server holds only {most}")
+        each = [replace(spec, seed=_seed_of(i, spec.seed)) for spec in specs for i in range(options.n)]
+        choices = [Choice(index, spec, stream(), self.metrics, one_call) for index, spec in enumerate(each)]
         return Generation(choices, options.n)
 
 
@@ -203,17 +208,15 @@ def _seed_of(choice: int, seed: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest()) if choice else seed
 
 
-def _capacity(model: Any, sizes: Sizes, settings: Settings) -> Capacity:
-    budget = settings.cache_bytes or _spare_memory(model) // 2
-    if model.ranks:
-        budget = model.ranks.broadcast(budget)
+def _context(engine: Engine, wanted: int | None) -> int:
+    sizes, budget = engine.scheduler.sizes, int(engine.scheduler.cache_bytes)
+    assert sizes
     fitting = sizes.tokens_in(budget)
-    wanted = settings.context_length
     if fitting < (wanted or 16):
         needed = gibibytes(sizes.of(wanted or 16))
         raise MemoryError(f"{wanted or 16} tokens need {needed} of cache, but --cache-memory is {gibibytes(budget)}")
-    trained = getattr(model.config.get_text_config(), "max_position_embeddings", None) or fitting
-    return Capacity(budget, settings.max_running, wanted or min(trained, fitting))
+    trained = getattr(engine.model.config.get_text_config(), "max_position_embeddings", None) or fitting
+    return wanted or min(trained, fitting)
 
 
 def _spare_memory(model: Any) -> int:

@@ -1,4 +1,4 @@
-"""The engine's thread: it takes orders from other threads, sizes each step by the clock, and tells the other ranks."""
+"""The engine's thread: it takes specs from other threads, sizes each step by the clock, and tells the other ranks."""
 
 import itertools
 import threading
@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 
 from moezoo.engine.prompt import PREFILL_CHUNK
 from moezoo.parallel.ranks import Ranks
-from moezoo.server.order import Listener, Order
-from moezoo.server.scheduler import Scheduler
+from moezoo.server.jobs import Jobs
+from moezoo.server.spec import Listener, SequenceSpec
 
 PAUSE_SECONDS = 0.5  # that reading prompts may add between two tokens of a running reply
 ALONE_SECONDS = 4.0  # of a step with nothing to decode: a new request or a cancellation waits as long
@@ -21,23 +21,23 @@ class QueueFull(Exception):
 
 
 @dataclass
-class News:
+class StepInput:
     """All that a step depends on."""
 
-    orders: list[tuple[int, Order]] = field(default_factory=list)
+    specs: list[tuple[int, SequenceSpec]] = field(default_factory=list)
     cancelled: list[int] = field(default_factory=list)
     chunk: int = LEAST_CHUNK
     stops: bool = False
 
 
 class Worker:
-    def __init__(self, scheduler: Scheduler, ranks: Ranks | None, most_waiting: int) -> None:
-        self.scheduler = scheduler
+    def __init__(self, jobs: Jobs, ranks: Ranks | None, most_waiting: int) -> None:
+        self.jobs = jobs
         self.ranks = ranks
         self.most_waiting = most_waiting
         self.failure: BaseException | None = None
-        self._listeners: dict[int, Listener] = {}  # of every order that has not ended
-        self._inbox: list[tuple[int, Order]] = []
+        self._listeners: dict[int, Listener] = {}  # of every spec that has not ended
+        self._inbox: list[tuple[int, SequenceSpec]] = []
         self._numbers = itertools.count()
         self._changed = threading.Condition()
         self._stops = False
@@ -45,19 +45,19 @@ class Worker:
 
     @property
     def waiting(self) -> int:
-        return max(0, len(self._listeners) - len(self.scheduler.running))
+        return max(0, len(self._listeners) - len(self.jobs.running))
 
-    def submit(self, orders: list[tuple[Order, Listener]]) -> None:
+    def submit(self, specs: list[tuple[SequenceSpec, Listener]]) -> None:
         """All of them, or none."""
         with self._changed:
             if self._stops:
                 raise QueueFull("the server is stopping")
-            if len(self._listeners) + len(orders) > self.scheduler.capacity.running + self.most_waiting:
+            if len(self._listeners) + len(specs) > self.jobs.engine.scheduler.max_running + self.most_waiting:
                 raise QueueFull(f"the queue is full: at most {self.most_waiting} sequences wait (--max-waiting)")
-            for order, listener in orders:
+            for spec, listener in specs:
                 number = next(self._numbers)
                 self._listeners[number] = listener
-                self._inbox.append((number, order))
+                self._inbox.append((number, spec))
             self._changed.notify()
 
     def stop(self) -> None:
@@ -68,8 +68,8 @@ class Worker:
     def run(self) -> None:
         """Until `stop`. Whatever ends it, no listener is left waiting."""
         try:
-            while not (news := self._shared_news()).stops:
-                self._step(news)
+            while not (step := self._shared_input()).stops:
+                self._step(step)
         except BaseException as error:
             self.failure = error
             raise
@@ -78,35 +78,36 @@ class Worker:
             for listener in self._listeners.values():
                 listener.end(RuntimeError(f"the engine has stopped: {self.failure or 'the server is stopping'}"))
 
-    def _step(self, news: News) -> None:
-        scheduler = self.scheduler
-        for number, order in news.orders:
-            scheduler.submit(number, order, self._listeners.get(number) or Listener())
-        for number in news.cancelled:
-            scheduler.cancel(number)
+    def _step(self, step: StepInput) -> None:
+        jobs = self.jobs
+        for number, spec in step.specs:
+            jobs.submit(number, spec, self._listeners.get(number) or Listener())
+        for number in step.cancelled:
+            jobs.cancel(number)
         start = time.perf_counter()
-        if scheduler.jobs:
-            scheduler.take_step(news.chunk)
-            if 2 * scheduler.prompt_tokens > news.chunk:  # a smaller pass says little about the speed
-                self._prefill_speed = scheduler.prompt_tokens / (time.perf_counter() - start)
-        if len(self._listeners) > len(scheduler.jobs):
+        if jobs.by_number:
+            jobs.take_step(step.chunk)
+            read = jobs.engine.scheduler.prompt_tokens
+            if 2 * read > step.chunk:  # a smaller pass says little about the speed
+                self._prefill_speed = read / (time.perf_counter() - start)
+        if len(self._listeners) > len(jobs.by_number):
             with self._changed:
-                unended = {*scheduler.jobs, *(number for number, _ in self._inbox)}
+                unended = {*jobs.by_number, *(number for number, _ in self._inbox)}
                 self._listeners = {number: own for number, own in self._listeners.items() if number in unended}
 
-    def _shared_news(self) -> News:
+    def _shared_input(self) -> StepInput:
         if self.ranks is None:
-            return self._news()
-        fields = self.ranks.broadcast(asdict(self._news()) if self.ranks.rank == 0 else None)
-        return News(**fields | dict(orders=[(number, Order(**order)) for number, order in fields["orders"]]))
+            return self._next_input()
+        fields = self.ranks.broadcast(asdict(self._next_input()) if self.ranks.rank == 0 else None)
+        return StepInput(**fields | dict(specs=[(number, SequenceSpec(**spec)) for number, spec in fields["specs"]]))
 
-    def _news(self) -> News:
+    def _next_input(self) -> StepInput:
         with self._changed:
             if not (self._listeners or self._stops):
                 self._changed.wait(IDLE_SECONDS)
-            orders = self._inbox
+            specs = self._inbox
             self._inbox = []
             cancelled = [number for number, listener in self._listeners.items() if listener.is_over]
-        seconds = PAUSE_SECONDS if self.scheduler.is_decoding else ALONE_SECONDS
+        seconds = PAUSE_SECONDS if self.jobs.is_decoding else ALONE_SECONDS
         chunk = min(max(int(seconds * self._prefill_speed), LEAST_CHUNK), PREFILL_CHUNK)
-        return News(orders, cancelled, chunk, self._stops)
+        return StepInput(specs, cancelled, chunk, self._stops)

@@ -75,7 +75,7 @@ class Conversation:
             ends,
             streamer=streamer,
             use_mtp=model.mtp is not None,
-            forks=self.template.forks(chat, ids),
+            branch_points=self.template.branch_points(chat, ids),
         )
         try:
             self.engine.run(request)

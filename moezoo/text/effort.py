@@ -1,7 +1,7 @@
 """Levels of reasoning effort: those that clients ask for, and those that a template has."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 NONSENSE = "effort_probe"
@@ -13,7 +13,7 @@ def levels_of(render: Callable[[str], str | None]) -> list[str]:
     A template takes a level that it lacks for its default, and GLM's default is its highest.
     """
     fallback = render(NONSENSE)
-    if fallback and NONSENSE in fallback.lower():  # it prints whatever it is given, as GPT-OSS's does
+    if fallback and NONSENSE in fallback.lower():  # it prints whatever it is given, so take the usual three
         return ["low", "medium", "high"]
     own = [level for level in EFFORTS[1:] if render(level) not in (None, fallback)]
     if not own or fallback is None:
@@ -23,6 +23,6 @@ def levels_of(render: Callable[[str], str | None]) -> list[str]:
     return own + (default or [level for level in others if level == "medium"])
 
 
-def nearest(effort: str, levels: list[str]) -> str:
+def nearest(effort: str, levels: Sequence[str]) -> str:
     """Of two that are as near, the higher."""
     return min(levels, key=lambda level: (abs(EFFORTS.index(level) - EFFORTS.index(effort)), -EFFORTS.index(level)))

@@ -6,7 +6,6 @@ from functools import cached_property
 
 from moezoo.text.calls import ToolCall
 from moezoo.text.effort import levels_of
-from moezoo.text.reader import CALL_MARKERS, CALL_OPENERS, Scanner, TagReader
 from moezoo.text.schemas import Json, Schema
 
 MARK = secrets.token_hex(16)  # no template has it, and no client can write it
@@ -56,21 +55,10 @@ class Probes:
     @cached_property
     def calls_shown(self) -> int:
         """Of two in one message."""
-        return sum(call.name in self._with_calls for call in CALLS)
+        return sum(call.name in self.with_calls for call in CALLS)
 
     @cached_property
-    def calls_read_back(self) -> bool:
-        """Several syntaxes begin with <tool_call>, so only reading a call tells whether it is in one of ours."""
-        text = self._with_calls
-        start = max(text.rfind(opener, 0, text.find(CALLS[0].name)) for opener in CALL_OPENERS)
-        reader = TagReader({})
-        for part in Scanner(CALL_MARKERS).feed(text[start:], final=True):
-            reader.read(part)
-        reader.end(finished=True)
-        return CALLS[0] in reader.reply.tool_calls
-
-    @cached_property
-    def _with_calls(self) -> str:
+    def with_calls(self) -> str:
         return self._prompt(USER, dict(role="assistant", content="", tool_calls=CALL_FIELDS))
 
     def _prompt(self, *messages: Schema, **variables: Json) -> str:

@@ -1,29 +1,18 @@
 """Splits the text of a reply into reasoning, content and tool calls, whole or as it streams.
 
-A reply that starts as harmony does is read as GPT-OSS's channels, and any other by its tags. It must be decoded with
-its special tokens.
+There is no template here, so a reply that starts as only one dialect's does is read as that one's, and any other by the
+tags of all the rest. It must be decoded with its special tokens.
 """
 
 import warnings
 from collections.abc import Callable, Sequence
 
 from moezoo.text.calls import ToolCall, parameters_by_name
-from moezoo.text.reader import (
-    CALL_MARKERS,
-    HARMONY_MARKERS,
-    THINKING,
-    TURN_ENDS,
-    HarmonyReader,
-    Piece,
-    Reader,
-    Reply,
-    Scanner,
-    TagReader,
-)
+from moezoo.text.dialects import DIALECTS, Dialect
+from moezoo.text.dialects.tags import TagReader
+from moezoo.text.reader import Piece, Reader, Reply, Scanner
 
 __all__ = ["Piece", "Reply", "ReplyParser", "ToolCall", "parse_reply"]
-
-HARMONY_STARTS = "<|channel|>", "<|start|>", "to=functions."
 
 
 class ReplyParser:
@@ -31,12 +20,19 @@ class ReplyParser:
 
     def __init__(self, *, prompt: str = "", tools: Sequence[dict | Callable] | None = None) -> None:
         self._parameters = parameters_by_name(tools or ())
-        self._reader: Reader = TagReader(self._parameters, is_reasoning=prompt.rstrip().endswith("<think>"))
-        self._scanner = Scanner((*THINKING, *CALL_MARKERS, *TURN_ENDS))
-        self._start: str | None = None if self._reader.is_reasoning else ""  # held until it shows the grammar
-        if "<|start|>assistant" in prompt and prompt.endswith(("assistant", "<|message|>")):
-            self._use_harmony()
-            self._read(prompt.rpartition("<|start|>assistant")[2], final=False)
+        dialects = list(reversed(DIALECTS.values()))
+        tagged = [dialect for dialect in dialects if not dialect.starts]
+        markers = {tag for dialect in tagged for tag in dialect.thinking + dialect.call_markers() + dialect.ends}
+        self._reader: Reader = TagReader(self._parameters, markers, tagged)
+        self._reader.is_reasoning = any(prompt.rstrip().endswith(dialect.thinking[0]) for dialect in tagged)
+        self._scanner = Scanner(markers)
+        self._starts = {start: dialect for dialect in DIALECTS.values() for start in dialect.starts}
+        self._start: str | None = None if self._reader.is_reasoning else ""  # held until it shows the dialect
+        for dialect in dialects:
+            if (begun := dialect.begun_reply(prompt)) is not None:
+                self._use(dialect)
+                self._read(begun, final=False)
+                break
 
     @property
     def reply(self) -> Reply:
@@ -56,17 +52,17 @@ class ReplyParser:
     def _read(self, text: str, final: bool) -> None:
         if self._start is not None:
             text = self._start = (self._start + text).lstrip()
-            if text.startswith(HARMONY_STARTS):
-                self._use_harmony()
-            elif not final and any(start.startswith(text) for start in HARMONY_STARTS):
+            if dialect := next((own for start, own in self._starts.items() if text.startswith(start)), None):
+                self._use(dialect)
+            elif not final and any(start.startswith(text) for start in self._starts):
                 return
             self._start = None
         for part in self._scanner.feed(text, final):
             self._reader.read(part)
 
-    def _use_harmony(self) -> None:
-        self._reader = HarmonyReader(self._parameters)
-        self._scanner = Scanner(HARMONY_MARKERS)
+    def _use(self, dialect: type[Dialect]) -> None:
+        self._reader = dialect("", ()).reader(self._parameters, prompt="")
+        self._scanner = Scanner(self._reader.markers)
         self._start = None
 
     def _take(self) -> list[Piece]:

@@ -5,22 +5,12 @@ A marker that has a token of its own counts only as that token. So a model can q
 
 import codecs
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from moezoo.text.calls import Mark, ToolCall, parameters_by_name
-from moezoo.text.harmony import ANALYSIS, ANSWER
-from moezoo.text.reader import (
-    CALL_MARKERS,
-    HARMONY_MARKERS,
-    THINKING,
-    HarmonyReader,
-    Piece,
-    Reader,
-    Scanner,
-    TagReader,
-)
+from moezoo.text.reader import Continued, Piece, Reader, Scanner
 from moezoo.text.schemas import Schema
-from moezoo.text.template import Continued, Template
+from moezoo.text.template import Template
 from moezoo.text.vocabulary import Vocabulary
 
 
@@ -60,14 +50,12 @@ class Stops:
 class ReplyStream:
     """Special tokens other than the markers give no text. Stop strings apply to the content alone."""
 
-    def __init__(
-        self, vocabulary: Vocabulary, reader: Reader, markers: Collection[str] = (), stops: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, vocabulary: Vocabulary, reader: Reader, stops: Sequence[str] = ()) -> None:
         self.vocabulary = vocabulary
         self.reader = reader
         self.stops = Stops(stops)
-        self._marks = {vocabulary.controls[text]: Mark(text) for text in markers if text in vocabulary.controls}
-        self._scanner = Scanner([text for text in markers if text not in vocabulary.controls])
+        self._marks = {vocabulary.controls[text]: Mark(text) for text in reader.markers if text in vocabulary.controls}
+        self._scanner = Scanner([text for text in reader.markers if text not in vocabulary.controls])
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
     @classmethod
@@ -84,24 +72,10 @@ class ReplyStream:
         verbatim: bool = False,  # the answer is constrained, and no marker in it counts
         continued: Continued = None,
     ) -> "ReplyStream":
-        parameters = parameters_by_name(tools)
-        reader: Reader
-        markers: Sequence[str]
-        if template.dialect == "harmony":
-            markers = HARMONY_MARKERS
-            reader = HarmonyReader(parameters, verbatim)
-            header = ANSWER if prompt.endswith(ANSWER) else ""
-            for part in Scanner(markers).feed({"content": ANSWER, "reasoning": ANALYSIS, None: header}[continued]):
-                reader.read(part)
-        else:
-            markers = (THINKING if template.reasons else ()) + (CALL_MARKERS if tools else ())
-            if not markers:
-                return cls.raw(template.vocabulary, stops)
-            is_reasoning = continued == "reasoning" or (template.reasons and prompt.rstrip().endswith("<think>"))
-            reader = TagReader(parameters, is_reasoning, verbatim)
+        reader = template.dialect.reader(parameters_by_name(tools), prompt, continued, verbatim)
         if continued:
             reader.resume(continued)
-        return cls(template.vocabulary, reader, markers, stops)
+        return cls(template.vocabulary, reader, stops)
 
     def put(self, token: int) -> list[Piece]:
         """Any token but the one that ends the turn."""

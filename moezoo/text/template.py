@@ -12,28 +12,16 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from moezoo.engine.prefix import shared_length
-from moezoo.text import harmony
 from moezoo.text.calls import ToolCall
+from moezoo.text.dialects import DIALECTS, find_dialect
+from moezoo.text.dialects.base import UNKNOWN_CALLS
 from moezoo.text.effort import EFFORTS, nearest
-from moezoo.text.probes import MARK, Probes
-from moezoo.text.reader import CALL_MARKERS, THINKING
+from moezoo.text.grammar import Constraints, Grammar
+from moezoo.text.probes import Probes
+from moezoo.text.reader import Continued
 from moezoo.text.schemas import Json, Schema
 from moezoo.text.vocabulary import Vocabulary
 
-Dialect = Literal["harmony", "glm", "granite", "hermes", "plain"]  # how a model writes a call
-Continued = Literal["reasoning", "content"] | None  # the text that a prompt ends in, and its reply goes on with
-SIGNS: dict[str, Dialect] = {
-    "<|channel|>": "harmony",
-    "<arg_key>": "glm",
-    "<|tool_call|>": "granite",
-    "<tool_call>": "hermes",
-}
-ENDS = {
-    "harmony": ("<|return|>", "<|call|>"),
-    "glm": ("<|user|>", "<|observation|>", "<|endoftext|>"),
-    "hermes": ("<|im_end|>",),
-}
-UNKNOWN_CALLS = "this model writes tool calls in a syntax that moezoo does not know, so it can chat only without tools"
 NO_RESULT = "[this call has no result]"
 # As variables these would reach transformers itself, and one of them is a template.
 RESERVED = {
@@ -83,11 +71,7 @@ class Template:
         self.vocabulary = Vocabulary(tokenizer)
         self.source = str(tokenizer.chat_template or "")
         self.takes_tools = "tools" in self.source
-        signs = [sign for sign in SIGNS if sign in self.source]
-        if self.takes_tools:  # a template that shows no call leaves the syntax to the model's training
-            signs += [sign for sign in SIGNS if sign in self.vocabulary.controls]
-        self.dialect: Dialect = SIGNS[signs[0]] if signs else "plain"
-        self.reasons = self.dialect == "harmony" or "think>" in self.source or "<think>" in self.vocabulary.controls
+        self.dialect = find_dialect(self.source, self.vocabulary.controls)
         self._probes = Probes(self._apply)
 
     def end_tokens(self, configured: int | Sequence[int] | None) -> list[int]:
@@ -95,8 +79,7 @@ class Template:
         configured = self.tokenizer.eos_token_id if configured is None else configured
         listed = [] if configured is None else [configured] if isinstance(configured, int) else list(configured)
         controls = self.vocabulary.controls
-        ends = ENDS.get(self.dialect) or [end for end in ENDS["hermes"] if end in self.source]
-        return sorted({*listed, *(controls[end] for end in ends if end in controls)})
+        return sorted({*listed, *(controls[end] for end in self.dialect.end_tokens() if end in controls)})
 
     def render(self, chat: Chat) -> str:
         """The prompt, for `Vocabulary.encode`. A template's refusal is a ValueError."""
@@ -104,7 +87,7 @@ class Template:
             raise ValueError("this model has no chat template, so it can only continue a text")
         if chat.tools and not self.takes_tools:
             raise ValueError("this model's chat template takes no tools")
-        if chat.tools and not self._knows_calls:
+        if chat.tools and not self.dialect.knows_calls(self._probes):
             raise ValueError(UNKNOWN_CALLS)
         if reserved := RESERVED & chat.variables.keys():
             raise ValueError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}")
@@ -119,32 +102,31 @@ class Template:
         fitted = self._fitted(self._with_format(messages[:-1] if begun else messages, chat.response_format))
         names = {identity: call.name for message in fitted for identity, call in message.calls}
         fields = [self._fields(message, names) for message in fitted]
-        functions = map(harmony.shown_tool, chat.tools) if self.dialect == "harmony" else chat.tools
-        tools = [dict(type="function", function=quoted(function)) for function in functions]
+        tools = [dict(type="function", function=quoted(self.dialect.shown_tool(tool))) for tool in chat.tools]
         start = self._fields(begun, {}) if begun and chat.continued else {}
-        if self.dialect == "harmony":
-            return self._harmony(fields, tools, variables, start, chat.continued)
-        if chat.continued == "content":  # the template opens the message, but it might strip the text
-            opening, found, _ = self._apply([*fields, start | dict(content=MARK)], tools, variables).partition(MARK)
-            if not found:
-                raise ValueError("this model's chat template does not show the assistant's last message")
-            return opening + start["content"]
-        text = self._apply(fields, tools, variables)
-        if chat.continued is None:
-            return text
-        if not self.reasons or text.rstrip().endswith("</think>"):
-            raise ValueError("the assistant's last message holds only reasoning, but the model is not to reason")
-        return text + ("" if text.rstrip().endswith("<think>") else "<think>") + start["thinking"]
+        return self.dialect.render(partial(self._apply, variables=variables), fields, tools, variables, start)
+
+    def grammar(
+        self, prompt: str, functions: dict[str, Schema], constraints: Constraints, continued: Continued = None
+    ) -> str:
+        """`functions` are from `callable_functions`."""
+        if continued == "content" and (constraints.schema is not None or constraints.tool_choice == "required"):
+            raise ValueError(
+                "the assistant's last message cannot be continued under a response format or a required call"
+            )
+        grammar = Grammar(self.vocabulary.controls, functions, constraints)
+        return grammar.text(self.dialect.reply_grammar(grammar, prompt, continued))
 
     def boundaries(self, ids: list[int]) -> list[int]:
         """The lengths of a prompt that end with a control token of a message's start or end.
 
         Two prompts that agree up to one of them agree on whole messages, since no client's text holds such a token.
         """
-        controls = {token for text, token in self.vocabulary.controls.items() if text not in THINKING + CALL_MARKERS}
+        inner = {tag for dialect in DIALECTS.values() for tag in dialect.thinking + dialect.call_markers()}
+        controls = {token for text, token in self.vocabulary.controls.items() if text not in inner}
         return [index + 1 for index, token in enumerate(ids) if token in controls]
 
-    def forks(self, chat: Chat, ids: list[int]) -> list[int]:
+    def branch_points(self, chat: Chat, ids: list[int]) -> list[int]:
         """The lengths of this prompt that later ones will share: the next turn's, and another conversation's.
 
         A template rewrites a reply once a user has answered it: the reasoning goes, back to the last user's message.
@@ -163,22 +145,11 @@ class Template:
     def _variables(self, chat: Chat) -> dict[str, Json]:
         variables = self.vocabulary.quoted(chat.variables)
         effort = variables.get("reasoning_effort", "none" if variables.get("enable_thinking") is False else None)
-        if effort in EFFORTS and self._probes.efforts:
-            variables["reasoning_effort"] = nearest(effort, self._probes.efforts)
+        if effort in EFFORTS and (levels := self.dialect.efforts or self._probes.efforts):
+            variables["reasoning_effort"] = nearest(effort, levels)
         if chat.response_format and self._probes.shows_format:
             variables["response_format"] = self.vocabulary.quoted(chat.response_format["schema"])
         return variables
-
-    def _harmony(
-        self, fields: list[Schema], tools: list[Json], variables: dict[str, Json], start: Schema, continued: Continued
-    ) -> str:
-        text = harmony.render(partial(self._apply, variables=variables), fields, tools)
-        text += harmony.ANALYSIS + start["thinking"] if "thinking" in start else ""
-        if continued == "content":
-            text += "<|end|><|start|>assistant" if "thinking" in start else ""
-            return text + harmony.ANSWER + start["content"]
-        skips_analysis = variables.get("enable_thinking") is False and not tools  # a call needs a header of its own
-        return text + harmony.ANSWER if skips_analysis and not continued else text
 
     def _apply(self, messages: list[Schema], tools: list[Json], variables: dict[str, Json]) -> str:
         try:
@@ -189,13 +160,6 @@ class Template:
             )
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the model's chat template failed: {error}") from error
-
-    @property
-    def _knows_calls(self) -> bool:
-        """A template that shows no call leaves only the sign by which its dialect was found."""
-        if self.dialect in ("plain", "harmony") or not self._probes.calls_shown:
-            return self.dialect != "plain"
-        return self._probes.calls_read_back
 
     def _with_format(self, messages: list[Message], form: Schema | None) -> list[Message]:
         """Under the headings that GPT-OSS was trained on. A model that is only forced into a schema cannot plan."""
@@ -232,7 +196,7 @@ class Template:
                 stop += 1
             if message.calls:
                 fitted += self._exchange(message, messages[start + 1 : stop])
-            elif message.role == "system" and self.dialect != "harmony" and not self._probes.shows_late_system:
+            elif message.role == "system" and not (self.dialect.writes_late_system or self._probes.shows_late_system):
                 fitted.append(replace(message, role="user"))
             else:
                 fitted.append(message)
@@ -263,27 +227,18 @@ class Template:
         if message.reasoning:
             fields |= dict.fromkeys(("reasoning_content", "thinking"), quoted(message.reasoning))
         if message.role == "tool":
+            fields["role"] = self.dialect.tool_role
             fields |= quoted(dict(tool_call_id=message.call_id, name=names.get(message.call_id, message.name)))
         elif message.name:
             fields |= quoted(dict(name=message.name) if self._probes.shows_names else dict(content=_named(message)))
-        if message.role == "tool" and self.dialect == "granite":  # its template prints any role, and it knows this one
-            fields["role"] = "tool_response"
         calls = [
             quoted(dict(id=identity, type="function", function=call._asdict())) for identity, call in message.calls
         ]
         if calls and self._probes.calls_shown:
             fields["tool_calls"] = calls
         elif calls:
-            fields["content"] += self._written([call["function"] for call in calls])
+            fields["content"] += self.dialect.written_calls([call["function"] for call in calls])
         return fields
-
-    def _written(self, calls: list[Schema]) -> str:
-        """As the model wrote them, for a template that shows only content."""
-        if self.dialect == "granite":
-            return f"<|tool_call|>{json.dumps(calls, ensure_ascii=False)}"
-        if self.dialect != "hermes":
-            raise ValueError(UNKNOWN_CALLS)
-        return "\n".join(f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls)
 
 
 def _leading_system(messages: list[Message]) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 @dataclass
-class Order:
+class SequenceSpec:
     """One sequence. It is plain data, so that every rank can be sent it."""
 
     ids: list[int]
@@ -23,9 +23,9 @@ class Order:
     logprobs: int | None = None  # how many of the likeliest tokens to score, beside the chosen one
     scores_prompt: bool = False
     grammar: str | None = None
-    forks: list[int] = field(default_factory=list)  # see ReusingRequest
+    branch_points: list[int] = field(default_factory=list)  # the lengths that later prompts are likely to share
     boundaries: list[int] = field(default_factory=list)  # the lengths of the prompt at which a message begins or ends
-    owner: int = 0  # which API key sent it. Orders of different owners share no prefix
+    owner: int = 0  # which API key sent it. Sequences of different owners share no prefix
 
 
 class Scored(NamedTuple):

@@ -1,0 +1,233 @@
+"""GLM's calls: a name in <tool_call>, and then each argument in <arg_key> and <arg_value>."""
+
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from moezoo.text.calls import NAME, Mark, ToolCall
+from moezoo.text.dialects.base import Dialect
+from moezoo.text.dialects.hermes import JsonCallReader
+from moezoo.text.dialects.tags import MALFORMED, CallReader, TagReader
+from moezoo.text.grammar import Grammar, either, literal
+from moezoo.text.schemas import ANNOTATIONS, Case, Resolver, Schema, constants, listed, mapped, typed, types
+from moezoo.text.strings import string_patterns
+
+ARGUMENT_TAGS = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+# The shape of some calls has a letter for each tag, and between them a blank for white space or "t" for other text.
+LETTERS = dict(zip(["<tool_call>", "</tool_call>", *ARGUMENT_TAGS], "CcKkVv", strict=True))
+WHOLE_CALL = re.compile("Ct(K[t ]?k ?V[t ]?v ?)*c ?")  # with no tag in any value
+NEXT_ARGUMENT = re.compile(" ?K[t ]?k ?V")
+LAST_TAG = re.compile(" ?c")
+# A value can end where another argument follows, or the call's end. That is none if a value then closes outside a call.
+VALUE_END = re.compile("v(?= ?K[t ]?k ?V| ?c[^vC]*(C|$))")
+FOLLOWED = ANNOTATIONS | {"$ref", "allOf", "anyOf", "oneOf", "nullable"}  # these add nothing to a case
+
+
+class TaggedCallReader(CallReader):
+    """A call with arguments is certain only when another opens or the turn ends: a value may quote its end."""
+
+    markers = "</tool_call>", *ARGUMENT_TAGS
+
+    def __init__(self, reader: TagReader, held: list[str]) -> None:
+        super().__init__(reader, held)
+        self._tags: set[str] = set()  # that have come since the opener
+
+    def read(self, part: str) -> str:
+        marker = part if isinstance(part, Mark) else ""
+        if marker == "<tool_call>" and marker not in self._tags and TaggedCalls(self.held, {}).is_one_plain_call:
+            self.end()
+            return part
+        self.held.append(part)
+        self._tags.add(marker)
+        if marker in ("<arg_value>", "</arg_value>"):
+            self.is_quoting = marker == "<arg_value>"
+        elif marker == "</tool_call>" and "<arg_value>" not in self._tags:
+            self.end()
+        return ""
+
+    def end(self) -> None:
+        self.is_over = True
+        reader = self.reader
+        for found in TaggedCalls(self.held, reader.parameters):
+            if isinstance(found, ToolCall):
+                reader.add_call(found)
+            elif isinstance(found, Malformed):
+                reader.keep_as_content(found.text, MALFORMED)
+            elif isinstance(found, Mark) and found in reader.thinking:
+                reader.is_reasoning = reader.thinking[found]
+            else:
+                reader.say("reasoning" if reader.is_reasoning else "content", found)
+
+
+class Glm(Dialect):
+    name = "glm"
+    sign = "<arg_key>"
+    openers = ("<tool_call>",)
+    call_readers = JsonCallReader, TaggedCallReader
+    ends = "<|user|>", "<|observation|>", "<|endoftext|>"
+
+    def calls_grammar(self, grammar: Grammar) -> str:
+        ways = [_call_grammar(grammar, name, parameters) for name, parameters in grammar.functions.items()]
+        call = f"{grammar.rule(either(ways))} {grammar.mark('</tool_call>')}"
+        return f"{call} (NEWLINE? {grammar.mark('<tool_call>')} {call})*" if grammar.may_repeat else call
+
+
+class Malformed(NamedTuple):
+    text: str
+
+
+class TaggedCalls:
+    """GLM's calls, from the first <tool_call> on. GLM escapes nothing, so a value may hold the call's own tags.
+
+    A tag ends a value only where the syntax can go on from it, and not inside an argument that the value quotes whole.
+    """
+
+    def __init__(self, parts: Sequence[str], parameters: dict[str, Schema]) -> None:
+        self.parameters = parameters
+        self.parts: list[str] = []  # marks, and the runs of text between them
+        for is_mark, group in groupby(parts, lambda part: isinstance(part, Mark)):
+            run = list(group)
+            self.parts += run if is_mark else ["".join(run)]
+        self.shape = "".join(
+            LETTERS.get(part, "m") if isinstance(part, Mark) else "t" if part.strip() else " " for part in self.parts
+        )
+        self._ends = [found.start() for found in VALUE_END.finditer(self.shape)]
+        self._closers: dict[int, int] = {}  # for each opening of a value, if they are paired like brackets
+        opened = []
+        for found in re.finditer("k ?V|v", self.shape):
+            if found[0] != "v":
+                opened.append(found.end())
+            elif opened:
+                self._closers[opened.pop()] = found.start()
+
+    @property
+    def is_one_plain_call(self) -> bool:
+        return bool(WHOLE_CALL.fullmatch(self.shape))
+
+    def __iter__(self) -> Iterator[ToolCall | Malformed | str]:
+        """The calls, and the text and marks between them."""
+        start = 0
+        while start < len(self.parts):
+            if self.shape[start] != "C":
+                yield self.parts[start]
+                start += 1
+                continue
+            call, stop = self._call_at(start)
+            yield call or Malformed("".join(self.parts[start:stop]))
+            start = stop
+
+    def _call_at(self, start: int) -> tuple[ToolCall | None, int]:
+        """And where it stops, even if it is malformed."""
+        parts, shape = self.parts, self.shape
+        place = start + 2
+        if not (shape.startswith("Ct", start) and NAME.fullmatch(name := parts[start + 1].strip())):
+            return None, shape.find("c", start) + 1 or len(shape)
+        spans = []
+        while found := NEXT_ARGUMENT.match(shape, place):
+            if (end := self._end_of_value(found.end())) is None:
+                return None, len(shape)
+            key = "".join(parts[shape.index("K", place) + 1 : shape.index("k", place)]).strip()
+            spans.append((key, "".join(parts[found.end() : end])))
+            place = end + 1
+        if not (last := LAST_TAG.match(shape, place)):
+            return None, shape.find("c", place) + 1 or len(shape)
+        parameters = self.parameters.get(name, {})
+        return ToolCall(name, {key: typed(text, key, parameters) for key, text in spans}), last.end()
+
+    def _end_of_value(self, start: int) -> int | None:
+        if start not in self._closers and not self.shape.endswith(("c", "c ")):  # cut off, perhaps after a quoted call
+            return None
+        index = bisect_left(self._ends, self._closers.get(start, start))
+        return self._ends[index] if index < len(self._ends) else None
+
+
+def _call_grammar(grammar: Grammar, name: str, parameters: Schema) -> str:
+    resolver = Resolver(parameters, grammar.steps, name in grammar.constraints.strict)
+    try:
+        ways = _TaggedArguments(grammar, resolver).ways()
+    except ValueError as error:
+        raise ValueError(f"the parameters of {name} cannot be enforced: {error}") from None
+    grammar.steps = resolver.steps
+    if resolver.is_strict:  # never written, but compiled: llguidance then refuses each keyword that it lacks
+        ways.append(f"NOTHING {grammar.json_arguments(name, parameters)}")
+    return f"{literal(name)} NEWLINE? {either(ways)}"
+
+
+class _TaggedArguments:
+    """The arguments of one GLM call. Each has its own tags, so each is enforced by itself."""
+
+    def __init__(self, grammar: Grammar, resolver: Resolver) -> None:
+        self.grammar = grammar
+        self.resolver = resolver
+        self._values: dict[tuple[int, ...], list[str]] = {}  # many arguments may refer to one large definition
+
+    def ways(self) -> list[str]:
+        ways = [self.arguments(case) for case in self.resolver.cases(self.resolver.root) if "object" in types(case)]
+        if not ways:
+            raise ValueError("no object fits them")
+        return ways
+
+    def arguments(self, case: Case) -> str:
+        required = dict.fromkeys(key for part in case for key in listed(part.get("required")) if isinstance(key, str))
+        keys = dict.fromkeys(key for part in case for key in mapped(part.get("properties"))) | required
+        if not (keys or any(part.get("additionalProperties") is False for part in case)):
+            values = self.member(case, "")
+            is_needed = bool(values) and any(part.get("minProperties") for part in case)
+            self.check(case, is_needed, math.inf)
+            return self.argument("/[A-Za-z0-9_.-]+/", values) + ("+" if is_needed else "*") if values else '""'
+        self.check(case, len(required), len(keys))
+        parts = []
+        for key in keys:
+            if values := self.member(case, key):
+                parts.append(self.argument(literal(key), values) + ("" if key in required else "?"))
+            elif key in required:
+                raise ValueError(f"no value fits the required argument {key!r}")
+        return self.grammar.rule(" ".join(parts) or '""')
+
+    def check(self, case: Case, fewest: int, most: float) -> None:
+        """Refuses the rules across arguments that llguidance would follow in JSON. `fewest` and `most` are written."""
+        for part in case if self.resolver.is_strict else ():
+            unmet: list[str] = [keyword for keyword in ("enum", "const", "patternProperties") if keyword in part]
+            if isinstance(part.get("minProperties"), int) and part["minProperties"] > fewest:
+                unmet.append("minProperties")
+            if isinstance(part.get("maxProperties"), int) and part["maxProperties"] < most:
+                unmet.append("maxProperties")
+            if unmet:
+                raise ValueError(f"this model writes each argument by itself, so {unmet[0]} cannot span them")
+
+    def argument(self, key: str, closed_values: list[str]) -> str:
+        mark = self.grammar.mark
+        opening = f"{mark('<arg_key>')} {key} {mark('</arg_key>')} NEWLINE? {mark('<arg_value>')}"
+        return self.grammar.rule(f"{opening} {either(closed_values)} NEWLINE?")
+
+    def member(self, case: Case, key: str) -> list[str]:
+        values = []
+        for way in self.resolver.cases(self.resolver.member(case, key)):
+            parts = [part for part in way if part.keys() - FOLLOWED]
+            identity = tuple(map(id, parts))
+            if identity not in self._values:
+                self._values[identity] = self.values(parts)
+            values += self._values[identity]
+        return values
+
+    def values(self, case: Case) -> list[str]:
+        """Each with its closing tag. GLM writes strings bare, and everything else as JSON."""
+        grammar, is_strict = self.grammar, self.resolver.is_strict
+        closer = grammar.mark("</arg_value>")
+        ways = []
+        allowed = types(case)
+        if others := sorted(allowed - {"string"}):
+            parts = [{key: value for key, value in part.items() if key not in FOLLOWED} for part in case]
+            schema = self.resolver.standalone(dict(allOf=[*parts, dict(type=others)]))
+            self.resolver.spend(len(repr(schema)) // 64)
+            ways.append(f"{grammar.json(schema, is_strict)} {closer}")
+        if "string" in allowed:
+            patterns = [pattern for part in case for pattern in string_patterns(part, is_strict)]
+            if (texts := constants(case)) is not None:
+                patterns.append(either([literal(text) for text in texts if isinstance(text, str)]))
+            bounded = f"{grammar.rule(' & '.join(patterns), 'STRING')} {closer}" if patterns else None
+            ways.append(bounded or grammar.text_until("</arg_value>"))
+        return ways
