@@ -37,7 +37,7 @@ class Harmony(Dialect):
         return True
 
     def shown_tool(self, tool: Schema) -> Schema:
-        """The template writes a tool as a TypeScript type. What it would reduce to `any` is added to the descriptions."""
+        """The template writes a tool as a TypeScript type. What it would reduce to `any` goes in the descriptions."""
         tool = deepcopy(tool)
         parameters = tool.get("parameters", {})
         for schema in mapped(parameters.get("properties")).values():
