@@ -42,7 +42,6 @@ def serve(name: str, host: str, port: int, loading: dict[str, Any], settings: Se
 
     for number in SIGNALS:
         signal.signal(number, stop)
-
     trained = getattr(service.model.config.get_text_config(), "max_position_embeddings", None)
     if trained and service.context > trained:
         print(f"warning: --context-length is beyond the model's own {trained:,} tokens", file=sys.stderr)

@@ -63,9 +63,7 @@ class Settings:
 class Options:
     """What every route's body comes down to, beside its prompt."""
 
-    sampling: dict[str, Any] = field(
-        default_factory=dict
-    )  # fields of a SequenceSpec. The rest come from the checkpoint
+    sampling: dict[str, Any] = field(default_factory=dict)  # fields of a spec. The rest come from the checkpoint
     max_tokens: int | None = None
     seed: int | None = None
     n: int = 1
