@@ -6,6 +6,7 @@ import importlib
 import inspect
 import sys
 import textwrap
+import types
 import weakref
 
 import pytest
@@ -223,6 +224,26 @@ def test_an_override_that_forward_never_calls_is_no_obstacle_to_replay(checkpoin
     model.model.layers[1].self_attn.__class__ = type("Named", (Attention,), own)
     decode(model, prompt(1, 3))
     assert model.replayer.guards.is_untouched and model.replayer.idle
+
+
+def test_a_replay_follows_the_lists_and_configs_that_a_marked_layer_holds(checkpoint):
+    class Scaled(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner, self.gains, self.config = inner, [1.0], types.SimpleNamespace(table=dict(gain=1.0))
+
+        @ops.replayable
+        def forward(self, x):
+            return self.inner(x) * self.gains[0] * self.config.table["gain"]
+
+    model = load(checkpoint("granitemoe"))
+    layer = model.model.layers[1].mlp = Scaled(model.model.layers[1].mlp)
+    for holder, key in [(layer.gains, 0), (layer.config.table, "gain")]:
+        before = decode(model, prompt(1, 20))
+        assert model.replayer.guards.is_untouched and model.replayer.idle
+        holder[key] = -2.0
+        assert_close(decode(model, prompt(1, 20)), after := model(prompt(1, 20)).logits)
+        assert (after - before).abs().max() > 0.1
 
 
 def test_a_replay_follows_a_global_of_a_marked_activation(checkpoint):

@@ -283,3 +283,55 @@ def test_a_top_k_of_minus_one_is_no_limit(checkpoint):
     while engine.busy:
         engine.step()
     assert request.tokens == expected
+
+
+EDITS = {
+    "assign": lambda layer: layer.self_attn.v_proj.assign(-layer.self_attn.v_proj.dequantize()),
+    "in place": lambda layer: layer.input_layernorm.weight.detach().neg_(),
+    "setting": lambda layer: setattr(layer.mlp.router, "top_k", 1),
+    "hook": lambda layer: layer.mlp.register_forward_hook(lambda _, __, out: -out),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_nothing_is_reused_from_before_an_edit_to_the_model(checkpoint, backend, is_running, edit):
+    model = load(checkpoint("granitemoe"), backend)
+    engine = moezoo.Engine(model, cache_memory=0.1)
+    ids = prompt()[0].tolist()
+    engine.add(ids, max_new_tokens=3 if is_running else 1)
+    engine.step()
+    engine.step()
+    EDITS[edit](model.model.layers[0])
+    requests = []
+    for _ in range(2):
+        requests.append(engine.add(ids, max_new_tokens=4))
+        while engine.busy:
+            engine.step()
+    assert [request.cached_tokens for request in requests] == [0, 39]
+    assert requests[0].tokens == requests[1].tokens == alone(model, ids, max_new_tokens=4)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "falcon_h1"])
+def test_a_request_that_drafts_does_not_make_the_others_grow(checkpoint, family):
+    model = load(checkpoint(family, num_hidden_layers=1))
+    results = []
+    for lookup in (None, 3):
+        engine = moezoo.Engine(model)
+        engine.add(prompt(1, 9), max_new_tokens=900, eos_token_id=[], prompt_lookup_num_tokens=lookup)
+        bystander = engine.add(prompt(1, 5), eos_token_id=[])
+        for _ in range(120):
+            engine.step()
+        results.append((bystander.tokens, bystander.cache.nbytes))
+    assert results[0] == results[1]
+
+
+def test_a_fault_that_only_a_shared_pass_meets_is_reported(checkpoint):
+    model = load(checkpoint("granitemoe"))
+    model.model.norm.register_forward_hook(lambda _, __, out: out.view(1, 1, 64))
+    engine = moezoo.Engine(model)
+    requests = [engine.add([token], max_new_tokens=1) for token in (9, 10)]
+    with pytest.warns(UserWarning, match="one by one.*invalid for input"):
+        engine.step()
+    assert [request.tokens for request in requests] == [alone(model, [token], max_new_tokens=1) for token in (9, 10)]

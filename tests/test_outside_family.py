@@ -452,3 +452,29 @@ def test_blocks_with_only_a_mixer_or_only_an_mlp_are_verified(tmp_path, monkeypa
     for part in ("model.layers.1.mlp.experts", "model.layers.0.self_attn"):
         list(model.get_submodule(part).children())[-1].weight.data *= 1.05
         assert moezoo.verify(model, tokens=12).first_divergence == part
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_a_mixers_mistakes_are_named(checkpoint, backend):
+    model = moezoo.from_pretrained(checkpoint("granitemoe"), backend=backend)
+    mistakes = {
+        "call ops.store": lambda x, step, cache: ops.attention(x[:, :, None], *cache.values(), step, 1.0),
+        "head, width": lambda x, step, cache: ops.store(x, cache["keys"], step, step.cache_dtype),
+    }
+    for message, forward in mistakes.items():
+        model.model.layers[0].self_attn.forward = forward
+        with pytest.raises(ValueError, match=message):
+            model(prompt())
+
+
+def test_a_whole_number_stays_a_float_where_the_config_class_wants_one(tmp_path):
+    seen = []
+    register_family(Family("olmoe", lambda config: seen.append(config.clip_qkv) or config.typo))
+    transformers.OlmoeConfig(clip_qkv=2.0).save_pretrained(tmp_path)
+    tiny.store(tmp_path, dict(unused=torch.zeros(1)))
+    try:
+        with pytest.raises(moezoo.CheckpointError, match="`build` of olmoe.*typo"):
+            moezoo.from_pretrained(tmp_path)
+    finally:
+        del moezoo.models.family.FAMILIES["olmoe"]
+    assert repr(seen[0]) == "2.0"

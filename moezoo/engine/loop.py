@@ -1,6 +1,7 @@
 """The one loop. Every step is one pass of the model over all the requests that are running."""
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -161,6 +162,10 @@ class Engine:
                 except Exception as error:
                     self.fail(request, error)
         self._outputs = []
+        if self._joined and self._joined.recording:  # a request that drafts has made all of them record their past
+            for cache in self._joined.parts:
+                if not cache.recording:
+                    run_with(self.model.model.kernels, cache.crop, 0)
         if self._replay:
             self._replay.release()
         if True in [request.done for request in self.scheduler.requests]:
@@ -171,12 +176,14 @@ class Engine:
     def _call_model(self) -> dict[Request, Any]:
         """Each request's output. If the shared pass fails they run one by one, and only those at fault fail."""
         feeds = self.scheduler.feeds(self.chunk)
+        shared_error = ""
         if len(feeds) > 1:
             try:
                 return self._run_together(feeds)
             except Exception as error:
                 if self.model.ranks and not isinstance(error, ValueError):
                     self.fail(next(iter(feeds)), error)
+                shared_error = repr(error)
                 self._undo_pass()
                 feeds = self.scheduler.feeds(self.chunk)
         outputs = {}
@@ -185,6 +192,8 @@ class Engine:
                 outputs[request] = self.model(**feed.arguments)
             except Exception as error:
                 self.fail(request, error)
+        if shared_error and len(outputs) == len(feeds):
+            warnings.warn(f"requests ran one by one, because their shared pass raised {shared_error}", stacklevel=2)
         return outputs
 
     def _undo_pass(self) -> None:

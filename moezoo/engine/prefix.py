@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from moezoo.engine.model_state import model_state
 from moezoo.layers.cache import Cache
 from moezoo.ops.state import Row, State
 
@@ -162,13 +163,21 @@ class Prefixes:
         self.model = model
         self.budget = budget
         self.most = math.inf
-        self.restart([])
+        self._model_state = model_state(model)
+        self.clear()
 
-    def restart(self, running: list[Entry]) -> None:
-        self.running = running
+    def clear(self) -> None:
+        """The sequences that are running go on, but are neither shared nor kept."""
+        self.running: list[Entry] = []
         self.finished: OrderedDict[Entry, None] = OrderedDict()  # the latest last
         self.nbytes = 0  # of the finished ones
         self._index = Index()
+
+    def check_model(self) -> None:
+        """After an edit to the model, no sequence so far may be reused, finished or running."""
+        if (state := model_state(self.model)) != self._model_state:
+            self.clear()
+            self._model_state = state
 
     def open(self, entry: Entry, reuses: bool) -> None:
         """Fills a new entry's caches with as much of its prompt as can be found."""
@@ -190,6 +199,9 @@ class Prefixes:
 
     def close(self, entry: Entry, ids: Ids | None) -> None:
         """`ids` are its prompt and reply. With None it is dropped."""
+        self.check_model()
+        if entry not in self.running:
+            return
         self.running.remove(entry)
         if ids is not None and entry.length:
             entry.finish(ids)

@@ -52,8 +52,7 @@ class Scheduler:
 
     def retire(self, fail: Fail) -> None:
         if self._is_changing and self.prefixes:
-            sequences = [request for request in self.requests if isinstance(request, SequenceRequest)]
-            self.prefixes.restart([request.entry for request in sequences if request.cache])
+            self.prefixes.clear()
         for request in [request for request in self.requests if request.done]:
             self._is_changing = True
             self._steps_to_review = 0
@@ -93,6 +92,8 @@ class Scheduler:
                 fail(request, error)
             self.running = []
             return
+        if waiting and self.prefixes:
+            self.prefixes.check_model()
         while self._free_bytes() < 0 and len(self.running) > 1:
             self._release(self.running[-1])  # it waits, and later goes on from the tokens that it has
             waiting = []

@@ -37,6 +37,6 @@ KINDS = {
     ),
     "replayed": Kind(
         "a recorded decode step, against the plain call",
-        'This is a fault in moezoo; backend="torch" avoids it.',
+        "This is a fault in moezoo; loading with replay=False avoids it.",
     ),
 }

@@ -82,7 +82,7 @@ def from_pretrained(
         gpu_experts: how many experts of each layer, or {layer: ids}, go to `device`. The rest stay on the CPU.
         gpu_prefill_threshold: in a pass of so many tokens or more, the CPU's experts are streamed to `device`.
         dynamic_experts: the experts on `device` follow the routing.
-        expert_parallel: under torchrun, share each layer among the ranks.
+        expert_parallel: share each layer among the ranks that `moezoo launch` or torchrun has started.
         mtp: also load GLM's draft layer, for `generate(use_mtp=True)`.
         replay: False runs every `forward` in Python at every step, for a debugger or a `print`.
         latent_norm_eps: the epsilon of latent attention's two norms. By default the config's rms_norm_eps.

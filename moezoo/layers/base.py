@@ -21,6 +21,8 @@ from torch import Tensor, nn
 from moezoo.layers.changes import ReportingDict, reporting
 from moezoo.ops.dispatch import Kernels, has_backend, run_with
 
+TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}  # the attributes that every module has
+
 
 class Layer(nn.Module):
     """Activations are always float32. A layer's ops run on the backend of the model that calls it."""

@@ -44,11 +44,6 @@ class Adapted(lora.Linear, Layer):
     def shape(self) -> tuple[int, ...]:
         return self.base_layer.shape
 
-    @property
-    def peft_tables(self) -> tuple[dict, ...]:
-        """What PEFT changes in place, and a replay must notice."""
-        return self.scaling, self.lora_variant
-
     def update_layer(self, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         super().update_layer(adapter_name, *args, **kwargs)
         self.take_factors(adapter_name)

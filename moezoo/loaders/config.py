@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from inspect import get_annotations
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ IGNORED_FIELDS = re.compile(
 
 
 @contextmanager
-def config_errors(path: Path) -> Iterator[None]:
+def config_errors(path: Path, reader: str = "") -> Iterator[None]:
     """Configs are data from outside, and transformers reports their faults with errors of many types."""
     try:
         yield
@@ -45,7 +46,7 @@ def config_errors(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         reason = " ".join((f"{error} is missing" if isinstance(error, KeyError) else str(error)).split())
-        raise CheckpointError(f"{path} is not usable: {reason}") from error
+        raise CheckpointError(f"{path} is not usable{f' by {reader}' if reader else ''}: {reason}") from error
 
 
 def read_config(folder: Path) -> tuple[Family, PreTrainedConfig, dict[str, Any]]:
@@ -79,7 +80,9 @@ def _usable(fields: dict[str, Any], config_class: type, family: Family) -> dict[
         return settable and not IGNORED_FIELDS.fullmatch(name)
 
     fields = _with_one_rope(fields)
+    types = {name: str(kind) for base in config_class.__mro__[::-1] for name, kind in get_annotations(base).items()}
     is_real = {name for name in fields if isinstance(getattr(config_class, name, None), float)}
+    is_real |= {name for name, kind in types.items() if kind == "float | None"}
     fields = {name: _real(value) if name in is_real else _whole(value) for name, value in fields.items()}
     _check(fields, family)
     usable = {name: value for name, value in fields.items() if is_setting(name)}

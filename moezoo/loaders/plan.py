@@ -132,7 +132,7 @@ def build(
     family: Family, config: PreTrainedConfig, config_path: Path, draft: bool = False, device: str = "meta"
 ) -> Network:
     """On the meta device it has shapes, but no memory."""
-    with config_errors(config_path), torch.device(device):
+    with config_errors(config_path, f"the `build` of {family.model_type}"), torch.device(device):
         network = family.build(config)
         network.mtp = family.draft(config) if draft and family.draft else None
         for layer, count in (getattr(config.get_text_config(), "experts_per_layer", None) or {}).items():

@@ -32,6 +32,8 @@ def attention(
     selection: Tensor | None = None,  # [batch, token, place]: the slots that each token sees, or -1
 ) -> Tensor:
     """-> [batch, token, head, value width]. A token that sees no key gets zeros."""
+    keys.check_stored()
+    values.check_stored()
     layout = step.layout(q)
     held = [_held(keys, values, index, span, value_width) for index, span in enumerate(layout.spans)]
     return attend(q, held, step, scale, sinks, window, selection)
@@ -91,7 +93,7 @@ def _(
     selection: Tensor | None = None,
 ) -> object:
     layout = step.layout(q)
-    if layout.hides_tokens or wants_maps(step):
+    if layout.hides_tokens or wants_maps(step) or not (keys.form.shape and values.form.shape):
         return NotImplemented
     key_batch = kernels.batch(keys, layout)
     value_batch = key_batch if values is keys else kernels.batch(values, layout)

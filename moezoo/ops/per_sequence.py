@@ -22,6 +22,9 @@ def for_each_sequence(function: Callable[..., Tensor], step: Sequences, *argumen
     sees, and those after them.
     """
     layout = step.layout(next(argument for argument in arguments if isinstance(argument, Tensor)))
+    for argument in arguments:
+        if isinstance(argument, TokenBuffer):
+            argument.check_stored()
     if layout.hides_tokens:
         raise ValueError("a mixer that uses for_each_sequence cannot hide tokens that its cache has already read")
 

@@ -95,6 +95,10 @@ class TokenBuffer(State[TokenRow]):
     def keeps_every_token(self) -> bool:
         return self.window is None
 
+    def check_stored(self) -> None:
+        if not self.form.shape:
+            raise ValueError("nothing has been stored in this TokenBuffer; call ops.store before the op that reads it")
+
     def new_row(self) -> TokenRow:
         return TokenRow()
 
@@ -157,6 +161,8 @@ class TokenBuffer(State[TokenRow]):
 @Op
 def store(x: Tensor, buffer: TokenBuffer, step: Sequences, dtype: torch.dtype) -> None:
     """Adds x [batch, token, head, width] to each sequence's row."""
+    if x.ndim != 4:
+        raise ValueError(f"ops.store takes x [batch, token, head, width], not {list(x.shape)}")
     layout = step.layout(x)
     buffer.form = Form(tuple(x.shape[2:]), dtype)
     functional = torch.compiler.is_compiling() or (
@@ -178,7 +184,12 @@ def store(x: Tensor, buffer: TokenBuffer, step: Sequences, dtype: torch.dtype) -
 
 @store.native
 def _(kernels: Kernels, x: Tensor, buffer: TokenBuffer, step: Sequences, dtype: torch.dtype) -> object:
-    if x.dtype != torch.float32 or 0 in x.shape[2:] or dtype not in (torch.float32, torch.float16, torch.int8):
+    if (
+        x.dtype != torch.float32
+        or x.ndim != 4
+        or 0 in x.shape[2:]
+        or dtype not in (torch.float32, torch.float16, torch.int8)
+    ):
         return NotImplemented
     layout = step.layout(x)
     buffer.form = Form(tuple(x.shape[2:]), dtype)

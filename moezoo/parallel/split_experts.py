@@ -136,7 +136,7 @@ class SplitExperts(nn.Module):
         sources = self.on_cpu.state_dict()
         with torch.inference_mode():  # in which a tensor of either mode can be written to
             for name, target in self.on_device.state_dict().items():
-                target[slot].copy_(sources[name][coming])
+                target.data[slot].copy_(sources[name][coming])  # through `data`, since it is no edit of the model
         self._move(coming, slot, True)
 
     def _move(self, expert: int, place: int, is_on_device: bool) -> None:

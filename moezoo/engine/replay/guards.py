@@ -1,14 +1,15 @@
 """Which blocks of a model may be replayed, and whether the model is still as it was when they were recorded."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from operator import attrgetter, is_
-from types import FunctionType
+from types import FunctionType, ModuleType
 
 from torch import Tensor, nn
 
 from moezoo import ops
 from moezoo.kernels.isas import extension
-from moezoo.layers.base import Layer
+from moezoo.layers.base import TORCHS_OWN, Layer
 from moezoo.layers.changes import Changes
 from moezoo.layers.rope import Rotation
 from moezoo.layers.step import Step
@@ -61,7 +62,11 @@ class Guards:
         dictionaries = [*GLOBAL_HOOKS, vars(ops), *bases]
         dictionaries += [own for module in self._others for own in self._tables(module)]
         for module in self._modules:
-            dictionaries += [module._forward_hooks, module._forward_pre_hooks, *getattr(module, "peft_tables", ())]
+            dictionaries += [module._forward_hooks, module._forward_pre_hooks]
+        settings = _containers([vars(module) for module in self._recorded])
+        dictionaries += [own for own in settings if isinstance(own, dict)]
+        self._lists = [own for own in settings if isinstance(own, list)]
+        self._items = [*chain(*self._lists)], list(map(len, self._lists))
         self._snapshot = extension().Snapshot(dictionaries, self._tensors)
         # `weight.data = view` can keep the address and change the rest. Buffers are parts of packed weights.
         buffers = {id(buffer) for module in self._modules for buffer in module._buffers.values()}
@@ -88,6 +93,8 @@ class Guards:
             self._change = change
         return (
             _forms(self._weights) == self._forms
+            and list(map(len, self._lists)) == self._items[1]
+            and False not in map(is_, chain(*self._lists), self._items[0])
             and list(map(type, self._others)) == self._other_kinds
             and list(map(attrgetter("__code__"), self._functions)) == self._codes
             and all(map(is_, map(dict.get, self._scopes, self._names), self._globals))
@@ -148,6 +155,19 @@ def _with_helpers(methods: list[FunctionType]) -> list[FunctionType]:
 
 def _global_names(function: FunctionType) -> list[str]:
     return [name for name in function.__code__.co_names if name in function.__globals__]
+
+
+def _containers(attributes: list[dict]) -> list[dict | list]:
+    """The lists and dictionaries among some modules' attributes, at any depth, and the fields of any config."""
+    values = [value for own in attributes for name, value in own.items() if name not in TORCHS_OWN]
+    found: dict[int, dict | list] = {}
+    for value in values:  # which grows
+        has_settings = hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Tensor | ModuleType))
+        container = vars(value) if has_settings else value
+        if isinstance(container, dict | list) and id(container) not in found:
+            found[id(container)] = container
+            values += container.values() if isinstance(container, dict) else container
+    return list(found.values())
 
 
 def _forms(tensors: list[Tensor]) -> list[object]:
