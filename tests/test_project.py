@@ -149,6 +149,6 @@ def test_the_oldest_transformers_that_we_allow(tmp_path):
     assert python("-m", "pip", "install", "--no-deps", "--target", tmp_path, f"transformers=={oldest}").returncode == 0
     older = dict(cwd=ROOT, env=dict(PYTHONPATH=str(tmp_path)))
     assert python("-c", "import transformers; print(transformers.__version__)", **older).stdout.startswith(oldest)
-    files = [f"tests/test_{name}.py" for name in ("generate", "drop_in", "training")]
+    files = [f"tests/hf/test_{name}.py" for name in ("generate", "drop_in", "training")]
     result = python("-m", "pytest", "-q", "-n", "2", *files, **older)
     assert result.returncode == 0, result.stdout[-3000:]

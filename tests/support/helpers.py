@@ -14,7 +14,7 @@ import moezoo
 from moezoo.layers import Step
 from moezoo.ops.layout import Layout
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FAMILIES = ["granitemoe", "gpt_oss", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "falcon_h1", "glm5_next"]
 EXACT_BACKENDS = ["torch", "native"]

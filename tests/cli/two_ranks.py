@@ -1,4 +1,4 @@
-"""The two ranks of test_released_commands.py: two_ranks.py CHECKPOINT SCRATCH"""
+"""The two ranks of test_documented_commands.py: two_ranks.py CHECKPOINT SCRATCH"""
 
 import multiprocessing
 import os

@@ -16,7 +16,7 @@ import tiny
 import torch
 from blocks import TYPES, dequantized, random_blocks
 from gguf import GGUFValueType as Kind
-from gguf_files import rewrite
+from gguf_files import TEXT, rewrite
 from helpers import EXACT_BACKENDS, FAMILIES, assert_close, in_pieces, load, load_stock, prompt
 from typer.testing import CliRunner
 
@@ -32,9 +32,6 @@ from moezoo.loaders.opening import open_checkpoint
 from moezoo.parallel.placement import place
 
 SIMPLE_TYPES = ["Q8_0", "Q4_0", "Q5_1", "F16", "IQ4_NL", "Q5_0", "Q4_1", "BF16", "MXFP4"]
-TEXT = (
-    "It's 1234567 o'clock,  WE'LL see:\r\n\tdef fooBar(x):  return x/2  # 42%\n\nÉté 日本語 привет 🙂👩‍🔬 ١٢٣ हिन्दी  9"
-)
 
 
 @pytest.fixture(scope="module")

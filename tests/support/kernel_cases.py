@@ -21,6 +21,7 @@ from moezoo.formats.quantize import quantize
 from moezoo.formats.repack import INVERTED
 from moezoo.formats.weights import Codes, Weight, quantized_format, split_pairs
 from moezoo.kernels import _native
+from moezoo.ops.matrices import handle
 
 FIRST_FORMATS = ["float32", "bfloat16", "float16", "fp8", "int8", "int5", "int4", "mxfp4"]
 # GGUF's types go by their own names, and hold what its package says that they do.
@@ -722,3 +723,17 @@ def check(cases):
     for name, result, expected, allowed in cases:
         assert result.shape == expected.shape, name
         assert np.all(np.abs(result - expected) <= allowed), f"{name}: off by {np.abs(result - expected).max()}"
+
+
+def spoiled(value):
+    yield from (None, "text", -1, 0, 9, 1 << 40, (), (None,) * 3, handle(Weight.of(torch.randn(2, 5, 3))))
+    if isinstance(value, _native.Batch):
+        state = np.zeros((value.shape[0], 2, value.shape[-1]), np.float16)
+        yield from (bind(None, [span], [state], [span[1]])[0] for span in [(2, 0, 0), (2, 900, 0), (1, 0, 0)])
+        yield from (_native.Batch(2, value.shape, recurrent) for recurrent in {True, len(value.shape) > 2})
+    if isinstance(value, np.ndarray):
+        yield from (value.astype(np.float64), value.astype(np.uint8), value[None], value[0], value[::-1], value.T)
+        yield from (np.array(value.flat[0]), value + 100, -value - 1 if value.dtype != bool else value)
+        yield np.frombuffer(bytes(value.nbytes + 1), value.dtype, offset=1).reshape(value.shape)
+        for axis in range(value.ndim):
+            yield from (value.take(range(size), axis, mode="wrap") for size in (0, 1, value.shape[axis] + 1))

@@ -54,3 +54,8 @@ def rewrite(source, path, type_of, twin=None, **options):
     if twin:
         write(twin, keys, values)
     return write(path, keys, tensors, **options)
+
+
+TEXT = (
+    "It's 1234567 o'clock,  WE'LL see:\r\n\tdef fooBar(x):  return x/2  # 42%\n\nÉté 日本語 привет 🙂👩‍🔬 ١٢٣ हिन्दी  9"
+)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import python, quick_for
+from kernel_cases import spoiled
 
 from moezoo.errors import CacheOverflow
 from moezoo.formats.quantize import quantize
@@ -195,20 +196,6 @@ def good_calls():
         "mamba": recurrent(*cases.mamba_inputs(rng, 2, 4, 4)),
         "delta": recurrent(*cases.delta_inputs(rng, 2, 4, 4)),
     }
-
-
-def spoiled(value):
-    yield from (None, "text", -1, 0, 9, 1 << 40, (), (None,) * 3, handle(Weight.of(torch.randn(2, 5, 3))))
-    if isinstance(value, _native.Batch):
-        state = np.zeros((value.shape[0], 2, value.shape[-1]), np.float16)
-        yield from (cases.bind(None, [span], [state], [span[1]])[0] for span in [(2, 0, 0), (2, 900, 0), (1, 0, 0)])
-        yield from (_native.Batch(2, value.shape, recurrent) for recurrent in {True, len(value.shape) > 2})
-    if isinstance(value, np.ndarray):
-        yield from (value.astype(np.float64), value.astype(np.uint8), value[None], value[0], value[::-1], value.T)
-        yield from (np.array(value.flat[0]), value + 100, -value - 1 if value.dtype != bool else value)
-        yield np.frombuffer(bytes(value.nbytes + 1), value.dtype, offset=1).reshape(value.shape)
-        for axis in range(value.ndim):
-            yield from (value.take(range(size), axis, mode="wrap") for size in (0, 1, value.shape[axis] + 1))
 
 
 @pytest.mark.parametrize("op", good_calls())

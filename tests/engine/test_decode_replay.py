@@ -3,8 +3,7 @@
 import pytest
 import torch
 from helpers import FAMILIES, load, prompt, stock
-from test_capture import CHANGES, calls_in_a_step
-from test_steps import SMALL, at_every_line
+from stepping import CHANGES, SMALL, at_every_line, calls_in_a_step
 
 import moezoo
 from moezoo.engine.replay.decode import DecodeReplay

@@ -10,9 +10,9 @@ import llama_cpp_tools as tools
 import pytest
 import torch
 import transformers
+from gguf_files import TEXT
 from helpers import FAMILIES, GRANITE, ROOT, assert_close, load_stock, prompt, python
-from test_gguf import TEXT
-from test_ranks import run_ranks
+from launching import run_ranks
 
 import moezoo
 from moezoo.loaders.gguf.header import read_set
@@ -36,7 +36,7 @@ def test_ranks_share_the_heads_of_a_split_latent_projection(tmp_path, monkeypatc
     monkeypatch.setitem(tools.SMALL, "glm4_moe_lite", tools.SMALL["glm4_moe_lite"] | dict(v_head_dim=32))
     source = tools.small_checkpoint("glm4_moe_lite", tmp_path / "source")
     path = tools.convert(source, tmp_path / "m.gguf", "--outtype", "q8_0")  # float halves would be joined
-    for status, errors in run_ranks(2, ROOT / "tests/rank_worker.py", json.dumps([(str(path), {})]), tmp_path):
+    for status, errors in run_ranks(2, ROOT / "tests/support/rank_worker.py", json.dumps([(str(path), {})]), tmp_path):
         assert status == 0, errors[-3000:]
     (rank,), alone = torch.load(tmp_path / "1.pt"), moezoo.from_pretrained(path, exact=True)
     assert_close(rank["logits"], alone(prompt(2, 20)).logits)

@@ -13,6 +13,7 @@ import pytest
 import torch
 from helpers import FAMILIES, assert_close, decode, in_pieces, left_padded, load, prompt, quick_for, stock
 from quantized import quantized_pair
+from stepping import CHANGES, calls_in_a_step
 from torch import nn
 
 import moezoo
@@ -143,17 +144,6 @@ def test_any_marked_forward_is_followed(checkpoint, monkeypatch, replays, expres
         expected = in_pieces(load(checkpoint("granitemoe"), "torch"), prompt(1, 9), 1)
         assert_close(in_pieces(load(checkpoint("granitemoe")), prompt(1, 9), 1), expected)
     assert bool(replays) == is_recorded
-
-
-def calls_in_a_step(step):
-    """Of Python's functions and of C's, from Python."""
-    calls = []
-    gc.disable()
-    sys.setprofile(lambda frame, event, _: calls.append(1) if event in ("call", "c_call") else None)
-    step()
-    sys.setprofile(None)
-    gc.enable()
-    return len(calls)
 
 
 def with_layers(checkpoint, family, count, **overrides):
@@ -440,19 +430,6 @@ def test_a_hook_added_from_a_streamer_fires_from_the_next_step(checkpoint):
 
     model.generate(prompt(1, 5), max_new_tokens=10, streamer=Streamer())
     assert events == ["token"] * 7 + ["hook", "token"] * 4
-
-
-CHANGES = {
-    "in place": lambda block: block.mamba.A_log.add_(1),
-    "data": lambda block: setattr(block.mamba.D, "data", block.mamba.D * 2),
-    "transposed data": lambda block: setattr(w := block.mlp.up_proj.weight, "data", w.data.view(64, 96).T),
-    "parameter": lambda block: setattr(block.input_layernorm, "weight", nn.Parameter(torch.ones(64), False)),
-    "dictionary": lambda block: block.self_attn.o_proj._parameters.update(bias=torch.ones(64)),
-    "number": lambda block: setattr(block.self_attn, "scale", 1.0),
-    "activation": lambda block: setattr(block.mlp, "activation", lambda gate, up: gate.relu() * up),
-    "module": lambda block: block.mamba.add_module("norm", nn.Identity()),
-    "type": lambda block: block.to(torch.float16).mlp.down_proj.weight.mul_(2),
-}
 
 
 @pytest.mark.parametrize("change", CHANGES)

@@ -3,14 +3,12 @@
 import itertools
 import json
 import os
-import socket
-import subprocess
-import sys
 
 import pytest
 import quantized
 import torch
 from helpers import ROOT, assert_close, load, prompt, python
+from launching import LOOPBACK, free_port, run_ranks
 from quantized import quantized_pair
 
 from moezoo.loaders.convert import convert
@@ -20,7 +18,6 @@ from moezoo.loaders.safetensors import Checkpoint
 from moezoo.parallel import numa
 from moezoo.parallel.heads import rank_heads
 
-LOOPBACK = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 FAILING_RANK = """
 import os, sys, time, torch
 from moezoo.parallel.ranks import Ranks
@@ -47,27 +44,6 @@ def test_a_rank_reads_only_its_rows(checkpoint, tmp_path, monkeypatch, source):
     assert sum(sizes) - whole_bytes < 0.6 * whole_bytes or source.startswith(("gptq", "awq"))  # stored transposed
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
-def run_ranks(count, *arguments, **environment):
-    """Without torchrun, which would stop the survivors itself. Returns each rank's (status, standard error)."""
-    shared = os.environ | LOOPBACK | dict(WORLD_SIZE=str(count), MASTER_PORT=free_port()) | environment
-    command = [sys.executable, *arguments]
-    ranks = [
-        subprocess.Popen(command, env=shared | dict(RANK=str(rank)), stderr=subprocess.PIPE, text=True)
-        for rank in range(count)
-    ]
-    try:
-        return [(rank.communicate(timeout=300)[1], rank.returncode)[::-1] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-
 @pytest.fixture(scope="module")
 def every_mixer(checkpoint, tmp_path_factory):
     """With heads that three ranks can share: in whole groups of keys, and in parts of a group."""
@@ -90,7 +66,7 @@ def every_mixer(checkpoint, tmp_path_factory):
 def test_ranks_give_one_process_logits_and_agree_on_samples(every_mixer, every_format, checkpoint, tmp_path, count):
     jobs = [*every_mixer, *every_format, (checkpoint("falcon_h1"), {})]
     listed = json.dumps([(str(folder), options) for folder, options in jobs])
-    for status, errors in run_ranks(count, ROOT / "tests/rank_worker.py", listed, tmp_path):
+    for status, errors in run_ranks(count, ROOT / "tests/support/rank_worker.py", listed, tmp_path):
         assert status == 0, errors[-3000:]
     by_job = list(zip(*(torch.load(tmp_path / f"{rank}.pt") for rank in range(count)), strict=True))
     for index, ((folder, options), ranks) in enumerate(zip(jobs, by_job, strict=True)):

@@ -21,7 +21,7 @@ import moezoo
 )
 def test_on_a_second_device(device, marked):
     """In another process, since a device cannot be unregistered."""
-    arguments = ["-q", "--extended", "-m", marked, "tests/device_cases.py"]
+    arguments = ["-q", "--extended", "-m", marked, "tests/support/device_cases.py"]
     result = python("-m", "pytest", *arguments, cwd=ROOT, env=dict(MOEZOO_TEST_DEVICE=device))
     assert result.returncode == 0, result.stdout[-6000:]
 

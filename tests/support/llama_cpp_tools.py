@@ -17,7 +17,7 @@ import tiny
 import tokenizers
 import transformers
 
-STORED = Path(__file__).parent / "data/gguf"
+STORED = Path(__file__).parents[1] / "data/gguf"
 # The converter knows tokenizers by their hashes, so it is told this one's rule.
 CONVERTER = """
 import runpy, sys

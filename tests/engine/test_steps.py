@@ -4,61 +4,16 @@ import copy
 import gc
 import itertools
 import os
-import sys
 
 import pytest
 import torch
+from generating import with_draft
 from helpers import EXACT_BACKENDS, FAMILIES, assert_close, decode, left_padded, load, prompt, python, stock
-from test_drafting_layer import with_draft
+from stepping import SMALL, at_every_line
 
 import moezoo
 
-PACKAGE = os.path.dirname(moezoo.__file__)
-
-
-def interrupted(work, wanted):
-    """Runs `work`, and raises KeyboardInterrupt before the first of our lines for which `wanted(line)` holds."""
-
-    def trace(frame, event, _):
-        if event == "line" and wanted((frame.f_code, frame.f_lineno)):
-            raise KeyboardInterrupt
-        return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
-
-    sys.settrace(trace)
-    try:
-        with torch.no_grad():  # raised from a trace, the interrupt can pass by the exit of the package's own `with`
-            work()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(None)
-    return False
-
-
-def at_every_line(prepare, repeats, lines=100):
-    """prepare() -> (work, check). Each line is interrupted at its first `repeats` visits, or at all of them."""
-    prepare()[0]()  # what happens only once is then out of the way
-    visits = []
-    interrupted(prepare()[0], lambda line: visits.append(line))
-    counts = {}
-    for index, line in enumerate(visits):
-        counts[line] = counts.get(line, 0) + 1
-        if repeats is None or counts[line] <= repeats:
-            work, check = prepare()
-            clock = itertools.count()
-            assert interrupted(work, lambda _: next(clock) == index), line  # noqa: B023
-            check()
-    assert len(counts) > lines
-
-
 EVERY_VISIT = pytest.param(None, marks=pytest.mark.extended, id="every visit")
-SMALL = dict(
-    gpt_oss=dict(num_hidden_layers=1),
-    falcon_h1=dict(num_hidden_layers=1),
-    glm5_next=dict(
-        num_hidden_layers=2, layer_types=("linear_attention", "indexed_attention"), mlp_layer_types=("dense", "dense")
-    ),
-)
 
 
 @pytest.mark.parametrize("repeats", [1, EVERY_VISIT])

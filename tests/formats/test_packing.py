@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 from helpers import load
-from test_kernels import spoiled
+from kernel_cases import spoiled
 
 import moezoo
 from moezoo.formats import FLOAT_FORMATS, FORMATS, Codes, native

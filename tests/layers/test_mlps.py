@@ -1,6 +1,7 @@
 """MLPs that are not SwiGLU, blocks with one half, and what layers tell the loader and the ranks about themselves."""
 
 import json
+import os
 import sys
 from unittest import mock
 
@@ -10,6 +11,7 @@ import tiny
 import torch
 import transformers
 from helpers import assert_close, in_pieces, prompt
+from launching import run_ranks
 from plain import under
 from torch import nn
 from transformers.activations import ACT2FN
@@ -295,10 +297,8 @@ def test_the_plug_in_for_transformers_experts(monkeypatch, has_gate, name, op):
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.extended
 def test_ranks(tmp_path, count):
-    from test_ranks import run_ranks
-
     weights = {kind: write(tmp_path / kind, kind) for kind in ACTIVATIONS}
-    for status, errors in run_ranks(count, __file__, tmp_path):
+    for status, errors in run_ranks(count, __file__, tmp_path, PYTHONPATH=os.pathsep.join(sys.path)):
         assert status == 0, errors[-3000:]
     for kind, w in weights.items():
         ranks = [torch.load(tmp_path / kind / f"{rank}.pt") for rank in range(count)]

@@ -3,12 +3,12 @@
 import json
 import random
 import re
-from pathlib import Path
 
 import dialects
 import jsonschema
 import openai
 import pytest
+from helpers import ROOT
 from serving import model_for, serving
 
 import moezoo
@@ -36,7 +36,7 @@ def _registry(monkeypatch):
 
 
 def run_the_example():
-    page = (Path(__file__).parent.parent / "docs/adding-a-family.md").read_text()
+    page = (ROOT / "docs/adding-a-family.md").read_text()
     exec(re.search(r"## Adding a dialect.*?```py\n(.*?)```", page, re.DOTALL)[1], {})
 
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
+from generating import with_draft
 from helpers import FAMILIES, load, prompt
-from test_capture import calls_in_a_step
-from test_drafting_layer import with_draft
+from stepping import calls_in_a_step
 
 import moezoo
 from moezoo.engine import scheduler as scheduling

@@ -3,32 +3,14 @@
 import pytest
 import tiny
 import torch
+from generating import assert_same, run, with_draft
 from helpers import EXACT_BACKENDS, assert_close, left_padded, load, load_stock, prompt
-from test_generate import assert_same, run
 
 import moezoo
 from moezoo.engine import drafting
 from moezoo.engine.drafting import DraftLayerDrafter, DraftLength, likely_tokens
 
 GLMS = ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm5_next"]
-
-
-def with_draft(own_checkpoint, family, like=3, **overrides):
-    """The draft layer has the tensors of layer `like`, with other values."""
-    if family != "glm5_next" and not overrides:
-        return own_checkpoint(family, mtp=True)
-    folder = own_checkpoint(family, **overrides)
-    layers = "model.language_model.layers" if family == "glm5_next" else "model.layers"
-    tensors, last, new = tiny.read(folder), f"{layers}.{like}.", f"{layers}.4."
-    shapes = {
-        name.removeprefix(last): t.shape for name, t in tensors.items() if name.startswith(last) and ".hc_" not in name
-    }
-    shapes |= {f"{name}.weight": (64,) for name in ("enorm", "hnorm", "shared_head.norm")} | {
-        "eh_proj.weight": (64, 128)
-    }
-    return tiny.store(
-        folder, tensors | {new + name: tiny.draw(new + name, shape, 0).float() for name, shape in shapes.items()}
-    )
 
 
 def plain_draft_model(folder, family, scratch):

@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
+from generating import NEW, assert_same, run
 from helpers import EXACT_BACKENDS, FAMILIES, assert_close, left_padded, load, prompt, stock
 
 from moezoo.engine.sampling import Sampler
 from moezoo.ops.dispatch import Kernels
-
-NEW = 12
 
 
 @pytest.fixture(
@@ -27,18 +26,6 @@ def pair(request, checkpoint):
     """Our model, and transformers'."""
     family, backend = request.param
     return load(checkpoint(family), backend), stock(checkpoint(family))
-
-
-def run(model, ids, mask=None, seed=0, **options):
-    torch.manual_seed(seed)
-    options = dict(max_new_tokens=NEW, return_dict_in_generate=True, output_logits=True) | options
-    return model.generate(ids, attention_mask=torch.ones_like(ids) if mask is None else mask, **options)
-
-
-def assert_same(ours, theirs):
-    """Tokens alone would hide errors of almost 1 in the logits."""
-    assert torch.equal(ours.sequences, theirs.sequences)
-    assert_close(ours.logits, theirs.logits)
 
 
 def repetitive_prompt():

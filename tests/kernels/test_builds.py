@@ -99,7 +99,10 @@ def test_the_kernels_under_the_sanitizers(source):
     symbols = subprocess.check_output(["nm", "-D", *source.glob("moezoo/kernels/*.so")], text=True)
     assert "__asan_report" in symbols and "__ubsan_handle" in symbols
     subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-s", "tests/test_kernels.py"], cwd=source, env=environment, check=True
+        [sys.executable, "-m", "pytest", "-q", "-s", "tests/kernels/test_kernels.py"],
+        cwd=source,
+        env=environment,
+        check=True,
     )
 
 
@@ -110,7 +113,7 @@ def test_generate_needs_nothing_that_only_linux_has(checkpoint):
 
 
 def logits_from(command, folders, out, **options):
-    subprocess.run([*command, ROOT / "tests/logits_worker.py", out, *folders], check=True, **options)
+    subprocess.run([*command, ROOT / "tests/support/logits_worker.py", out, *folders], check=True, **options)
     return torch.load(out)
 
 
@@ -123,7 +126,7 @@ def test_clang_builds_without_openmp_and_runs_on_torchs_threads(source, checkpoi
     symbols = subprocess.check_output(["nm", "-D", *source.glob("moezoo/kernels/*.so")], text=True)
     assert "GOMP" not in symbols and "kmpc" not in symbols
     assert float(python("-c", THREADS_AT_WORK, cwd=source, env=environment).stdout) > 0.01
-    tests = python("-m", "pytest", "-q", "tests/test_kernels.py", cwd=source, env=environment)
+    tests = python("-m", "pytest", "-q", "tests/kernels/test_kernels.py", cwd=source, env=environment)
     assert tests.returncode == 0, tests.stdout[-3000:]
     folders = list(map(checkpoint, FAMILIES))
     for logits in logits_from([sys.executable], folders, source / "out.pt", env=environment).values():

@@ -16,7 +16,7 @@ WIDE = dict(moe_intermediate_size=64, intermediate_size=128, head_dim=32)
 
 def made_by(maker, source, out):
     need(find_spec(maker), maker)
-    result = python(ROOT / "tests/makers.py", maker, source, out)
+    result = python(ROOT / "tests/support/makers.py", maker, source, out)
     assert result.returncode == 0, result.stderr[-3000:]
     return sorted(out.iterdir())
 
