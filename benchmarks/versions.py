@@ -23,6 +23,8 @@ MODELS = {  # the shape and its changes, if the weights are random; and the form
     "Granite-bfloat16": (None, None),
     "Granite-int8": (None, "int8"),
     "Granite-int4": (None, "int4"),
+    "Granite-int4+int5": (None, "int4+int5"),
+    "GLM-4.7-Flash": (dict(num_hidden_layers=5), "int4+int5"),
     "GLM-5": (FEW, "int8"),
     "GLM-5.3-Flash": (dict(text_config=FEW | dict(index_kpool=4, layer_types=MIXERS)), "int8"),
     "Falcon-H1-0.5B": ({}, "int8"),
