@@ -29,7 +29,7 @@ class Feed(NamedTuple):
 class Output:
     """One request's share of a pass that several made together."""
 
-    logits: Tensor
+    logits: Tensor | np.ndarray  # an array from a replay: on cold caches, NumPy's calls cost less than torch's
     hidden_states: tuple[Tensor, ...] | None = None
 
 
@@ -66,6 +66,7 @@ class Request:
         self.options = NO_EXTRAS | (options or {})
         self.outputs: dict[str, tuple] = dict.fromkeys(outputs, ())
         self.ids = prompt.ids
+        self._array = prompt.ids.numpy().copy() if prompt.ids.is_cpu else None  # the same, and quicker to extend
         self._omitted = prompt.slots - prompt.ids.shape[1]
         self.finished = [False] * len(prompt.ids)
         self.done = False
@@ -152,11 +153,13 @@ class Request:
     def _choose(self, out: Any, place: int | None) -> None:
         """Adds one token to each row. `place` picks its logits out of a pass that also checked drafts."""
         logits = out.logits[:, place or 0]
-        if not (logits.is_cpu and self.ids.is_cpu):
+        if isinstance(logits, Tensor):
             logits = logits.to(self.ids.device)
         tokens, scores = self.sampler(self.ids, logits)
         if self.ranks and self.sampler.sample:  # unlike CPUs round the probabilities differently
-            tokens = self.ranks.from_first(logits.new_tensor(tokens)).long().tolist()
+            tokens = (
+                self.ranks.from_first(torch.tensor(tokens, dtype=torch.float32, device=self.ids.device)).long().tolist()
+            )
         if self.pad_token is not None and True in self.finished:
             tokens = [self.pad_token if ended else token for token, ended in zip(tokens, self.finished, strict=True)]
         if self.outputs:
@@ -168,10 +171,11 @@ class Request:
         new = np.array(tokens)
         if self.streamer is not None:
             self.streamer.put(torch.from_numpy(new.copy()))
-        if self.ids.is_cpu:  # on cold caches NumPy's calls cost less than torch's
-            ids = torch.from_numpy(np.concatenate([self.ids.numpy(), new[:, None]], 1))
-        else:
+        if self._array is None:
             ids = torch.cat([self.ids, self.ids.new_tensor(tokens)[:, None]], 1)
+        else:  # after an interrupt it may have a token too many
+            self._array = np.concatenate([self._array[:, : self.ids.shape[1]], new[:, None]], 1)
+            ids = torch.from_numpy(self._array)
         finished = self.finished
         if ids.shape[1] >= self._free_length or not self._end_tokens.isdisjoint(tokens):
             stops = self.stopping(ids, self.outputs.get("scores")).tolist()

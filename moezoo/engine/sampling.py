@@ -53,23 +53,26 @@ class Sampler:
         self.top_p = getattr(self.warpers.get(TopPLogitsWarper), "top_p", 1)
         self.min_p = getattr(self.warpers.get(MinPLogitsWarper), "min_p", 0)
 
-    def __call__(self, ids: Tensor, scores: Tensor) -> tuple[list[int], Tensor | None]:
-        """scores [batch, vocabulary] -> a token for each row, and the processed scores if they are kept"""
-        if self.processors:
-            scores = scores.clone()  # one may change or keep them, and they may be a replay's own memory
-        for processor in self.processors:
-            scores = processor(ids, scores)
+    def __call__(self, ids: Tensor, logits: Tensor | np.ndarray) -> tuple[list[int], Tensor | None]:
+        """logits [batch, vocabulary] -> a token for each row, and the processed scores if they are kept"""
+        is_small = self.sample and logits.shape[1] <= SMALL_VOCABULARY
+        scores = None
+        if self.processors or self.keep_scores or is_small:
+            scores = torch.as_tensor(logits).clone()  # a processor may change or keep them
+            for processor in self.processors:
+                scores = processor(ids, scores)
+            logits = scores
         if not self.sample:
-            return _argmax(scores), scores
+            return _argmax(logits), scores
         self._prepare_draw(ids)
-        if scores.shape[1] <= SMALL_VOCABULARY:
+        if scores is not None and is_small:
             for best in scores.amax(-1).tolist():
                 _refuse_unless_finite(best)
             scores = self.warp(scores)
             weights = scores.softmax(-1).to(self.generator.device if self.generator else scores.device)
             return torch.multinomial(weights, 1, generator=self.generator)[:, 0].tolist(), scores
-        tokens = [self.pick(row) for row in scores.float().contiguous().numpy(force=True)]
-        return tokens, self.warp(scores) if self.keep_scores else None
+        rows = logits.float().contiguous().numpy(force=True) if isinstance(logits, Tensor) else logits
+        return [self.pick(row) for row in rows], self.warp(scores) if scores is not None and self.keep_scores else None
 
     def _prepare_draw(self, ids: Tensor) -> None:
         """If the draw for this very place was interrupted, it is made again from the same random numbers."""
@@ -171,12 +174,13 @@ def _refuse_unless_finite(best: float) -> None:
         raise ValueError(f"cannot sample: the best score is {best}, so no token is allowed or the model overflowed")
 
 
-def _argmax(scores: Tensor) -> list[int]:
+def _argmax(scores: Tensor | np.ndarray) -> list[int]:
     """Both kinds of argmax give the place of a NaN, if there is one. NumPy's is vectorised, and ten times as fast."""
-    values = scores.numpy() if scores.is_cpu and scores.dtype == torch.float32 else scores
-    tokens = values.argmax(-1).tolist()
+    if isinstance(scores, Tensor) and scores.is_cpu and scores.dtype == torch.float32:
+        scores = scores.numpy()
+    tokens = scores.argmax(-1).tolist()
     for row, token in enumerate(tokens):
-        if math.isnan(values[row, token]):
+        if math.isnan(scores[row, token]):
             raise ValueError(NAN_LOGITS)
     return tokens
 

@@ -77,7 +77,7 @@ class DecodeReplay:
     def _play(self, capture: Capture, pasts: list[int]) -> bool:
         if capture is not self.capture:
             self.rows = [state.rows for state in capture.states(self.layers)]
-            self.outputs = [Output(logits) for logits in torch.from_numpy(capture.outputs[0]).split(1, 1)]
+            self.outputs = [Output(logits[None, None]) for logits in capture.outputs[0][0]]
             self.capture = capture
         spans = [Span(1, past) for past in pasts]
         if not capture.bind(spans, self.rows):
