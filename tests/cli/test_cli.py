@@ -16,6 +16,7 @@ import moezoo
 from moezoo import cli
 from moezoo.cli.text import Printer
 from moezoo.kernels import _native
+from moezoo.layers import Cache
 from moezoo.text.chat import Conversation, ReplyStreamer
 from moezoo.text.stream import ReplyStream
 from moezoo.text.template import EFFORTS, Template
@@ -90,6 +91,7 @@ def test_mistakes_are_one_line(command, own_checkpoint, checkpoint):
         assert message in status and "\n" not in status and not out
 
 
+@pytest.mark.extended
 def test_bench_times_every_usable_instruction_set(command):
     facts = json.loads(command("bench", "--isas", "--json", "--prompt-tokens", 8, "--new-tokens", 2, "--repeats", 1)[1])
     assert set(facts["isas"]) | {"portable"} == set(_native.usable_isas())
@@ -171,7 +173,7 @@ REWRITING_TEMPLATE = tiny.CHAT_TEMPLATE.replace("<|assistant|>{% endif", "<|assi
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_conversation_keeps_its_cache_through_rewrites_and_ctrl_c(checkpoint, family):
+def test_a_conversation_keeps_its_cache_through_rewrites_and_ctrl_c(checkpoint, family, monkeypatch):
     model = load(checkpoint(family))
     tokenizer = moezoo.load_tokenizer(checkpoint(family))
     tokenizer.chat_template = REWRITING_TEMPLATE
@@ -179,11 +181,13 @@ def test_a_conversation_keeps_its_cache_through_rewrites_and_ctrl_c(checkpoint, 
     chat.say("The first question", print, 100)
     calls = iter(range(1000))
 
-    def interrupt(*_):
+    def interrupt(*arguments, commit=Cache.move_to):
         if next(calls) == 5:
             raise KeyboardInterrupt
+        commit(*arguments)
 
-    with model.model.layers[1].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr(Cache, "move_to", interrupt)
+    with pytest.raises(KeyboardInterrupt):
         chat.say("The second", print, 100)
     fresh = Conversation(model, Template(tokenizer))
     fresh.messages = list(chat.messages)

@@ -157,7 +157,7 @@ FORMATS = [*(dict(dtype=d) for d in ("float32", "bfloat16", "float16")), dict(qu
 
 
 @pytest.mark.parametrize("family", quick_for("glm_moe_dsa", "falcon_h1"))
-def test_a_steady_step_makes_as_many_python_calls_at_8_layers_as_at_2(checkpoint, tmp_path_factory, family):
+def test_a_replayed_step_makes_as_many_python_calls_at_8_layers_as_at_2(checkpoint, tmp_path_factory, family):
     def counts(folder, options):
         model = moezoo.from_pretrained(folder, **options)
         token = prompt(1, 1)
@@ -298,7 +298,9 @@ def test_a_layer_assigned_after_loading_uses_the_models_kernels(checkpoint):
         assert torch.equal(model(prompt()).logits, before)
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "glm_moe_dsa", "glm5_next", "falcon_h1"])
+@pytest.mark.parametrize(
+    "family", quick_for("glm_moe_dsa", "falcon_h1", among=["glm4_moe", "glm_moe_dsa", "glm5_next", "falcon_h1"])
+)
 @torch.no_grad()
 def test_a_hook_on_any_module_fires_at_every_step_and_may_keep_what_it_gets(checkpoint, family):
     model = load(checkpoint(family, **(dict(shared_indexers=True) if family == "glm_moe_dsa" else {})))

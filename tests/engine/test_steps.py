@@ -125,6 +125,7 @@ def test_an_engine_goes_on_after_an_interrupt_at_any_line(checkpoint, repeats):
     at_every_line(prepare, repeats)
 
 
+@pytest.mark.extended
 def test_an_engine_that_keeps_prefixes_goes_on_after_an_interrupt_at_any_line(checkpoint):
     """In two steps a request is admitted, goes on from a finished one, and ends."""
     folder = checkpoint("granitemoe", num_hidden_layers=1)

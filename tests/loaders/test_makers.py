@@ -44,6 +44,7 @@ def test_matrices_have_the_makers_values_and_stay_packed(checkpoint, tmp_path, m
             assert_close(model(prompt()).logits, load_stock(twin)(prompt()).logits)
 
 
+@pytest.mark.extended
 def test_mlxs_conversions_give_its_own_logits(own_checkpoint, tmp_path):
     latent = dict(q_lora_rank=64, kv_lora_rank=64, qk_nope_head_dim=64, v_head_dim=32, first_k_dense_replace=1)
     for family, fields in [

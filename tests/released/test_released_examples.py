@@ -1,11 +1,14 @@
 """The Python in the release's README and docs, run on tiny checkpoints."""
 
 from pathlib import Path
+from unittest import mock
 
 import plain
 import pytest
 import torch
 from helpers import GRANITE, assert_close, stock
+
+from moezoo.models.family import FAMILIES
 
 EXAMPLES = Path(__file__).parent / "examples"
 
@@ -23,7 +26,8 @@ def run(checkpoint, tmp_path, monkeypatch):
         return scope
 
     monkeypatch.chdir(tmp_path)
-    return run
+    with mock.patch.dict(FAMILIES):  # one page registers a family
+        yield run
 
 
 def test_readme(run, capsys):
