@@ -60,7 +60,7 @@ class Session:
         print(f"[the system message is {'set' if text else 'removed'}]", file=sys.stderr)
 
     def save(self, name: str) -> None:
-        """It replaces only a file that this session wrote."""
+        """It replaces only a file that this chat wrote."""
         path = Path(os.path.expanduser(name)).absolute()
         messages = [dict(role=message.role, content=message.content) for message in self.conversation.messages]
         try:
