@@ -67,6 +67,8 @@ class Scheduler:
         """A token for each request that is decoding, and `chunk` tokens of the prompts."""
         feeds = {request: request.next_feed(chunk) for request in self.running if not request.is_reading_prompt}
         reading = [request for request in self.running if request not in feeds]
+        if self.shortest_first and self.prompt_tokens and any(not request.last_tokens for request in feeds):
+            reading = []  # a prompt has just been read up to its last token, and its reply should start at once
         threshold = self.model.gpu_prefill_threshold
         if self.shortest_first and threshold and sum(map(_unread, reading)) >= threshold:
             chunk = prefill_chunk(self.model)  # in small steps it would never reach the device

@@ -343,3 +343,14 @@ def test_the_budget_is_what_a_sequence_allocates(own_checkpoint, monkeypatch, fa
     with model.register_forward_hook(lambda *_: spares.append(spare())):
         driver.finish(chunk=24)
     assert heard.ends == [None] and abs(min(spares)) < 0.02
+
+
+def test_a_reply_starts_before_more_of_a_long_prompt_is_read(checkpoint):
+    driver = Driver(load(checkpoint("granitemoe")))
+    driver.ask(prompt(length=400)[0].tolist(), 1)
+    short = driver.ask(prompt(length=10, seed=1)[0].tolist(), 5)
+    progress = []
+    for _ in range(3):
+        driver.jobs.take_step(32)
+        progress.append((driver.jobs.engine.scheduler.prompt_tokens, len(short.tokens)))
+    assert progress == [(32, 0), (0, 1), (32, 2)]
