@@ -8,13 +8,14 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from moezoo.errors import CheckpointError
+from moezoo.loaders import tiktoken
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-TOKENIZER_CORES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one of them holds a vocabulary
+TOKENIZER_CORES = ("tokenizer.json", "tokenizer.model", "vocab.json", tiktoken.RANKS)  # each holds a vocabulary
 TOKENIZER_FILES = (
     "tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json",
-    "chat_template.*",
+    "chat_template.*", tiktoken.RANKS,
 )  # fmt: skip
 SIDE_FILES = (*TOKENIZER_FILES, "*processor_config.json", "LICENSE*", "NOTICE*")
 TOKENIZER_KEY = "moezoo.tokenizer"  # in a shard's metadata: the digest of the tokenizer that the model came with
@@ -63,6 +64,9 @@ def read_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
     if not has_tokenizer(home):
         raise CheckpointError(f"{folder} has no tokenizer (tokenizer.json), which text needs; copy the model's there")
     try:
+        files = side_files(home) if (home / tiktoken.RANKS).exists() else {}
+        if tiktoken.RANKS in files and ("tokenizer.json" not in files or tiktoken.has_rule(files)):
+            return tiktoken.build_tokenizer(files)
         return AutoTokenizer.from_pretrained(home, config=config, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # the Rust library raises a bare Exception
         reason = " ".join(str(error).split())[:200]
