@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from helpers import OTHERS
 from quantized import quantized_pair
 
 from moezoo.loaders.convert import convert
@@ -21,8 +22,12 @@ def pytest_addoption(parser):
     parser.addoption("--extended", action="store_true", help="also run the tests that take minutes each")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        family = getattr(item, "callspec", None) and item.callspec.params.get("family")
+        if family in OTHERS and not item.get_closest_marker("every_family"):
+            item.add_marker(pytest.mark.extended)
         if item.get_closest_marker("extended") and not config.getoption("--extended"):
             item.add_marker(pytest.mark.skip(reason="takes minutes: run `make test-extended`"))
 

@@ -114,6 +114,14 @@ class Codes:
         subscales = None if self.subscales is None else self.subscales[:, groups]
         return replace(narrow, codes=self.unpaired()[:, span], order=None, paired=False, subscales=subscales)
 
+    def take_runs(self, runs: Tensor) -> "Codes":
+        """The stored columns, cut into len(runs) equal runs of whole groups, with the runs in this order."""
+        cols = self.shape[1]
+        fine = self.in_blocks_of(gcd(self.block[1], cols // len(runs)), 0, cols)
+        parts = {name: getattr(fine, name) for name in ("codes", "scales", "zeros", "mins", "subscales")}
+        by_run = {name: part.unflatten(1, (len(runs), -1)) for name, part in parts.items() if part is not None}
+        return replace(fine, **{name: part[:, runs].flatten(1) for name, part in by_run.items()})
+
     def in_blocks_of(self, width: int, start: int, stop: int) -> "Codes":
         """With the scales, zeros and minimums of these columns alone, repeated for each `width` of them."""
         blocks = torch.arange(start, stop, width) // self.block[1]

@@ -82,7 +82,7 @@ class BlockChecker:
         for part, module in _parts(block, self.declared.mixers):
             for kind, error in self.other_ways(block, module, inputs[part][0]):
                 checks.append(Check(f"{name}.{part}", kind, error, EXACT_TOLERANCE))
-        for part, module in _parts(block, FEED_FORWARDS):
+        for part, module in _parts(block, FEED_FORWARDS + self.declared.other_mlps):
             if part in inputs and not hasattr(module, "router"):  # one token takes other kernels than many
                 last = [x[..., -1:, :].contiguous() for x in inputs[part]]
                 error = relative_error(module(*last), module(*inputs[part])[..., -1:, :].cpu())

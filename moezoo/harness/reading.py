@@ -52,7 +52,7 @@ def _block_tensors(reference: StockReference, decoder: Any) -> Iterator[tuple[st
         for path, theirs in block.state_dict().items():
             name = reference.our_name(f"model.layers.{index}.{path}")
             owner, _, attribute = path.rpartition(".")
-            if not owner.endswith(".experts"):
+            if owner.rpartition(".")[2] != "experts":
                 yield name, reference.tensor(name), theirs
                 continue
             for expert in sorted({0, len(theirs) // 2, len(theirs) - 1}):

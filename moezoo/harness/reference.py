@@ -60,7 +60,8 @@ class Reference:
 
     def logits(self, ids: Tensor) -> Tensor:
         step = self.decoder.new_step(torch.arange(ids.shape[1])[None])
-        return self.head(self.decoder(self.embed(ids), step, None) * self.model.lm_head.scale)
+        head = self.model.lm_head
+        return head.capped(self.head(self.decoder(self.embed(ids), step, None) * head.scale))
 
     def embed(self, ids: Tensor) -> Tensor:
         rows = self.weights.items["model.embed_tokens.weight"].shape[0]
@@ -71,7 +72,7 @@ class Reference:
                 inside = (ids >= band[0]) & (ids <= band[-1])
                 if inside.any():
                     embeddings[inside] = table(rows=band)[ids[inside] - band[0]]
-        return embeddings
+        return embeddings * self.weights.network.model.embed_tokens.scale
 
     def head(self, hidden: Tensor) -> Tensor:
         bands = torch.arange(self.weights.network.lm_head.shape[0]).split(BAND_ROWS)
@@ -183,6 +184,7 @@ class StockReference(Reference):
         self.weights = weights
         self.declared = weights.checkpoint.family.reference
         self.renames = [*self.declared.renames(config.get_text_config()), *RENAMES]
+        self.turns = self.declared.turns(config.get_text_config())
         config = copy.deepcopy(config)
         vars(config).pop("quantization_config", None)
         # Parameters go to the meta device as they are made. Buffers stay real, since they are computed, not loaded.
@@ -209,7 +211,10 @@ class StockReference(Reference):
     def tensor(self, name: str) -> Tensor:
         for theirs, ours in self.declared.joined.items():
             if name.endswith(theirs):
-                return torch.cat([self.weights.get(name.removesuffix(theirs) + part) for part in ours])
+                parts = [self.weights.get(name.removesuffix(theirs) + part) for part in ours]
+                return torch.cat([part.unflatten(0, (self.turns.get(theirs, 1), -1)) for part in parts], 1).flatten(
+                    0, 1
+                )
         return self.weights.get(name)
 
     def lone_expert(self, module: Any, tensors: dict[str, Tensor]) -> Callable[..., Tensor]:
@@ -265,7 +270,7 @@ class NearTies(TorchFunctionMode):
 
 
 def make_reference(weights: Weights, config: Any) -> Reference:
-    known = config.model_type in transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES
+    known = type(config).model_type in transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES
     is_pruned = getattr(config.get_text_config(), "experts_per_layer", None)
     return (StockReference if known and not is_pruned else Reference)(weights, config)
 

@@ -27,6 +27,7 @@ from moezoo.layers.linear import Matrix, vocabulary_of
 from moezoo.loaders.adapters import Base
 from moezoo.loaders.names import Names
 from moezoo.loaders.origin import Origin
+from moezoo.loaders.plan import moe_layers
 from moezoo.loaders.save import SHARD_BYTES, save
 from moezoo.loaders.settings import settings_of
 from moezoo.loaders.state import under_our_names
@@ -122,7 +123,8 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
         aux_loss = None
         if results.router_logits and not torch.compiler.is_compiling():
             config = self.config.get_text_config()
-            aux_loss = balancing_loss(results.router_logits, config.num_experts_per_tok, attention_mask)
+            top_k = getattr(config, "num_experts_per_tok", None) or next(iter(moe_layers(self).values())).router.top_k
+            aux_loss = balancing_loss(results.router_logits, top_k, attention_mask)
             if loss is not None and aux_loss is not None:
                 loss = loss + getattr(config, "router_aux_loss_coef", 0) * aux_loss
         if torch.is_grad_enabled() and not logits.requires_grad and not torch.compiler.is_compiling():

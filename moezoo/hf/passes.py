@@ -108,6 +108,7 @@ class Passes:
         def run(replay: "Replay | None", ids: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
             x = self.model.embed_tokens(ids) if embeds is None else embeds
             step = self.model.new_step(batch.to_layers(positions), batch.sequences)
+            step.token_ids = batch.to_layers(ids) if embeds is None else None
             step.router_logits = routing
             step.attentions = maps
             step.is_training = self.model.training

@@ -106,6 +106,7 @@ cdef extern from "kernels.h" nogil:
         float scale
         const float *logits
         const float *selection_bias
+        const float *expert_scales
         int64_t *ids
         float *weights
     ctypedef struct mz_sequence:
@@ -157,7 +158,7 @@ cdef extern from "kernels.h" nogil:
         float *out
     ctypedef struct mz_delta:
         const mz_batch *batch
-        size_t heads, key_width, value_width
+        size_t heads, key_heads, key_width, value_width, decays
         const float *q
         const float *k
         const float *decay

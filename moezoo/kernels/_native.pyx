@@ -245,11 +245,12 @@ cdef class Ops:
         return self.run(<any_op>self.isa.mix, &call, sizeof(call), out, (shares, given))
 
     def route(self, logits, selection_bias, Py_ssize_t top_k, bint sigmoid, bint normalize, float scale,
-              Py_ssize_t groups, Py_ssize_t top_groups):
+              Py_ssize_t groups, Py_ssize_t top_groups, expert_scales=None):
         """logits [..., experts] -> ids and weights [..., top_k]."""
         cdef Array inputs = array(logits, "logits", FLOAT32)
         cdef Py_ssize_t experts = inputs.size(-1)
         cdef Array bias = optional(selection_bias, "selection_bias", FLOAT32, (experts,))
+        cdef Array scales = optional(expert_scales, "expert_scales", FLOAT32, (experts,))
         if not 1 <= top_groups <= groups or experts % groups or (top_groups < groups and experts < 2 * groups):
             raise ValueError(f"cannot keep {top_groups} of {groups} groups of {experts} experts")
         if not 1 <= top_k <= experts // groups * top_groups:
@@ -260,9 +261,10 @@ cdef class Ops:
         call.tokens, call.experts, call.top_k = inputs.rows_of(experts), experts, top_k
         call.groups, call.top_groups = groups, top_groups
         call.sigmoid, call.normalize, call.scale = sigmoid, normalize, scale
-        call.logits, call.selection_bias = inputs.floats(), bias.floats()
+        call.logits, call.selection_bias, call.expert_scales = inputs.floats(), bias.floats(), scales.floats()
         call.ids, call.weights = <int64_t *>ids.view.buf, weights.floats()
-        return <object>ids.view.obj, self.run(<any_op>self.isa.route, &call, sizeof(call), weights, (inputs, bias, ids))
+        held = inputs, bias, scales, ids
+        return <object>ids.view.obj, self.run(<any_op>self.isa.route, &call, sizeof(call), weights, held)
 
     def store(self, Batch batch not None, x):
         """x [tokens, heads, width]"""
@@ -348,15 +350,20 @@ cdef class Ops:
     def delta(self, Batch batch not None, q, k, v, decay, beta):
         """The shapes are those of `ops.delta.delta_scan`, with one axis for all tokens."""
         cdef Array queries = array(q, "q", FLOAT32), values = array(v, "v", FLOAT32)
-        t, h, key_width, value_width = batch.tokens, queries.size(1), queries.size(2), values.size(2)
+        t, h, value_width = batch.tokens, values.size(1), values.size(2)
+        key_heads, key_width = queries.size(1), queries.size(2)
         batch.expect((h, key_width, value_width), recurrent=True)
+        if not key_heads or h % key_heads:
+            raise ValueError(f"{h} value heads cannot share {key_heads} key heads evenly")
         cdef Array out = output(values.expect((t, h, value_width)).shape())
-        cdef Array keys = array(k, "k", FLOAT32).expect(queries.expect((t, h, key_width)).shape())
-        cdef Array decays = array(decay, "decay", FLOAT32).expect(queries.shape())
+        cdef Array keys = array(k, "k", FLOAT32).expect(queries.expect((t, key_heads, key_width)).shape())
+        cdef Array decays = array(decay, "decay", FLOAT32)
+        decays.expect((t, h, 1 if decays.size(2) == 1 else key_width))
         cdef Array rates = array(beta, "beta", FLOAT32).expect((t, h))
         cdef mz_delta call = mz_delta(
-            batch=&batch.c, heads=h, key_width=key_width, value_width=value_width, q=queries.floats(), k=keys.floats(),
-            decay=decays.floats(), v=values.floats(), beta=rates.floats(), out=out.floats(),
+            batch=&batch.c, heads=h, key_heads=key_heads, key_width=key_width, value_width=value_width,
+            decays=decays.size(2), q=queries.floats(), k=keys.floats(), decay=decays.floats(), v=values.floats(),
+            beta=rates.floats(), out=out.floats(),
         )
         return self.run(<any_op>self.isa.delta, &call, sizeof(call), out, (batch, queries, keys, values, decays, rates))
 

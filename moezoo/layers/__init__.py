@@ -5,16 +5,16 @@ from moezoo.layers.base import Layer
 from moezoo.layers.cache import Cache, RecurrentState, TokenBuffer
 from moezoo.layers.hyper_connection import HyperConnection
 from moezoo.layers.linear import Embedding, Head, Linear
-from moezoo.layers.mixers.attention import Attention
+from moezoo.layers.mixers.attention import Attention, GatedAttention, WideNormAttention
 from moezoo.layers.mixers.convolution import ShortConvolution
-from moezoo.layers.mixers.delta_attention import DeltaAttention
+from moezoo.layers.mixers.delta_attention import DeltaAttention, GatedDeltaNet
 from moezoo.layers.mixers.heads import HeadLayout, HeadSlice
 from moezoo.layers.mixers.indexer import Indexer, PooledIndexer
 from moezoo.layers.mixers.latent_attention import LatentAttention
 from moezoo.layers.mixers.mamba import Mamba2
 from moezoo.layers.mlp import MLP, Experts, GatedMLP
 from moezoo.layers.moe import MoE, Router
-from moezoo.layers.norm import LayerNorm, RMSNorm
+from moezoo.layers.norm import LayerNorm, RMSNorm, ZeroCenteredRMSNorm
 from moezoo.layers.rope import Rope
 from moezoo.layers.step import Step
 from moezoo.ops.activations import GeGLU, SquaredReLU, SwiGLU
@@ -26,6 +26,8 @@ __all__ = [
     "DeltaAttention",
     "Embedding",
     "Experts",
+    "GatedAttention",
+    "GatedDeltaNet",
     "GatedMLP",
     "GeGLU",
     "Head",
@@ -49,4 +51,6 @@ __all__ = [
     "Step",
     "SwiGLU",
     "TokenBuffer",
+    "WideNormAttention",
+    "ZeroCenteredRMSNorm",
 ]

@@ -1,6 +1,6 @@
 """Layers that hold a weight matrix, in any format."""
 
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import torch
@@ -155,19 +155,23 @@ def vocabulary_of(table: Any) -> int:
 
 
 class Embedding(Matrix):
-    def __init__(self, vocabulary: int, width: int) -> None:
+    def __init__(self, vocabulary: int, width: int, scale: float = 1.0) -> None:
         super().__init__(vocabulary, width)
+        self.scale = scale  # unlike the decoder's `input_scale`, it leaves a caller's inputs_embeds alone
 
     @ops.replayable
     def forward(self, ids: Tensor) -> Tensor:
         """ids [...] -> [..., width]"""
-        return ops.embedding(ids, self)
+        return scaled(ops.embedding(ids, self), self.scale)
 
 
 class Head(Linear):
-    def __init__(self, width: int, vocabulary: int, scale: float = 1.0) -> None:
+    def __init__(self, width: int, vocabulary: int, scale: float = 1.0, cap: float | None = None) -> None:
         super().__init__(width, vocabulary)
+        if cap is not None and not 0 < cap < inf:
+            raise ValueError(f"the cap on the logits must be positive and finite, not {cap}")
         self.scale = scale
+        self.cap = cap
 
     @property
     def precise(self) -> bool:
@@ -176,4 +180,8 @@ class Head(Linear):
 
     @computes("head")
     def forward(self, x: Tensor, index: int | None = None) -> Tensor:
-        return super().forward(scaled(x, self.scale), index)  # the input is much smaller than the logits
+        return self.capped(super().forward(scaled(x, self.scale), index))  # the input is much smaller than the logits
+
+    def capped(self, logits: Tensor) -> Tensor:
+        """cap * tanh(logits / cap), where tanh(x) = 2 * sigmoid(2 * x) - 1"""
+        return logits if self.cap is None else ops.sigmoid(logits * (2 / self.cap)) * (2 * self.cap) - self.cap

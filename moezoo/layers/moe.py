@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from moezoo import ops
 from moezoo.formats.editing import take_matrices
 from moezoo.formats.weights import Weight
-from moezoo.layers.base import Layer
-from moezoo.layers.linear import Matrix
+from moezoo.layers.base import Layer, parameter
+from moezoo.layers.linear import Linear, Matrix
 from moezoo.layers.mlp import Experts
 from moezoo.ops.route import Rule
 
@@ -19,6 +19,7 @@ class Router(Matrix):
     """
 
     selection_bias: Tensor | None
+    expert_scales: Tensor | None
 
     def __init__(
         self,
@@ -33,6 +34,7 @@ class Router(Matrix):
         top_groups: int = 1,  # the choice is made within so many best groups
         normalize: bool = True,  # the chosen scores are divided by their sum
         scale: float = 1.0,  # and then multiplied by this
+        expert_scales: bool = False,  # and by a learnt scale for each expert
     ) -> None:
         super().__init__(experts, width, bias=bias, quantizable=False)
         if experts % groups or top_groups > groups or (top_groups < groups and experts < 2 * groups):
@@ -40,6 +42,7 @@ class Router(Matrix):
         if top_k > experts // groups * top_groups:
             raise ValueError(f"a router cannot choose {top_k} of {experts // groups * top_groups} experts")
         self.register_buffer("selection_bias", torch.zeros(experts, dtype=torch.float32) if selection_bias else None)
+        self.register_parameter("expert_scales", parameter(experts, fill=1.0) if expert_scales else None)
         self.top_k = top_k
         self.sigmoid = sigmoid
         self.normalize = normalize
@@ -55,7 +58,7 @@ class Router(Matrix):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x [token, width] -> ids and weights [token, top_k]"""
         rule = Rule(self.top_k, self.sigmoid, self.normalize, self.scale, self.groups, self.top_groups)
-        return ops.route(self.logits(x), self.selection_bias, rule)
+        return ops.route(self.logits(x), self.selection_bias, rule, self.expert_scales)
 
     def extra_repr(self) -> str:
         return f"top {self.top_k} of {self.shape[0]}, {'sigmoid' if self.sigmoid else 'softmax'}"
@@ -64,11 +67,18 @@ class Router(Matrix):
 class MoE(Layer):
     splits_among_ranks = True  # if its experts and shared experts do
 
-    def __init__(self, router: nn.Module, experts: nn.Module, shared_experts: nn.Module | None = None) -> None:
+    def __init__(
+        self,
+        router: nn.Module,
+        experts: nn.Module,
+        shared_experts: nn.Module | None = None,
+        shared_expert_gate: Linear | None = None,  # to one logit, whose sigmoid weights the shared experts
+    ) -> None:
         super().__init__()
         self.router = router
         self.experts = experts
         self.shared_experts = shared_experts
+        self.shared_expert_gate = shared_expert_gate
 
     def router_logits(self, x: Tensor) -> Tensor:
         """x [..., width] -> [token, expert]"""
@@ -86,7 +96,12 @@ class MoE(Layer):
         tokens = x.reshape(-1, x.shape[-1])
         ids, weights = self.router(tokens)
         out = self.experts(tokens, ids, weights).reshape(x.shape)
-        return out if self.shared_experts is None else out + self.shared_experts(x)
+        return out if self.shared_experts is None else out + self.shared(x)
+
+    def shared(self, x: Tensor) -> Tensor:
+        assert self.shared_experts is not None
+        out = self.shared_experts(x)
+        return out if self.shared_expert_gate is None else out * ops.sigmoid(self.shared_expert_gate(x))
 
     def describe(self) -> str:
         router = self.router
@@ -110,7 +125,7 @@ class MoE(Layer):
         for matrix in (self.router, *self.experts.projections().values()):
             is_float = matrix.raw.is_floating_point()
             matrix.store(Weight.of(taken(matrix.raw)) if is_float else take_matrices(matrix.stored, ids))
-            for name in ("bias", "selection_bias"):
+            for name in ("bias", "selection_bias", "expert_scales"):
                 if getattr(matrix, name, None) is not None:
                     setattr(matrix, name, taken(getattr(matrix, name)))
         self.experts.count = len(ids)

@@ -23,6 +23,18 @@ class RMSNorm(Layer):
         return f"{len(self.weight)}, eps={self.eps}"
 
 
+class ZeroCenteredRMSNorm(RMSNorm):
+    """Its gain is 1 + weight, so that weight decay pulls it towards 1."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__(width, eps)
+        self.weight = parameter(width)
+
+    @ops.replayable
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.weight + 1, self.eps)
+
+
 class LayerNorm(Layer):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: plain, partial, linearly scaled and YaRN."""
+"""Rotary position embeddings: plain, partial, linearly scaled, proportional and YaRN."""
 
 import math
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from moezoo import ops
 from moezoo.layers.base import Layer
@@ -33,20 +34,23 @@ class Rope(Layer):
         theta = settings["rope_theta"]
         if not 0 < width <= head_dim or width % 2 or not 1 < theta < math.inf:
             raise ValueError(f"RoPE cannot turn {width} of a head's {head_dim} channels with rope_theta {theta}")
-        if kind not in ("default", "linear", "yarn"):
-            raise ValueError(f"rope_type {kind!r} is not supported; default, linear and yarn are")
-        if kind != "default" and not 0 < settings["factor"] < math.inf:
-            raise ValueError(f"the RoPE factor must be positive and finite, not {settings['factor']}")
+        if kind not in ("default", "linear", "proportional", "yarn"):
+            raise ValueError(f"rope_type {kind!r} is not supported; default, linear, proportional and yarn are")
+        factor = settings["factor"] if kind in ("linear", "yarn") else settings.get("factor", 1.0)
+        if kind != "default" and not 0 < factor < math.inf:
+            raise ValueError(f"the RoPE factor must be positive and finite, not {factor}")
         pairs = torch.arange(width // 2, dtype=torch.float32, device="cpu")
         self.frequencies = 1 / theta ** (2 * pairs / width)  # radians a position
         self.amplitude = 1.0
         self.interleaved = interleaved
         if kind == "linear":
-            self.frequencies /= settings["factor"]
+            self.frequencies /= factor
+        elif kind == "proportional":  # the pairs and frequencies of the whole head, of which the slow ones stand still
+            self.frequencies = pad(1 / theta ** (2 * pairs / head_dim) / factor, (0, (head_dim - width) // 2))
         elif kind == "yarn":  # fast pairs keep their frequency, slow ones are stretched, and a ramp joins the two
             start, end = yarn_ramp(width, settings)
             stretch = ((pairs - start) / ((end - start) or 1e-3)).clamp(0, 1)
-            self.frequencies = torch.lerp(self.frequencies, self.frequencies / settings["factor"], stretch)
+            self.frequencies = torch.lerp(self.frequencies, self.frequencies / factor, stretch)
             self.amplitude = yarn_amplitude(settings)
 
     @ops.replayable

@@ -21,6 +21,7 @@ class Step:
     cache_dtype: torch.dtype = torch.float32
     quantizes_cache: bool = False
     selection: Tensor | None = None  # the latest indexer's choice of keys, for the layers that share it
+    token_ids: Tensor | None = None  # [batch, token], unless the caller gave embeddings
     router_logits: list[Tensor] | None = None  # collected, if the caller asked for them
     attentions: list[list[Tensor]] | None = None  # collected likewise: for each layer, each sequence's map
     is_training: bool = False

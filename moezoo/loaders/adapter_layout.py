@@ -3,7 +3,7 @@
 We adapt three stacks of experts, with A [rank, expert x in] and B [expert x out, rank]. transformers has two
 parameters, `gate_up_proj` and `down_proj`, which PEFT adapts with A [expert x rank, in] and B [out, rank x expert].
 Its pair on `gate_up_proj` becomes two pairs of ours that start with the same A. Our two become one pair with the sum
-of their ranks.
+of their ranks. So it is, too, with a linear layer of theirs that is several of ours.
 """
 
 import copy
@@ -25,7 +25,7 @@ from moezoo.loaders.names import Names, our_rows, stored_rows
 from moezoo.models.family import Source
 
 PREFIX = "base_model.model."  # of each tensor that PEFT saves
-STACKS = ("experts.gate_up_proj", "experts.down_proj")
+STACKS = ("experts.gate_up_proj", "experts.up_proj", "experts.down_proj")
 TARGETING = (
     "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern", "rank_pattern",
     "alpha_pattern", "lora_dropout",
@@ -51,7 +51,11 @@ class Target:
 
     @property
     def is_fused(self) -> bool:
-        return self.is_stack and self.theirs.endswith(STACKS)
+        return self.theirs.endswith(STACKS) if self.is_stack else len(self.source.shares) > 1
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return (1, *self.shape)[-3:]
 
 
 def targets_of(network: nn.Module, names: Names) -> list[Target]:
@@ -63,10 +67,16 @@ def targets_of(network: nn.Module, names: Names) -> list[Target]:
         ):
             source = _source(path, len(module.shape) == 3, names)
             theirs = source.theirs.removesuffix(".weight")
+            if theirs.startswith(names.family.prefix):
+                theirs = _module_prefix(names) + theirs.removeprefix(names.family.prefix)
             saved = next(source for source in names.sources(f"{path}.weight") if source.saved)
             is_parameter = not saved.theirs.endswith(".weight")
             targets[path] = Target(path, module.shape, isinstance(module, Router), is_parameter, theirs, source)
     return list(targets.values())
+
+
+def _module_prefix(names: Names) -> str:
+    return names.family.module_prefix or names.family.prefix
 
 
 def _source(path: str, is_stack: bool, names: Names) -> Source:
@@ -76,9 +86,15 @@ def _source(path: str, is_stack: bool, names: Names) -> Source:
         return Source(path, path)
     if is_stack:
         return next((source for source in others if source.theirs.endswith(STACKS)), own)
-    modules = [source for source in others if len(source.shares) == 1 and source.theirs.endswith(".weight")]
+    modules = [source for source in others if source.theirs.endswith(".weight")]
+    modules = [source for source in modules if source.saved or len(source.shares) == 1]
     moved = [source for source in modules if source.theirs.endswith(f".{path.rpartition('.')[2]}.weight")]
-    return [*moved, *(source for source in modules if source.saved), own][0]
+    return [
+        *(source for source in others if source.is_module),
+        *moved,
+        *(source for source in modules if source.saved),
+        own,
+    ][0]
 
 
 def is_targeted(config: LoraConfig, name: str) -> bool:
@@ -153,12 +169,14 @@ def _renamed(tensors: Tensors, modules: dict[str, str], old_prefix: str, new_pre
 def _wrapper(parameter: str, config: LoraConfig) -> str:
     """PEFT wraps the experts once for each parameter, and the first wrapper is the inner one."""
     experts, _, name = parameter.rpartition(".")
-    is_inner = name == "gate_up_proj" and _has_parameter(config, f"{experts}.down_proj")
+    if not parameter.endswith(STACKS):  # a linear layer
+        return parameter
+    is_inner = name != "down_proj" and _has_parameter(config, f"{experts}.down_proj")
     return f"{experts}.base_layer" if is_inner else experts
 
 
 def _sharers(targets: list[Target]) -> dict[str, list[Target]]:
-    """By transformers' parameter, the stacks that it holds."""
+    """By transformers' parameter or linear layer, our matrices that it holds."""
     sharers = defaultdict[str, list[Target]](list)
     for target in targets:
         if target.is_fused:
@@ -182,9 +200,10 @@ def to_transformers(
         elif not target.is_fused:
             modules[target.theirs] = _size(config, target.path)
     for parameter, stacks in sharers.items():
-        factors[parameter], parameters[parameter] = _joined(config, stacks, tensors)
+        factors[parameter], size = _joined(config, stacks, tensors)
+        (parameters if stacks[0].is_stack else modules)[parameter] = size
     renames = {target.path: target.theirs for target in targets}
-    tensors = _renamed(tensors, renames, "model.", names.family.prefix)
+    tensors = _renamed(tensors, renames, "model.", _module_prefix(names))
     if all(target.theirs.endswith(target.path.removeprefix("model.")) for target in targets) and not sharers:
         return config, tensors, None
     theirs = _retargeted(config, modules, parameters)
@@ -201,7 +220,7 @@ def _joined(
     scales = [_scale(config, *_size(config, stack.path)) for stack in stacks]
     all_a, all_b = [], []
     for stack, scale in zip(stacks, scales, strict=True):
-        count, rows, _ = stack.shape
+        count, rows, _ = stack.stack_shape
         a = rearrange(tensors.pop(_key(stack.path, "A")), "rank (expert i) -> expert rank i", expert=count)
         b = rearrange(tensors.pop(_key(stack.path, "B")), "(expert o) rank -> o rank expert", expert=count)
         spread = b.new_zeros(stored_rows(stack.source, rows), *b.shape[1:])
@@ -225,6 +244,9 @@ def our_config(config: LoraConfig, targets: list[Target], tensors: Tensors | Non
             if tensors and _key(target.path, "A") in tensors and _has_parameter(config, f"{target.theirs}.weight"):
                 parameters[f"{target.path}.weight"] = _size(config, f"{target.theirs}.weight")
                 is_same = False
+            elif tensors and _key(target.path, "A") in tensors and is_targeted(config, target.theirs):  # a linear layer
+                parameters[f"{target.path}.weight"] = _size(config, target.theirs)
+                is_same = False
             elif _has_parameter(config, f"{target.path}.weight") and (not tensors or _key(target.path, "A") in tensors):
                 parameters[f"{target.path}.weight"] = _size(config, f"{target.path}.weight")
         elif target.is_fused and _has_parameter(config, target.theirs):
@@ -245,15 +267,16 @@ def from_transformers(
 ) -> tuple[LoraConfig, Tensors]:
     """It also takes our own layout. A tensor that fits nothing is passed on, for the caller to refuse."""
     targets = targets_of(network, names)
-    renames = {target.theirs: target.path for target in targets if not target.is_stack}
+    renames = {target.theirs: target.path for target in targets if not (target.is_stack or target.is_fused)}
     skipped = tuple(PREFIX + start for _, start in names.family.skipped)  # such as a vision tower
     stored = {name: tensor for name, tensor in tensors.items() if not name.startswith(skipped)}
     pairs = {}
     for parameter in _sharers(targets):
         keys = [_key(_wrapper(parameter, config), factor) for factor in "AB"]
-        if _has_parameter(config, parameter) and all(key in stored for key in keys):
+        is_adapted = _has_parameter(config, parameter) or not parameter.endswith(STACKS)
+        if is_adapted and all(key in stored for key in keys):
             pairs[parameter] = [stored.pop(key) for key in keys]
-    tensors = _renamed(stored, renames, names.family.prefix, "model.")
+    tensors = _renamed(stored, renames, _module_prefix(names), "model.")
     for target in targets:
         if target.is_stack:
             _stack_experts(target, tensors)
@@ -281,7 +304,7 @@ def _stack_experts(stack: Target, tensors: Tensors) -> None:
 
 def _split(config: LoraConfig, stacks: list[Target], pair: list[Tensor], is_joined: bool) -> Tensors:
     a, b = pair
-    count, rows, inputs = stacks[0].shape
+    count, rows, inputs = stacks[0].stack_shape
     ranks = [_size(config, stack.path)[0] for stack in stacks]
     scales = [_scale(config, *_size(config, stack.path)) for stack in stacks]
     rank = sum(ranks) if is_joined else ranks[0]
@@ -292,7 +315,7 @@ def _split(config: LoraConfig, stacks: list[Target], pair: list[Tensor], is_join
     tensors = {}
     for index, (stack, scale) in enumerate(zip(stacks, scales, strict=True)):
         own = slice(sum(ranks[:index]), sum(ranks[: index + 1])) if is_joined else slice(None)
-        own_b = rearrange(b[our_rows(stack.source, rows), own], "o rank expert -> (expert o) rank")
+        own_b = rearrange(b[our_rows(stack.source, stack.shape[-2]), own], "o rank expert -> (expert o) rank")
         tensors[_key(stack.path, "A")] = rearrange(a[:, own], "expert rank i -> rank (expert i)")
         tensors[_key(stack.path, "B")] = own_b if scale == scales[0] else own_b * (scales[0] / scale)
     return tensors

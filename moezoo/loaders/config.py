@@ -30,7 +30,9 @@ LIMITS = {
     "head_dim qk_rope_head_dim n_shared_experts first_k_dense_replace num_nextn_predict_layers": (0, 1 << 14),
     "sliding_window index_topk": (1, 1 << 24),
 }
-REAL_FIELDS = re.compile(r".*(_multiplier|_eps|_scaling_factor|_lower_bound)|logits_scaling|swiglu_(limit|alpha)")
+REAL_FIELDS = re.compile(
+    r".*(_multiplier|_eps|_epsilon|_scaling_factor|_lower_bound|capping)|logits_scaling|swiglu_(limit|alpha)"
+)
 # These steer only transformers' own modules, and some would make it fetch code or allocate without bound.
 IGNORED_FIELDS = re.compile(
     r"_.*|.*_implementation|num_labels|id2label|label2id|problem_type|per_layer_config|auto_map|self"
@@ -67,7 +69,7 @@ def parse_config(fields: dict[str, Any], path: Path) -> tuple[Family, PreTrained
         family = find_family(fields.get("model_type"))
         known = CONFIG_MAPPING[family.model_type] if family.model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
         config_class = family.config_class or known
-        config = config_class(**_usable(copy.deepcopy(fields), config_class, family))
+        config = config_class(**_usable(family.respell(copy.deepcopy(fields)), config_class, family))
         _check(vars(config.get_text_config()), family)  # again, with the defaults and the derived fields
         GenerationConfig.from_model_config(config)  # as the model will; it trips on fields that nothing else reads
     return family, config, fields
@@ -87,7 +89,7 @@ def _usable(fields: dict[str, Any], config_class: type, family: Family) -> dict[
     _check(fields, family)
     usable = {name: value for name, value in fields.items() if is_setting(name)}
     for name, value in usable.items():
-        if name in ("text_config", "vision_config") and isinstance(value, dict):
+        if name in ("text_config", "vision_config", "audio_config") and isinstance(value, dict):
             usable[name] = _usable(value, PreTrainedConfig, family) if name == "text_config" else _plain(value)
         elif REAL_FIELDS.fullmatch(name) or name.endswith(("_multipliers", "_coef", "_limit", "_range")):
             usable[name] = [_real(item) for item in value] if isinstance(value, list) else _real(value)
@@ -126,17 +128,17 @@ def _real(value: Any) -> Any:
 
 
 def _check(fields: dict[str, Any], family: Family) -> None:
-    for names, (least, most) in (*LIMITS.items(), *family.limits.items()):
-        for name in names.split():
-            value = fields.get(name)
-            if value is not None and not (type(value) is int and least <= value <= most):
-                raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+    limits = {name: limit for names, limit in (*LIMITS.items(), *family.limits.items()) for name in names.split()}
+    for name, (least, most) in limits.items():
+        value = fields.get(name)
+        if value is not None and not (type(value) is int and least <= value <= most):
+            raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
     for name, value in fields.items():
         unset = value is None and not name.endswith(("_multiplier", "logits_scaling"))
         if REAL_FIELDS.fullmatch(name) and not unset:
             if type(value) not in (int, float) or not math.isfinite(value):
                 raise ValueError(f"{name} must be a finite number, not {value!r}")
-            if value < 0 and name.endswith(("_eps", "_limit")):
+            if value < 0 and name.endswith(("_eps", "_epsilon", "_limit")):
                 raise ValueError(f"{name} cannot be negative, but is {value}")
     if "hidden_act" in fields and fields["hidden_act"] not in family.hidden_acts:
         raise ValueError(f"hidden_act is {fields['hidden_act']!r}, but only {family.hidden_acts[0]} is supported")

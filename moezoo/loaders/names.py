@@ -52,17 +52,21 @@ class Names:
     def __init__(self, family: Family, config: PreTrainedConfig) -> None:
         self.family = family
         self.rules = family.sources(config)
+        self.draft_rules = [rule for rule in self.rules if rule.ours.startswith("mtp.")]
         self.layers = config.get_text_config().num_hidden_layers
 
     def sources(self, name: str) -> list[Source]:
         """Each has a full name in `theirs`. Our own name comes last."""
-        if name.startswith("mtp."):
+        rules = self.rules
+        if name.startswith("mtp.") and self.draft_rules:
+            rules = self.draft_rules
+        elif name.startswith("mtp."):
             part = re.sub(r"^norm\.", "shared_head.norm.", name.removeprefix("mtp.")).removeprefix("block.")
             name = f"model.layers.{self.layers}.{part}"
         numbered = re.search(r"(?<=\.layers\.)\d+", name)
         layer = numbered.group() if numbered else ""
         found = []
-        for rule in (*self.rules, Source(name, name)):
+        for rule in (*rules, Source(name, name)):
             ours, theirs = (f".{part.replace('{layer}', layer)}." for part in (rule.ours, rule.theirs))
             if ours in f".{name}.":
                 stored = f".{name}.".replace(ours, theirs, 1)[1:-1]

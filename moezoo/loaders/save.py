@@ -67,7 +67,8 @@ def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, sha
             item.name: _narrowed(getattr(item.module, item.attribute), origin.dtypes.get(item.name)) for item in items
         }
         # A draft layer that was left in a converted folder has our names, and needs the publisher's too.
-        draft = {name: entry.read() for name, entry in origin.carried.tensors.items() if name.startswith("mtp.")}
+        left = origin.carried.tensors if "mtp.enorm.weight" in origin.carried.tensors else {}
+        draft = {name: entry.read() for name, entry in left.items() if name.startswith("mtp.")}
         if draft := draft | {name: weight.data for name, weight in unloaded.items()}:
             values |= draft
             items = model_items(build(family, config, CONFIG, draft=True))

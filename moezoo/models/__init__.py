@@ -1,6 +1,25 @@
 """One short file a family, the decoder that they share, and the registry."""
 
-from moezoo.models import falcon_h1, glm4_moe, glm4_moe_lite, glm5_next, glm_moe_dsa, gpt_oss, granitemoe
+from moezoo.models import (
+    deepseek_v3,
+    deepseek_v32,
+    falcon_h1,
+    gemma4,
+    glm4_moe,
+    glm4_moe_lite,
+    glm5_next,
+    glm_moe_dsa,
+    gpt_oss,
+    granitemoe,
+    granitemoehybrid,
+    kimi,
+    minimax_m2,
+    mixtral,
+    nemotron_h,
+    qwen3_5_moe,
+    qwen3_moe,
+    qwen3_next,
+)
 from moezoo.models.decoder import Block, Decoder, Network
 from moezoo.models.family import Family, ReferenceModel, Source, register_family
 from moezoo.models.gguf import Gguf, GgufSource
@@ -26,5 +45,15 @@ __all__ = [
 
 BENCHMARK_CONFIG = granitemoe.BENCHMARK_CONFIG
 
-for _module in (falcon_h1, glm4_moe, glm4_moe_lite, glm5_next, glm_moe_dsa, gpt_oss, granitemoe):
-    register_family(_module.FAMILY)
+_MODULES = (
+    deepseek_v3, deepseek_v32, falcon_h1, gemma4, glm4_moe, glm4_moe_lite, glm5_next, glm_moe_dsa, gpt_oss, granitemoe,
+    granitemoehybrid, minimax_m2, mixtral, nemotron_h, qwen3_5_moe, qwen3_moe, qwen3_next,
+)  # fmt: skip
+for _family in (
+    *(module.FAMILY for module in _MODULES),
+    kimi.K2,
+    kimi.K25,
+    gemma4.TEXT_FAMILY,
+    qwen3_5_moe.TEXT_FAMILY,
+):
+    register_family(_family)

@@ -29,11 +29,20 @@ class Block(Layer):
     input_layernorm: Any
     post_attention_layernorm: Any
 
-    def __init__(self, self_attn: Any, mlp: Any, width: int, norm_eps: float, residual_scale: float = 1.0) -> None:
+    def __init__(
+        self,
+        self_attn: Any,
+        mlp: Any,
+        width: int,
+        norm_eps: float,
+        residual_scale: float = 1.0,
+        *,
+        norm: type[RMSNorm] = RMSNorm,
+    ) -> None:
         super().__init__()
-        self.input_layernorm = None if self_attn is None else RMSNorm(width, norm_eps)
+        self.input_layernorm = None if self_attn is None else norm(width, norm_eps)
         self.self_attn = self_attn
-        self.post_attention_layernorm = None if mlp is None else RMSNorm(width, norm_eps)
+        self.post_attention_layernorm = None if mlp is None else norm(width, norm_eps)
         self.mlp = mlp
         self.residual_scale = residual_scale
 
@@ -142,15 +151,15 @@ def recomputed(block: Any, x: Tensor, step: Step) -> Tensor:
 
 
 class DraftLayer(Layer):
-    """GLM's multi-token prediction: from the state at token t and the embedding of token t + 1, the state at t + 1."""
+    """Multi-token prediction: from the state at token t and the embedding of token t + 1, the state at t + 1."""
 
-    def __init__(self, block: Block, width: int, norm_eps: float) -> None:
+    def __init__(self, block: Block, width: int, norm_eps: float, norm: type[RMSNorm] = RMSNorm) -> None:
         super().__init__()
-        self.enorm = RMSNorm(width, norm_eps)
-        self.hnorm = RMSNorm(width, norm_eps)
+        self.enorm = norm(width, norm_eps)
+        self.hnorm = norm(width, norm_eps)
         self.eh_proj = Linear(2 * width, width)
         self.block = block
-        self.norm = RMSNorm(width, norm_eps)
+        self.norm = norm(width, norm_eps)
 
     def new_cache(self) -> Cache:
         return Cache([self.block.new_cache()])
@@ -165,11 +174,13 @@ class DraftLayer(Layer):
 class Network(nn.Module):
     """What a family builds. Its parts have the names under which the loaded model offers them."""
 
-    def __init__(self, model: Decoder, *, tied: bool = False, logit_scale: float = 1.0) -> None:
+    def __init__(
+        self, model: Decoder, *, tied: bool = False, logit_scale: float = 1.0, logit_cap: float | None = None
+    ) -> None:
         super().__init__()
         vocabulary, width = model.embed_tokens.shape
         self.model = model
-        self.lm_head = Head(width, vocabulary, logit_scale)
+        self.lm_head = Head(width, vocabulary, logit_scale, logit_cap)
         self.tied = tied
         self.mtp: DraftLayer | None = None
         self.tie()

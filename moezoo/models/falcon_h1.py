@@ -25,8 +25,8 @@ from moezoo.layers.cache import LayerCache
 from moezoo.layers.step import Step
 from moezoo.models.decoder import Block, Decoder, Network
 from moezoo.models.family import AttentionConfig, Family, ReferenceModel, Source
-from moezoo.models.gguf import Gguf, GgufSource, log_of_negated
-from moezoo.models.gguf_keys import Fields, GgufKeys, attention_fields
+from moezoo.models.gguf import Gguf, mamba_sources
+from moezoo.models.gguf_keys import Fields, GgufKeys, attention_fields, mamba_fields
 from moezoo.models.split_rules import LLAMA_3
 
 
@@ -131,41 +131,27 @@ def gguf_fields(key: GgufKeys) -> Fields:
             stacklevel=1,
         )
     folded = "embedding", "lm_head", "key", "attention_in", "attention_out", "ssm_in", "ssm_out"
-    return attention_fields(key) | dict(
-        mamba_d_ssm=key("ssm.inner_size"),
-        mamba_n_heads=key("ssm.time_step_rank"),
-        mamba_d_head=key("ssm.inner_size") // key("ssm.time_step_rank"),
-        mamba_n_groups=key("ssm.group_count"),
-        mamba_d_state=key("ssm.state_size"),
-        mamba_d_conv=key("ssm.conv_kernel"),
-        mamba_rms_norm=key.has("ssm_norm.weight"),
-        mamba_norm_before_gate=False,
-        mamba_proj_bias=key.has("ssm_in.bias"),
-        mamba_conv_bias=key.has("ssm_conv1d.bias"),
-        projectors_bias=key.has("ssm_out.bias"),
-        mlp_bias=key.has("ffn_up.bias"),
-        ssm_multipliers=[1.0] * 5,
-        mlp_multipliers=[1.0] * 2,
-        **{f"{name}_multiplier": 1.0 for name in folded},
+    return (
+        attention_fields(key)
+        | mamba_fields(key)
+        | dict(
+            mamba_d_ssm=key("ssm.inner_size"),
+            mamba_rms_norm=key.has("ssm_norm.weight"),
+            mamba_norm_before_gate=False,
+            projectors_bias=key.has("ssm_out.bias"),
+            mlp_bias=key.has("ffn_up.bias"),
+            ssm_multipliers=[1.0] * 5,
+            mlp_multipliers=[1.0] * 2,
+            **{f"{name}_multiplier": 1.0 for name in folded},
+        )
     )
-
-
-def gguf_sources(config: PreTrainedConfig) -> list[GgufSource]:
-    return [
-        GgufSource(r"mamba\.(in|out)_proj", r"ssm_\1"),
-        GgufSource(r"mamba\.conv1d", "ssm_conv1d"),
-        GgufSource(r"mamba\.A_log", "ssm_a", log_of_negated),
-        GgufSource(r"mamba\.dt_bias", "ssm_dt.bias"),
-        GgufSource(r"mamba\.D", "ssm_d"),
-        GgufSource(r"mamba\.norm", "ssm_norm", groups=config.mamba_n_groups),
-    ]
 
 
 GGUF = Gguf(
     ("falcon-h1",),
     "FalconH1ForCausalLM",
     gguf_fields,
-    gguf_sources,
+    lambda config: mamba_sources("mamba", config.mamba_n_groups),
     split_rules={"falcon-h1": LLAMA_3},
     folded="Falcon-H1's multipliers",
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from einops import rearrange
 from torch import Tensor
@@ -20,6 +21,9 @@ class GgufSource:
     # Undoes what the converter did. A matrix may arrive quantised, so of a matrix it can only reorder the rows.
     transform: Callable[[Tensor], Tensor] | None = None
     groups: int = 1  # the file may split the first axis into so many heads or groups
+    shares: tuple[int, ...] = (1,)  # as in `Source`, of the rows after `transform`
+    share: int = 0
+    reorder_inputs: Callable[[Tensor], Tensor] | None = None  # of a matrix: given its columns' numbers, as rows are
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Gguf:
     split_rules: Mapping[str, SplitRule] = field(default_factory=dict)  # by the value of tokenizer.ggml.pre
     in_text_config: bool = False  # the fields go under `text_config`
     folded: str = ""  # what the converter folds into the weights, which then differ from the publisher's
+    recognises: Callable[[GgufKeys], bool] = lambda key: True  # for an architecture that several families share
 
 
 def log_of_negated(a: Tensor) -> Tensor:
@@ -46,3 +51,26 @@ def log_of_negated(a: Tensor) -> Tensor:
 def unpermute_rope(rows: Tensor, head_dim: int) -> Tensor:
     """For some architectures the converter makes neighbours of the two channels that RoPE turns together."""
     return rearrange(rows, "(head pair half) ... -> (head half pair) ...", half=2, pair=head_dim // 2)
+
+
+def split_sources(
+    ours: str, parts: str, theirs: str, shares: tuple[int, ...], transform: Callable[[Tensor], Tensor] | None = None
+) -> list[GgufSource]:
+    """One tensor of the file holds several of ours. Each letter of `parts` fills the {} in `ours`."""
+    return [GgufSource(ours.format(part), theirs, transform, 1, shares, share) for share, part in enumerate(parts)]
+
+
+def permuted_rope_source(head_dim: int) -> GgufSource:
+    return GgufSource(r"self_attn\.([qk])_proj", r"attn_\1", partial(unpermute_rope, head_dim=head_dim))
+
+
+def mamba_sources(mixer: str, groups: int) -> list[GgufSource]:
+    """Of a `Mamba2` that a block holds under this name."""
+    return [
+        GgufSource(rf"{mixer}\.(in|out)_proj", r"ssm_\1"),
+        GgufSource(rf"{mixer}\.conv1d", "ssm_conv1d"),
+        GgufSource(rf"{mixer}\.A_log", "ssm_a", log_of_negated),
+        GgufSource(rf"{mixer}\.dt_bias", "ssm_dt.bias"),
+        GgufSource(rf"{mixer}\.D", "ssm_d"),
+        GgufSource(rf"{mixer}\.norm", "ssm_norm", groups=groups),
+    ]

@@ -11,6 +11,7 @@ from torch import Tensor
 Fields = dict[str, Any]  # of config.json
 Requirement = Literal["positive", "0 or more", "negative", "true or false", "a string"]
 REQUIRED = object()
+ABSENT = object()  # as a field's value: the family has no such field, though most do
 LONGEST_ARRAY = 2048  # twice the most layers that a model may have
 
 
@@ -42,8 +43,18 @@ class GgufKeys:
             raise ValueError(f"{self.prefix}{name} has {len(value)} values for {len(self.layers)} layers")
         return value[: len(self.layers)] if isinstance(value, list) else [value] * len(self.layers)
 
+    def in_some_layers(self, name: str) -> Any:
+        """The one value that the key has in the layers where it is not 0."""
+        values = set(self.per_layer(name, must_be="0 or more")) - {0}
+        if len(values) != 1:
+            raise ValueError(f"{self.prefix}{name} must have one value besides 0, not {sorted(values)}")
+        return values.pop()
+
     def has(self, tensor: str, layer: int = 0) -> bool:
         return f"blk.{layer}.{tensor}" in self.tensors
+
+    def any_has(self, tensor: str) -> bool:
+        return any(self.has(tensor, layer) for layer in self.layers)
 
     def _checked(self, name: str, default: Any, must_be: Requirement) -> Any:
         self.used.add(name)
@@ -90,11 +101,24 @@ def rope_parameters(key: GgufKeys, **yarn_defaults: Any) -> Fields:
 
 
 def attention_fields(key: GgufKeys) -> Fields:
-    """Of a model with the same grouped-query attention in every layer."""
+    """Of a model with the same grouped-query attention in every layer that has attention."""
     heads = key("attention.head_count")
+    is_grouped = key.prefix + "attention.head_count_kv" in key.values
     return dict(
-        num_key_value_heads=key("attention.head_count_kv", heads),
+        num_key_value_heads=key.in_some_layers("attention.head_count_kv") if is_grouped else heads,
         head_dim=key("attention.key_length", key("embedding_length") // heads),
-        attention_bias=key.has("attn_q.bias"),
+        attention_bias=key.any_has("attn_q.bias"),
         rope_parameters=rope_parameters(key),
+    )
+
+
+def mamba_fields(key: GgufKeys) -> Fields:
+    return dict(
+        mamba_n_heads=key("ssm.time_step_rank"),
+        mamba_d_head=key("ssm.inner_size") // key("ssm.time_step_rank"),
+        mamba_n_groups=key("ssm.group_count"),
+        mamba_d_state=key("ssm.state_size"),
+        mamba_d_conv=key("ssm.conv_kernel"),
+        mamba_proj_bias=key.any_has("ssm_in.bias"),
+        mamba_conv_bias=key.any_has("ssm_conv1d.bias"),
     )

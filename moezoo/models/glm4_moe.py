@@ -14,9 +14,10 @@ from transformers import PreTrainedConfig
 
 from moezoo.layers import Attention, Embedding, RMSNorm, Rope
 from moezoo.models.decoder import Block, Decoder, DraftLayer, Network
+from moezoo.models.deepseek import MixtureConfig, feed_forward, mixture_fields, sources
 from moezoo.models.family import AttentionConfig, Family
 from moezoo.models.gguf_keys import Fields, GgufKeys, attention_fields
-from moezoo.models.glm import MixtureConfig, feed_forward, glm_gguf, mixture_fields, sources
+from moezoo.models.glm import glm_gguf
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,19 +16,18 @@ from transformers import PreTrainedConfig
 
 from moezoo.layers import Embedding, RMSNorm, Rope
 from moezoo.models.decoder import Block, Decoder, DraftLayer, Network
-from moezoo.models.family import Family
-from moezoo.models.gguf_keys import Fields, GgufKeys
-from moezoo.models.glm import (
-    LATENT_REFERENCE,
+from moezoo.models.deepseek import (
     LatentConfig,
     feed_forward,
-    glm_gguf,
     latent_attention,
     latent_fields,
     latent_gguf_sources,
     mixture_fields,
     sources,
 )
+from moezoo.models.family import Family
+from moezoo.models.gguf_keys import Fields, GgufKeys
+from moezoo.models.glm import LATENT_REFERENCE, SPLIT_RULES, glm_gguf
 
 
 def block(c: LatentConfig, sparse: bool) -> Block:
@@ -51,10 +50,15 @@ def draft(config: PreTrainedConfig) -> DraftLayer:
     return DraftLayer(block(c, sparse=True), c.hidden_size, c.rms_norm_eps)
 
 
+def is_glm(key: GgufKeys) -> bool:
+    """DeepSeek's and Kimi's files have the same `general.architecture`."""
+    heads = key("attention.key_length_mla", 0), key("attention.value_length_mla", 0)
+    return heads == (256, 256) or str(key.values.get("tokenizer.ggml.pre")) in SPLIT_RULES
+
+
 def gguf_fields(key: GgufKeys) -> Fields:
-    """Other models have the same `general.architecture`, so the file must show that it routes as GLM does."""
-    if not any(key.has("exp_probs_b.bias", layer) for layer in key.layers):
-        raise ValueError("its routers have no exp_probs_b.bias; of deepseek2 files moezoo runs those that route as GLM")
+    if not key.any_has("exp_probs_b.bias"):
+        raise ValueError("its routers have no exp_probs_b.bias, which GLM's have")
     fields = mixture_fields(key) | latent_fields(key)
     has_glms_heads = (fields["qk_nope_head_dim"], fields["v_head_dim"]) == (192, 256)  # and so one group
     if not (has_glms_heads or key("expert_group_count", 0, "0 or more")):
@@ -65,5 +69,5 @@ def gguf_fields(key: GgufKeys) -> Fields:
     return fields
 
 
-GGUF = glm_gguf(("deepseek2",), "Glm4MoeLiteForCausalLM", gguf_fields, latent_gguf_sources)
+GGUF = glm_gguf(("deepseek2",), "Glm4MoeLiteForCausalLM", gguf_fields, latent_gguf_sources, recognises=is_glm)
 FAMILY = Family("glm4_moe_lite", build, sources, draft=draft, gguf=GGUF, reference=LATENT_REFERENCE)

@@ -15,23 +15,20 @@ sublayers, a mixer and then an mlp, and each token's hyper-connection says how a
 
 from dataclasses import dataclass, replace
 
-from einops import repeat
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig
 
-from moezoo import ops
-from moezoo.layers import DeltaAttention, Embedding, HyperConnection, PooledIndexer, RMSNorm, SwiGLU
-from moezoo.layers.cache import LayerCache
-from moezoo.layers.step import Step
-from moezoo.models import glm
-from moezoo.models.decoder import Block, Decoder, DraftLayer, Network
+from moezoo.layers import DeltaAttention, PooledIndexer, SwiGLU
+from moezoo.models import deepseek, glm
+from moezoo.models.decoder import Block, DraftLayer, Network
 from moezoo.models.family import Family, ReferenceModel, Source
 from moezoo.models.gguf import GgufSource, log_of_negated
 from moezoo.models.gguf_keys import Fields, GgufKeys
+from moezoo.models.streams import StreamBlock, StreamConfig, StreamDecoder
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(glm.LatentConfig):
+class Config(deepseek.LatentConfig, StreamConfig):
     """The fields of `text_config`."""
 
     q_lora_rank: int
@@ -46,41 +43,7 @@ class Config(glm.LatentConfig):
     linear_head_dim: int
     linear_conv_kernel_dim: int
     linear_lower_bound: float | None
-    hc_mult: int
-    hc_eps: float
-    hc_sinkhorn_iters: int
     swiglu_limit: float
-
-
-class StreamBlock(Block):
-    def __init__(self, c: Config, self_attn: nn.Module, mlp: nn.Module) -> None:
-        super().__init__(self_attn, mlp, c.hidden_size, c.rms_norm_eps)
-        sizes = c.hidden_size, c.hc_mult
-        self.hc_attn = HyperConnection(*sizes, norm_eps=c.rms_norm_eps, eps=c.hc_eps, rounds=c.hc_sinkhorn_iters)
-        self.hc_ffn = HyperConnection(*sizes, norm_eps=c.rms_norm_eps, eps=c.hc_eps, rounds=c.hc_sinkhorn_iters)
-
-    @ops.replayable
-    def forward(self, streams: Tensor, step: Step, cache: LayerCache) -> Tensor:
-        """streams [batch, token, stream, width] -> the same"""
-        connection = self.hc_attn(streams)
-        streams = connection.update(streams, self.mix(connection.input, step, cache))
-        connection = self.hc_ffn(streams)
-        return connection.update(streams, self.feed_forward(connection.input, step))
-
-
-class StreamDecoder(Decoder):
-    def __init__(self, c: Config, blocks: list[Block]) -> None:
-        super().__init__(Embedding(c.vocab_size, c.hidden_size), blocks, RMSNorm(c.hidden_size, c.rms_norm_eps), None)
-        self.streams = c.hc_mult
-
-    @ops.replayable
-    def enter(self, x: Tensor) -> Tensor:
-        return repeat(x, "batch token width -> batch token stream width", stream=self.streams)
-
-    @ops.replayable
-    def leave(self, x: Tensor) -> Tensor:
-        first, *others = x.unbind(2)
-        return sum(others, first) * (1 / self.streams)
 
 
 def linear_attention(c: Config) -> nn.Module:
@@ -97,11 +60,11 @@ def linear_attention(c: Config) -> nn.Module:
 def sparse_attention(c: Config, own_indexer: bool) -> nn.Module:
     sizes = c.hidden_size, c.q_lora_rank, c.index_n_heads, c.index_head_dim, c.index_topk, c.index_kpool
     indexer = PooledIndexer(*sizes, with_tail=c.index_kpool_always_select_tail) if own_indexer else None
-    return glm.latent_attention(c, sparse=True, indexer=indexer)
+    return deepseek.latent_attention(c, sparse=True, indexer=indexer)
 
 
 def feed_forward(c: Config, sparse: bool) -> nn.Module:
-    return glm.feed_forward(c, sparse, SwiGLU(limit=c.swiglu_limit))
+    return deepseek.feed_forward(c, sparse, SwiGLU(limit=c.swiglu_limit))
 
 
 def build(config: PreTrainedConfig) -> Network:
@@ -139,7 +102,7 @@ def sources(config: PreTrainedConfig) -> list[Source]:
         *(Source(f"{name}_conv1d", "conv1d", qkv, share, axis=0) for share, name in enumerate("qkv")),
     ]
     return [
-        *glm.sources(config.get_text_config()),
+        *deepseek.sources(config.get_text_config()),
         *(Source(f"{hc}.fn.weight", f"{hc}_fn") for hc in ("hc_attn", "hc_ffn")),
         *(Source(f"{hc}.{name}", f"{hc}_{name}") for hc in ("hc_attn", "hc_ffn") for name in ("base", "scale")),
         Source("pool_gate.weight", "index_kpool_compress_gate"),
@@ -167,12 +130,12 @@ def gguf_fields(key: GgufKeys) -> Fields:
         hc_eps=key("hyper_connection.epsilon"),
         swiglu_limit=limit,
     )
-    return own | glm.mixture_fields(key) | glm.latent_fields(key) | glm.indexer_fields(key, own_indexer)
+    return own | deepseek.mixture_fields(key) | deepseek.latent_fields(key) | glm.indexer_fields(key, own_indexer)
 
 
 def gguf_sources(config: PreTrainedConfig) -> list[GgufSource]:
     return [
-        *glm.latent_gguf_sources(config),
+        *deepseek.latent_gguf_sources(config),
         GgufSource(r"self_attn\.indexer\.pool_gate", "indexer_compressor_gate"),
         GgufSource(r"self_attn\.indexer\.pool_bias", "indexer_compressor_ape.weight"),
         GgufSource(r"self_attn\.([qkv])_conv1d", r"ssm_conv1d_\1"),
@@ -203,7 +166,7 @@ REFERENCE = ReferenceModel(
         ("index_kpool_compress_ape", "pool_bias"),
     ],
     joined={"self_attn.conv1d.weight": [f"self_attn.{name}_conv1d.weight" for name in "qkv"]},
-    prepare=glm.set_latent_norm_eps,
+    prepare=deepseek.set_latent_norm_eps,
     before_mixer=("hc_attn", "input_layernorm"),
     before_mlp=("hc_ffn", "post_attention_layernorm"),
     activations={"Glm5NextTextExperts._apply_gate": lambda experts: SwiGLU(limit=experts.swiglu_limit)},

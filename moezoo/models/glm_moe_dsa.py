@@ -23,21 +23,18 @@ from transformers import PreTrainedConfig
 
 from moezoo.layers import Embedding, Indexer, RMSNorm, Rope
 from moezoo.models.decoder import Block, Decoder, DraftLayer, Network
-from moezoo.models.family import Family
-from moezoo.models.gguf_keys import Fields, GgufKeys
-from moezoo.models.glm import (
-    LATENT_REFERENCE,
+from moezoo.models.deepseek import (
     LatentConfig,
     feed_forward,
-    glm_gguf,
-    indexer_copies,
-    indexer_fields,
     latent_attention,
     latent_fields,
     latent_gguf_sources,
     mixture_fields,
     sources,
 )
+from moezoo.models.family import Family
+from moezoo.models.gguf_keys import Fields, GgufKeys
+from moezoo.models.glm import LATENT_REFERENCE, glm_gguf, indexer_copies, indexer_fields
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 
 from moezoo.layers import Attention, Embedding, Experts, MoE, RMSNorm, Rope, Router, SwiGLU
 from moezoo.models.decoder import Block, Decoder, Network
-from moezoo.models.family import AttentionConfig, Family, Source
+from moezoo.models.family import AttentionConfig, Family, Source, under
 from moezoo.models.gguf import Gguf, GgufSource
 from moezoo.models.gguf_keys import Fields, GgufKeys, attention_fields, rope_parameters
 
@@ -87,7 +87,7 @@ def original_sources(c: Config) -> Iterator[Source]:
     yield Source("model.norm.weight", "norm.scale")
     yield Source("lm_head", "unembedding")
     qkv = tuple(heads * c.head_dim for heads in (c.num_attention_heads, c.num_key_value_heads, c.num_key_value_heads))
-    for source in (
+    block = (
         Source("input_layernorm.weight", "attn.norm.scale"),
         *(Source(f"self_attn.{name}_proj", "attn.qkv", qkv, share) for share, name in enumerate("qkv")),
         Source("self_attn.o_proj", "attn.out"),
@@ -96,8 +96,8 @@ def original_sources(c: Config) -> Iterator[Source]:
         Source("mlp.router", "mlp.gate"),
         *expert_sources("mlp.experts.{}_proj.weight", "mlp.mlp1_weight", "mlp.mlp2_weight"),
         *expert_sources("mlp.experts.{}_proj.bias", "mlp.mlp1_bias", "mlp.mlp2_bias"),
-    ):
-        yield replace(source, ours="model.layers.{layer}." + source.ours, theirs="block.{layer}." + source.theirs)
+    )
+    yield from under("model.layers.{layer}", "block.{layer}", block)
 
 
 def translate_original_config(fields: dict) -> dict | None:

@@ -9,14 +9,13 @@ expert:  down(silu(gate) * up)
 """
 
 from dataclasses import dataclass
-from functools import partial
 
 from transformers import PreTrainedConfig
 
 from moezoo.layers import Attention, Embedding, Experts, MoE, RMSNorm, Rope, Router
 from moezoo.models.decoder import Block, Decoder, Network
-from moezoo.models.family import AttentionConfig, Family, Source, gate_then_up
-from moezoo.models.gguf import Gguf, GgufSource, unpermute_rope
+from moezoo.models.family import AttentionConfig, Family, Source, gate_then_up, stacked_experts
+from moezoo.models.gguf import Gguf, GgufSource, permuted_rope_source
 from moezoo.models.gguf_keys import Fields, GgufKeys, attention_fields
 from moezoo.models.split_rules import SplitRule
 
@@ -31,8 +30,8 @@ class Config(AttentionConfig):
     logits_scaling: float
 
 
-def block(c: Config) -> Block:
-    attention = Attention(
+def attention(c: Config) -> Attention:
+    return Attention(
         c.hidden_size,
         c.num_attention_heads,
         c.num_key_value_heads,
@@ -41,9 +40,14 @@ def block(c: Config) -> Block:
         qkv_bias=c.attention_bias,
         out_bias=c.attention_bias,
     )
+
+
+def block(c: Config) -> Block:
     router = Router(c.hidden_size, c.num_local_experts, c.num_experts_per_tok)
     experts = Experts(c.num_local_experts, c.hidden_size, c.intermediate_size)
-    return Block(attention, MoE(router, experts), c.hidden_size, c.rms_norm_eps, residual_scale=c.residual_multiplier)
+    return Block(
+        attention(c), MoE(router, experts), c.hidden_size, c.rms_norm_eps, residual_scale=c.residual_multiplier
+    )
 
 
 def build(config: PreTrainedConfig) -> Network:
@@ -66,8 +70,7 @@ def sources(config: PreTrainedConfig) -> list[Source]:
         Source("mlp.experts.down_proj", "block_sparse_moe.output_linear"),
         # The names of transformers 5's modules, which some saves keep.
         Source("mlp.router", "block_sparse_moe.router"),
-        *gate_then_up("block_sparse_moe.experts.gate_up_proj", c.intermediate_size),
-        Source("mlp.experts.down_proj.weight", "block_sparse_moe.experts.down_proj"),
+        *stacked_experts("block_sparse_moe.experts", c.intermediate_size),
         # Quantising tools split the stacks.
         Source("mlp.experts", "block_sparse_moe.experts.{expert}"),
         Source("mlp.experts", "block_sparse_moe.switch_mlp"),  # MLX
@@ -77,8 +80,8 @@ def sources(config: PreTrainedConfig) -> list[Source]:
 def gguf_fields(key: GgufKeys) -> Fields:
     fields = attention_fields(key)
     return fields | dict(
-        num_local_experts=key("expert_count"),
-        num_experts_per_tok=key("expert_used_count"),
+        num_local_experts=key("expert_count", 0, "0 or more"),
+        num_experts_per_tok=key("expert_used_count", 0, "0 or more"),
         embedding_multiplier=key("embedding_scale", 1.0),
         attention_multiplier=key("attention.scale", fields["head_dim"] ** -0.5),
         residual_multiplier=key("residual_scale", 1.0),
@@ -87,8 +90,7 @@ def gguf_fields(key: GgufKeys) -> Fields:
 
 
 def gguf_sources(config: PreTrainedConfig) -> list[GgufSource]:
-    unpermute = partial(unpermute_rope, head_dim=Config.read(config).head_dim)
-    return [GgufSource(r"self_attn\.([qk])_proj", r"attn_\1", unpermute)]
+    return [permuted_rope_source(Config.read(config).head_dim)]
 
 
 # The converter names Refact's rule, but Granite splits off no digits first.

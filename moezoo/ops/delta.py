@@ -1,4 +1,4 @@
-"""The gated delta rule, for `ops.scan`: a state that forgets by key channel and corrects its own errors.
+"""The gated delta rule, for `ops.scan`: a state that forgets, by head or by key channel, and corrects its own errors.
 
 For each head:  S = exp(log_decay) * S;  S += k (beta * (v - S^T k))^T;  output S^T q.
 Shapes: b batch, t and s tokens, h head, k key channel, v value channel.
@@ -21,7 +21,11 @@ CHUNK = 16  # a chunk holds a decay for every pair of tokens and every channel
 def delta_scan(
     state: Tensor | None, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, chunk: int = CHUNK
 ) -> tuple[Tensor, Tensor]:
-    """state [b h k v]; q, k and log_decay [b t h k]; v [b t h v]; beta [b t h] -> outputs like v, and the new state"""
+    """state [b h k v]; q, k and log_decay [b t h k]; v [b t h v]; beta [b t h] -> outputs like v, and the new state
+
+    q and k may have fewer heads, each shared by consecutive heads of v. log_decay may have one value a head, [b t h 1].
+    """
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
     if state is None:
         state = v.new_zeros(len(v), *k.shape[2:], v.shape[-1])
     outputs = []
@@ -52,7 +56,7 @@ def _one_chunk(S: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, be
 
 def _native(kernels: Kernels, state: RecurrentState, layout: Layout, *inputs: Tensor) -> np.ndarray:
     q, k, v, log_decay, beta = inputs
-    state.form = Form((*k.shape[1:], v.shape[-1]), torch.float32)
+    state.form = Form((v.shape[1], k.shape[2], v.shape[2]), torch.float32)
     return kernels.ops.delta(kernels.batch(state, layout), *map(array, (q, k, v, exp(log_decay), beta)))
 
 

@@ -21,7 +21,9 @@ class Rule(NamedTuple):
 
 
 @Op
-def route(logits: Tensor, selection_bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, selection_bias: Tensor | None, rule: Rule, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """logits [token, expert] -> ids and weights [token, top_k]"""
     scores = logits.sigmoid() if rule.sigmoid else logits.softmax(-1)
     ranks = scores if selection_bias is None else scores + selection_bias
@@ -33,12 +35,15 @@ def route(logits: Tensor, selection_bias: Tensor | None, rule: Rule) -> tuple[Te
     weights = scores.gather(-1, ids)
     if rule.normalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return ids, weights * rule.scale
+    weights = weights * rule.scale
+    return ids, weights if expert_scales is None else weights * expert_scales[ids]
 
 
 @route.native
-def _(kernels: Kernels, logits: Tensor, selection_bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor]:
-    ids, weights = kernels.ops.route(array(logits), array(selection_bias), *rule)
+def _(
+    kernels: Kernels, logits: Tensor, selection_bias: Tensor | None, rule: Rule, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    ids, weights = kernels.ops.route(array(logits), array(selection_bias), *rule, array(expert_scales))
     return torch.from_numpy(ids), torch.from_numpy(weights)
 
 

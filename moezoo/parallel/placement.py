@@ -104,7 +104,7 @@ def place(
         plan |= {f"{path}.{index}": item for index, item in enumerate(slices)}
     for path, moe in list(network.named_modules()):
         if type(moe) is MoE and isinstance(moe.experts, SplitExperts):
-            network.set_submodule(path, SplitMoE(moe.router, moe.experts, moe.shared_experts))
+            network.set_submodule(path, SplitMoE(moe.router, moe.experts, moe.shared_experts, moe.shared_expert_gate))
     return list(plan.values())
 
 

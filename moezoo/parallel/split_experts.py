@@ -174,9 +174,8 @@ class SplitMoE(MoE):
         if self.shared_experts is None or not isinstance(self.experts, SplitExperts):
             return super().forward(x)
         tokens = x.flatten(0, -2)
-        shared_experts = self.shared_experts
         shared: list[Tensor] = []
-        routed = self.experts(tokens, *self.router(tokens), meanwhile=lambda: shared.append(shared_experts(x)))
+        routed = self.experts(tokens, *self.router(tokens), meanwhile=lambda: shared.append(self.shared(x)))
         return routed.view_as(x) + shared[0]
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from moezoo import ops
 from moezoo.formats import GROUP
 from moezoo.layers import Embedding, Head
+from moezoo.layers.base import scaled
 from moezoo.loaders.plan import Item
 from moezoo.models import Network
 from moezoo.parallel.ranks import Ranks, sum_over_ranks
@@ -14,21 +15,21 @@ from moezoo.parallel.slices import ItemSlice, rank_slice
 
 class EmbeddingShare(Embedding):
     def __init__(self, whole: Embedding, own: slice, ranks: Ranks) -> None:
-        super().__init__(own.stop - own.start, whole.shape[1])
+        super().__init__(own.stop - own.start, whole.shape[1], whole.scale)
         self.vocabulary = whole.shape[0]
         self.first = own.start
         self.ranks = ranks
 
     @ops.replayable
     def forward(self, ids: Tensor) -> Tensor:
-        return sum_over_ranks(ops.embedding(ids, self, self.first), self.ranks)
+        return scaled(sum_over_ranks(ops.embedding(ids, self, self.first), self.ranks), self.scale)
 
 
 class HeadShare(Head):
     """Every rank gets the same logits, so rounding on unlike CPUs cannot part the ranks."""
 
     def __init__(self, whole: Head, own: slice, ranks: Ranks) -> None:
-        super().__init__(whole.shape[1], own.stop - own.start, whole.scale)
+        super().__init__(whole.shape[1], own.stop - own.start, whole.scale, whole.cap)
         self.vocabulary = whole.shape[0]
         self.first = own.start
         self.ranks = ranks

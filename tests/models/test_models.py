@@ -33,6 +33,13 @@ VARIANTS = [
     ("falcon_h1", dict(mamba_rms_norm=False, tie_word_embeddings=True, mamba_conv_bias=False)),
     ("falcon_h1", dict(mamba_norm_before_gate=True)),
     ("glm5_next", dict(linear_lower_bound=None, index_kpool_always_select_tail=False)),
+    ("mixtral", dict(sliding_window=8, head_dim=24)),
+    ("qwen3_moe", dict(norm_topk_prob=False, attention_bias=True, use_sliding_window=True, sliding_window=8)),
+    ("qwen3_next", dict(decoder_sparse_step=2, attention_bias=True, linear_num_value_heads=2)),
+    ("gemma4", dict(attention_k_eq_v=False, attention_bias=True, final_logit_softcapping=None)),
+    ("nemotron_h", dict(hybrid_override_pattern="M-*E", moe_latent_size=32, use_conv_bias=False)),
+    ("granitemoehybrid", dict(position_embedding_type="rope", mamba_n_groups=2, attention_bias=True)),
+    ("granitemoehybrid", dict(num_local_experts=0, num_experts_per_tok=0)),
 ]
 
 

@@ -59,6 +59,16 @@ def every_mixer(checkpoint, tmp_path_factory):
         (checkpoint("glm_moe_dsa", mtp=True, **latent), dict(mtp=True, gpu_experts=3)),
         (checkpoint("glm5_next", linear_head_dim=32, **latent), {}),
         *((checkpoint("falcon_h1", mamba_n_groups=groups, **mamba), {}) for groups in (1, 4)),
+        (checkpoint("qwen3_5_moe", head_dim=32, moe_intermediate_size=96, mtp=True), dict(mtp=True, gpu_experts=3)),
+        (
+            checkpoint("qwen3_next", head_dim=32, linear_num_key_heads=3, moe_intermediate_size=96),
+            dict(quantize="int8"),
+        ),
+        (checkpoint("gemma4", head_dim=32, moe_intermediate_size=96), {}),
+        (checkpoint("minimax_m2", head_dim=32), {}),
+        (checkpoint("nemotron_h", head_dim=32, mamba_head_dim=32, moe_latent_size=32, moe_intermediate_size=96), {}),
+        (checkpoint("granitemoehybrid", intermediate_size=96), {}),
+        (checkpoint("deepseek_v32", **latent), {}),
     ]
 
 

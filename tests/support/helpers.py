@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 import transformers
 
@@ -16,7 +17,10 @@ from moezoo.ops.layout import Layout
 
 ROOT = Path(__file__).parents[2]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-FAMILIES = ["granitemoe", "gpt_oss", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "falcon_h1", "glm5_next"]
+# Between them these have every kind of state. Most tests leave the others to the extended run: see conftest.py.
+CORE = ["granitemoe", "gpt_oss", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "falcon_h1", "glm5_next"]
+OTHERS = [family for family in tiny.FAMILIES if family not in CORE]
+FAMILIES = CORE + OTHERS
 EXACT_BACKENDS = ["torch", "native"]
 
 
@@ -43,7 +47,7 @@ def load(folder, backend="native", **options):
 
 
 def load_stock(folder, **options):
-    vision = model_type(folder) == "glm5_next"
+    vision = model_type(folder) in ("glm5_next", "qwen3_5_moe", "gemma4", "kimi_k25")
     auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
     return auto.from_pretrained(folder, **({"dtype": torch.float32} | options))
 

@@ -551,7 +551,10 @@ def small_op_cases(ops, handle):
         (1, 1, False, False, 1, 1, 1),
     ]:
         logits, bias = floats(rng, 9, experts), floats(rng, experts, scale=0.5) - 1 if rule[1] else None
-        for result, expected in zip(ops.route(logits, bias, *rule), routed(logits, bias, *rule), strict=True):
+        ids, weights = routed(logits, bias, *rule)
+        scales = floats(rng, experts) if experts == 33 else None
+        weights = weights if scales is None else weights * scales[ids]
+        for result, expected in zip(ops.route(logits, bias, *rule, scales), (ids, weights), strict=True):
             yield "route", result, expected, 1e-6
     spans, firsts = [(5, 0, 0), (2, 9, 0), (1, 1, 0)], [0, 6, 0]
     for channels, size, biased in [(5, 1, True), (300, 4, False), (33, 3, True)]:
@@ -636,6 +639,7 @@ def mamba_by_token(state, x, log_decay, B, C):
 
 def delta_by_token(state, q, k, v, decay, beta):
     state, out = state.astype(float), np.zeros(v.shape)
+    q, k = (x.repeat(v.shape[2] // x.shape[2], 2) for x in (q, k))
     for b, t, h in np.ndindex(beta.shape):
         faded = decay[b, t, h, :, None] * state[b, h]
         state[b, h] = faded + np.outer(k[b, t, h], beta[b, t, h] * (v[b, t, h] - k[b, t, h] @ faded))
@@ -661,11 +665,22 @@ def delta_inputs(rng, tokens, keys, values):
     return floats(rng, 2, 3, keys, values), q, k, floats(rng, 2, tokens, 3, values), np.exp(-np.abs(4 * decay)), beta
 
 
+def grouped_delta_inputs(rng, tokens, keys, values):
+    """Six value heads on three key heads, with one decay each."""
+    _, q, k, *_ = delta_inputs(rng, tokens, keys, values)
+    decay, beta = (rng.uniform(0.3, 1, (2, tokens, 6)).astype(np.float32) for _ in range(2))
+    return floats(rng, 2, 6, keys, values), q, k, floats(rng, 2, tokens, 6, values), decay[..., None], beta
+
+
 def recurrent_cases(ops, handle):
     rng = np.random.default_rng(6)
     for tokens, *sizes in [(1, 8, 16), (5, 7, 19), (2, 16, 83), (17, 70, 19), (24, 16, 32), (19, 5, 3)]:
         spans = [(tokens, 3, 0), (1, 0, 0)]  # the second sequence takes only its first token
-        for name, make, oracle in (("mamba", mamba_inputs, mamba_by_token), ("delta", delta_inputs, delta_by_token)):
+        for name, make, oracle in (
+            ("mamba", mamba_inputs, mamba_by_token),
+            ("delta", delta_inputs, delta_by_token),
+            ("delta", grouped_delta_inputs, delta_by_token),
+        ):
             states, *inputs = make(rng, tokens, *sizes)
             alone = [oracle(states[i, None], *(x[i, None, : spans[i][0]] for x in inputs)) for i in range(2)]
             batch, after = bind(ops, spans, states)

@@ -18,13 +18,15 @@ import tokenizers
 import transformers
 
 STORED = Path(__file__).parents[1] / "data/gguf"
-# The converter knows tokenizers by their hashes, so it is told this one's rule.
+# The converter knows tokenizers by their hashes, so it is told this one's rule, and that it is byte-level BPE.
 CONVERTER = """
 import runpy, sys
-sys.path[:0] = [sys.argv[1] + "/gguf-py", sys.argv[1]]
-from conversion.base import TextModel
-TextModel.get_vocab_base_pre = lambda *_: "glm4"
-sys.argv = [sys.argv[1] + "/convert_hf_to_gguf.py", *sys.argv[2:]]
+source, rule, *arguments = sys.argv[1:]
+sys.path[:0] = [source + "/gguf-py", source]
+from conversion import base, deepseek, gemma
+base.TextModel.get_vocab_base_pre = lambda *_: rule
+gemma.Gemma4Model.set_vocab = deepseek.DeepseekV32Model.set_vocab = base.TextModel._set_vocab_gpt2
+sys.argv = [source + "/convert_hf_to_gguf.py", *arguments]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 SPECIALS = ["<|endoftext|>", "[gMASK]", "<|user|>", "<|assistant|>", "<|observation|>", "<|call|>"]
@@ -32,6 +34,8 @@ MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("1", "2"), ("12", "3"), ("123
 SIZES = dict(vocab_size=288, hidden_size=32, intermediate_size=32, num_hidden_layers=2)
 GLM = dict(moe_intermediate_size=32, n_routed_experts=4, n_group=2, topk_group=1, num_experts_per_tok=2)
 LATENT = GLM | dict(num_attention_heads=2, num_key_value_heads=2, q_lora_rank=32, qk_nope_head_dim=32)
+QWEN = dict(num_experts=4, moe_intermediate_size=32)
+DELTA_NET = QWEN | dict(layer_types=["linear_attention", "full_attention"], linear_num_value_heads=4, mtp=True)
 # What the converter cannot record has the value that its files imply. Each family's page lists those.
 SMALL = {
     "granitemoe": dict(num_local_experts=4),
@@ -43,6 +47,18 @@ SMALL = {
     "glm5_next": LATENT
     | dict(layer_types=["linear_attention", "indexed_attention"], mlp_layer_types=["dense", "sparse"])
     | dict(linear_num_heads=2),
+    "mixtral": dict(num_local_experts=4),
+    "qwen3_moe": QWEN | dict(mlp_only_layers=[]),
+    "qwen3_next": DELTA_NET,
+    "qwen3_5_moe": DELTA_NET,
+    "gemma4": dict(vocab_size=270)  # the converter drops rows that have no token
+    | dict(layer_types=["sliding_attention", "full_attention"], num_experts=4, moe_intermediate_size=32),
+    "deepseek_v3": LATENT,
+    "deepseek_v32": LATENT | dict(mtp=True),
+    "kimi_k25": LATENT,
+    "minimax_m2": dict(num_local_experts=4, rotary_dim=12),
+    "nemotron_h": GLM | dict(hybrid_override_pattern="ME*E", topk_group=1, n_group=1, mamba_num_heads=4, mtp=True),
+    "granitemoehybrid": dict(layer_types=["mamba", "attention"], num_local_experts=4, mamba_n_heads=4),
 }
 
 
@@ -62,7 +78,9 @@ def program(name, *arguments):
 
 
 def convert(folder, out, *options):
-    run(sys.executable, "-c", CONVERTER, checkout(), folder, "--outfile", out, "--outtype", "f32", *options)
+    is_deepseek = json.loads((folder / "config.json").read_text())["model_type"].startswith(("deepseek", "kimi"))
+    rule = "deepseek-v3" if is_deepseek else "glm4"
+    run(sys.executable, "-c", CONVERTER, checkout(), rule, folder, "--outfile", out, "--outtype", "f32", *options)
     return out
 
 
@@ -74,6 +92,10 @@ def small_checkpoint(family, folder):
         linear = dict(num_heads=2, head_dim=16, short_conv_kernel_size=4, gate_lower_bound=text["linear_lower_bound"])
         spelt = dict(linear_attn_config=linear, mla_use_nope=True, first_k_dense_replace=1, num_nextn_predict_layers=0)
         tiny.edit_config(folder, text_config=text | spelt)
+    if family == "granitemoehybrid":
+        tiny.edit_config(folder, layer_types=SMALL[family]["layer_types"])
+    if family == "kimi_k25":
+        tiny.edit_config(folder, architectures=["KimiK25ForConditionalGeneration"])
     tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES)]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, MERGES))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -40,6 +40,15 @@ _MLA = dict(
 # Each indexer head is rectified, so a score is exactly 0 with probability 2**-heads. Few heads mean
 # ties at the top-k boundary, and then the selection depends on the shape of the call.
 _INDEXER = dict(index_topk=8, index_n_heads=32, index_head_dim=16)
+_QWEN_MOE = dict(head_dim=24, num_experts=8, num_experts_per_tok=3, moe_intermediate_size=48)
+_DELTA_NET = dict(
+    num_hidden_layers=4, layer_types=["linear_attention", "full_attention"] * 2, shared_expert_intermediate_size=32,
+    linear_num_key_heads=2, linear_num_value_heads=6, linear_key_head_dim=16, linear_value_head_dim=32,
+)  # fmt: skip
+_YARN = dict(
+    rope_type="yarn", rope_theta=500.0, factor=4.0, beta_fast=8.0, beta_slow=1.0, original_max_position_embeddings=128,
+    mscale=1.0, mscale_all_dim=1.0,
+)  # fmt: skip
 
 
 def glm4_moe(folder, *, seed=0, dtype=torch.float32, mtp=False, **overrides) -> Path:
@@ -141,7 +150,121 @@ def granitemoe(folder, *, seed=0, dtype=torch.float32, **overrides) -> Path:
     return _write(folder, "granitemoe", fields | overrides, seed, dtype)
 
 
-FAMILIES = {f.__name__: f for f in (glm4_moe, glm4_moe_lite, glm_moe_dsa, glm5_next, falcon_h1, gpt_oss, granitemoe)}
+def mixtral(folder, *, seed=0, dtype=torch.float32, **overrides) -> Path:
+    """Mixtral: the plainest MoE."""
+    fields = _COMMON | dict(num_local_experts=8, num_experts_per_tok=3, rope_parameters=_rope())
+    return _write(folder, "mixtral", fields | overrides, seed, dtype)
+
+
+def qwen3_moe(folder, *, seed=0, dtype=torch.float32, **overrides) -> Path:
+    """Qwen3-MoE and Qwen3-Coder: QK norm, softmax routing, and here one dense layer."""
+    fields = _COMMON | _QWEN_MOE | dict(norm_topk_prob=True, mlp_only_layers=[1], rope_parameters=_rope())
+    return _write(folder, "qwen3_moe", fields | overrides, seed, dtype)
+
+
+def qwen3_next(folder, *, seed=0, dtype=torch.float32, mtp=False, **overrides) -> Path:
+    """Qwen3-Next: Gated DeltaNet with interleaved projections, gated attention, a gated shared expert."""
+    fields = _COMMON | _QWEN_MOE | _DELTA_NET | dict(rope_parameters=_rope(partial_rotary_factor=0.5))
+    return _write(folder, "qwen3_next", fields | overrides, seed, dtype, mtp)
+
+
+def qwen3_5_moe(folder, *, seed=0, dtype=torch.float32, mtp=False, **overrides) -> Path:
+    """Qwen3.5 and 3.6: Qwen3-Next's layers with separate projections, under a multimodal config."""
+    rope = _rope(partial_rotary_factor=0.5, mrope_section=[2, 2, 2], mrope_interleaved=True)
+    text = _COMMON | _QWEN_MOE | _DELTA_NET | dict(rope_parameters=rope) | overrides
+    del text["intermediate_size"]
+    vision = dict(
+        depth=1, hidden_size=16, num_heads=2, intermediate_size=16, out_hidden_size=text["hidden_size"],
+        patch_size=2, num_position_embeddings=16,
+    )  # fmt: skip
+    ids = _last_ids(text, "image", "video", "vision_start", "vision_end")
+    return _write(folder, "qwen3_5_moe", dict(text_config=text, vision_config=vision, **ids), seed, dtype, mtp)
+
+
+def deepseek_v3(folder, *, seed=0, dtype=torch.float32, mtp=False, **overrides) -> Path:
+    """DeepSeek-V3, R1 and Kimi K2: MLA, with YaRN's factor in the softmax scale."""
+    fields = _COMMON | _GLM_MOE | _MLA | dict(first_k_dense_replace=1, num_mtp_layers=int(mtp), rope_parameters=_YARN)
+    return _write(folder, "deepseek_v3", fields | overrides, seed, dtype, mtp)
+
+
+def deepseek_v32(folder, *, seed=0, dtype=torch.float32, mtp=False, **overrides) -> Path:
+    """DeepSeek-V3.2: the same with a top-k indexer."""
+    fields = _COMMON | _GLM_MOE | _MLA | _INDEXER | dict(first_k_dense_replace=1, rope_parameters=_YARN)
+    fields["num_nextn_predict_layers"] = int(mtp)
+    return _write(folder, "deepseek_v32", fields | overrides, seed, dtype, mtp)
+
+
+def minimax_m2(folder, *, seed=0, dtype=torch.float32, **overrides) -> Path:
+    """MiniMax-M2: one QK norm over all heads, partial RoPE, sigmoid routing with a bias."""
+    fields = _COMMON | dict(
+        head_dim=24, num_local_experts=8, num_experts_per_tok=3, rope_parameters=_rope(partial_rotary_factor=0.5),
+    )  # fmt: skip
+    return _write(folder, "minimax_m2", fields | overrides, seed, dtype)
+
+
+def gemma4(folder, *, seed=0, dtype=torch.float32, **overrides) -> Path:
+    """Gemma 4's MoE: GELU experts beside a dense MLP, two head widths, two RoPEs, K = V in global layers."""
+    proportional = _rope(rope_type="proportional", rope_theta=900.0, partial_rotary_factor=0.25)
+    ropes = dict(sliding_attention=_rope(), full_attention=proportional)
+    text = _COMMON | dict(
+        num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2, sliding_window=8, head_dim=16,
+        global_head_dim=32, num_global_key_value_heads=1, attention_k_eq_v=True, rope_parameters=ropes,
+        enable_moe_block=True, num_experts=8, top_k_experts=3, moe_intermediate_size=48,
+        hidden_size_per_layer_input=0, final_logit_softcapping=3.0,
+    ) | overrides  # fmt: skip
+    vision = dict(
+        num_hidden_layers=1, hidden_size=16, intermediate_size=16, num_attention_heads=2, num_key_value_heads=2,
+        head_dim=8, patch_size=2, position_embedding_size=16,
+    )  # fmt: skip
+    ids = _last_ids(text, "image", "video", "audio", "boi", "eoi", "boa")
+    return _write(folder, "gemma4", dict(text_config=text, vision_config=vision, **ids), seed, dtype)
+
+
+def nemotron_h(folder, *, seed=0, dtype=torch.float32, mtp=False, **overrides) -> Path:
+    """Nemotron 3: one Mamba-2, attention or MoE a block; experts with no gate and a squared ReLU."""
+    common = {key: value for key, value in _COMMON.items() if key not in ("num_hidden_layers", "rms_norm_eps")}
+    fields = common | _GLM_MOE | dict(
+        hybrid_override_pattern="ME*EME", head_dim=24, layer_norm_epsilon=1e-3, moe_shared_expert_intermediate_size=64,
+        mamba_num_heads=6, mamba_head_dim=16, n_groups=2, ssm_state_size=16, chunk_size=8,
+        num_nextn_predict_layers=int(mtp),
+    )  # fmt: skip
+    overrides.pop("num_hidden_layers", None)  # the pattern says it
+    return _write(folder, "nemotron_h", fields | overrides, seed, dtype, mtp)
+
+
+def granitemoehybrid(folder, *, seed=0, dtype=torch.float32, **overrides) -> Path:
+    """Granite 4.0-H: Mamba-2 or attention with no RoPE, then Granite's MoE with a shared MLP."""
+    fields = _COMMON | dict(
+        num_hidden_layers=4, layer_types=["mamba", "attention", "mamba", "mamba"], position_embedding_type="nope",
+        intermediate_size=48, shared_intermediate_size=32, num_local_experts=8, num_experts_per_tok=3,
+        mamba_n_heads=8, mamba_d_state=16, mamba_chunk_size=8, tie_word_embeddings=True,
+        embedding_multiplier=1.7, attention_multiplier=0.35, residual_multiplier=0.8, logits_scaling=0.6,
+    )  # fmt: skip
+    return _write(folder, "granitemoehybrid", fields | overrides, seed, dtype)
+
+
+def kimi_k25(folder, *, seed=0, dtype=torch.float32, **overrides) -> Path:
+    """Kimi K2.5: DeepSeek-V3 beside a vision tower."""
+    text = _COMMON | _GLM_MOE | _MLA | dict(first_k_dense_replace=1, rope_parameters=_YARN) | overrides
+    vision = dict(num_hidden_layers=1, hidden_size=16, intermediate_size=16, num_attention_heads=2, patch_size=2)
+    ids = _last_ids(text, "image", "video", "vision_start", "vision_end")
+    outer = dict(projection_hidden_size=16, tie_word_embeddings=False, **ids)
+    _write(folder, "kimi_k25", dict(text_config=text, vision_config=vision, **outer), seed, dtype)
+    # `save_pretrained` gives the text model's layers the tower's name for them, which the publisher does not.
+    return store(folder, {name.replace(".model.blocks.", ".model.layers."): t for name, t in read(folder).items()})
+
+
+def _last_ids(text: dict, *markers: str) -> dict:
+    return {f"{name}_token_id": text["vocab_size"] - 1 - i for i, name in enumerate(markers)}
+
+
+FAMILIES = {
+    f.__name__: f
+    for f in (
+        glm4_moe, glm4_moe_lite, glm_moe_dsa, glm5_next, falcon_h1, gpt_oss, granitemoe, mixtral, qwen3_moe, qwen3_next,
+        qwen3_5_moe, gemma4, deepseek_v3, deepseek_v32, kimi_k25, minimax_m2, nemotron_h, granitemoehybrid,
+    )
+}  # fmt: skip
 
 
 CHAT_TEMPLATE = (
@@ -168,7 +291,7 @@ def _rope(**fields) -> dict:
     return dict(rope_type="default", rope_theta=500.0) | fields
 
 
-def draw(name: str, shape, seed: int) -> torch.Tensor:
+def draw(name: str, shape, seed: int, experts_have_inputs_first=False) -> torch.Tensor:
     """Values for one on-disk tensor, scaled to keep activations near 1."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}:{name}".encode()))
     x = torch.empty(shape, dtype=torch.float64).uniform_(-1, 1, generator=generator)
@@ -185,7 +308,7 @@ def draw(name: str, shape, seed: int) -> torch.Tensor:
     elif x.ndim == 1:  # norm weights, D, hyper-connection scales
         x = 1 + 0.5 * x
     else:
-        inputs_first = name.endswith(("experts.gate_up_proj", "experts.down_proj"))  # GPT-OSS
+        inputs_first = experts_have_inputs_first and name.endswith(("experts.gate_up_proj", "experts.down_proj"))
         x = x * (3 / shape[-2 if inputs_first else -1]) ** 0.5
     return x.to(torch.bfloat16)
 
@@ -198,9 +321,10 @@ def _write(folder, model_type: str, fields: dict, seed: int, dtype: torch.dtype,
     with torch.random.fork_rng(devices=[]):
         auto.from_config(config, dtype=dtype).save_pretrained(folder)
     like = read(folder)
+    inputs_first = model_type == "gpt_oss"
     if mtp:
-        like |= _mtp_layer(like, config)
-    return store(folder, {name: draw(name, t.shape, seed).to(t.dtype) for name, t in like.items()})
+        like |= _MTP_LAYERS.get(model_type, _mtp_layer)(like, config.get_text_config())
+    return store(folder, {name: draw(name, t.shape, seed, inputs_first).to(t.dtype) for name, t in like.items()})
 
 
 def _mtp_layer(tensors: dict, config) -> dict:
@@ -212,6 +336,30 @@ def _mtp_layer(tensors: dict, config) -> dict:
     layer |= {f"{name}.weight": table for name in ("embed_tokens", "shared_head.head")}
     layer["eh_proj.weight"] = table.new_empty(config.hidden_size, 2 * config.hidden_size)
     return {f"model.layers.{n}.{name}": t for name, t in layer.items()}
+
+
+def _layer(tensors: dict, number: int, start: str) -> dict:
+    """That layer's tensors, under another start."""
+    parts = {name: name.partition(f".layers.{number}.")[2] for name in tensors}
+    return {start + part: tensors[name] for name, part in parts.items() if part}
+
+
+def _qwen_mtp_layer(tensors: dict, config) -> dict:
+    norm = torch.empty(config.hidden_size)
+    own = {f"mtp.{name}.weight": norm for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    own["mtp.fc.weight"] = torch.empty(config.hidden_size, 2 * config.hidden_size)
+    return own | _layer(tensors, config.layer_types.index("full_attention"), "mtp.layers.0.")
+
+
+def _nemotron_mtp_layer(tensors: dict, config) -> dict:
+    norm = torch.empty(config.hidden_size)
+    own = {f"mtp.layers.{name}.weight": norm for name in ("0.enorm", "0.hnorm", "1.final_layernorm")}
+    own["mtp.layers.0.eh_proj.weight"] = torch.empty(config.hidden_size, 2 * config.hidden_size)
+    attention, moe = map(config.layers_block_type.index, ("full_attention", "moe"))
+    return own | _layer(tensors, attention, "mtp.layers.0.") | _layer(tensors, moe, "mtp.layers.1.")
+
+
+_MTP_LAYERS = dict(qwen3_next=_qwen_mtp_layer, qwen3_5_moe=_qwen_mtp_layer, nemotron_h=_nemotron_mtp_layer)
 
 
 def _quantize_mxfp4(weight: torch.Tensor):

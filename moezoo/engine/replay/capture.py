@@ -155,9 +155,8 @@ class Replayer:
             return None
         if x.dtype != torch.float32 or type(step.rotation) not in (Rotation, type(None)) or not self.guards.holds():
             return None
-        given = dict(
-            x=x, positions=step.positions, selection=step.selection
-        )  # a selection passes from block to block on the step
+        # A selection passes from block to block on the step.
+        given = dict(x=x, positions=step.positions, token_ids=step.token_ids, selection=step.selection)
         if step.rotation:
             given |= dict(cos=step.rotation.cos, sin=step.rotation.sin)
         inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
@@ -166,6 +165,7 @@ class Replayer:
             own = dict(zip(inputs, tensors, strict=True))
             rotation = step.rotation and step.rotation._replace(cos=own["cos"], sin=own["sin"])
             own_step = replace(step, positions=own["positions"], rotation=rotation, selection=own.get("selection"))
+            own_step.token_ids = own.get("token_ids")
             out = run_blocks([self.guards.blocks[i] for i in indices], own["x"], own_step, [caches[i] for i in indices])
             return [out] if own_step.selection is None else [out, own_step.selection]
 

@@ -1,4 +1,4 @@
-/* Mamba-2 and KDA on a long run of tokens, a chunk at a time, as in ops/mamba.py and ops/delta.py.
+/* Mamba-2 and the delta rule on a long run of tokens, a chunk at a time, as in ops/mamba.py and ops/delta.py.
 
    A head's state is read and updated once for each chunk, not for each token. Meanwhile it is kept in bands of
    [size][CHUNK_CHANNELS], so that a lane is a channel and no sum crosses a vector. Within a chunk the mixer is
@@ -130,8 +130,9 @@ static void mamba_in_chunks(const mz_mamba *call, const mz_sequence *sequence, s
     from_bands(mamba_shape(call), bands, sequence->new_state + head * width * size);
 }
 
-/* KDA: a token writes the error between its value and what the state holds for its key, and so depends on the errors
-   before it. Each key channel has its own decay, which is folded into the queries and keys. Nothing divides by one. */
+/* The delta rule: a token writes the error between its value and what the state holds for its key, and so depends on
+   the errors before it. Each key channel may have its own decay, which is folded into the queries and keys. Nothing
+   divides by one. */
 typedef struct {
     size_t count, place[CHUNK];
     const float *queries[CHUNK], *keys[CHUNK]; /* decayed from the chunk's start */
@@ -145,7 +146,12 @@ INLINE state_shape delta_shape(const mz_delta *call) {
 }
 
 INLINE size_t delta_floats(const mz_delta *call) {
-    return round_up(band_floats(delta_shape(call)) + (3 * CHUNK + 1) * call->key_width, CHUNK_CHANNELS);
+    return round_up(band_floats(delta_shape(call)) + (3 * CHUNK + 2) * call->key_width, CHUNK_CHANNELS);
+}
+
+/* Where q and k start for the head at `place`, which counts the value heads of all tokens. */
+INLINE size_t key_start(const mz_delta *call, size_t place) {
+    return quotient(place * call->key_heads, call->heads) * call->key_width;
 }
 
 /* out = a * b */
@@ -158,13 +164,18 @@ static void prepare_delta(const mz_delta *call, size_t head, size_t token, size_
                           delta_chunk *chunk) {
     const size_t size = call->key_width;
     float *queries = scratch, *keys = queries + CHUNK * size, *written = keys + CHUNK * size;
-    float *decays = written + CHUNK * size;
+    float *decays = written + CHUNK * size, *repeated = decays + size;
     for (size_t n = 0; n < size; n++) decays[n] = 1;
     chunk->count = count;
     chunk->decays = decays;
     for (size_t t = 0; t < count; t++) {
         const size_t place = chunk->place[t] = (token + t) * call->heads + head;
-        const float *q = call->q + place * size, *k = call->k + place * size, *decay = call->decay + place * size;
+        const float *q = call->q + key_start(call, place), *k = call->k + key_start(call, place);
+        const float *decay = call->decay + place * call->decays;
+        if (call->decays < size) {
+            for (size_t n = 0; n < size; n += LANES) vf_store_upto(repeated + n, vf_set(*decay), size - n);
+            decay = repeated;
+        }
         multiply_floats(decays, decays, decay, size);
         multiply_floats(queries + t * size, q, decays, size);
         multiply_floats(keys + t * size, k, decays, size);

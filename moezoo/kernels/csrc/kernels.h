@@ -150,6 +150,7 @@ typedef struct {
     float scale;
     const float *logits;         /* [tokens, experts] */
     const float *selection_bias; /* [experts], or NULL */
+    const float *expert_scales;  /* likewise */
     int64_t *ids;                /* [tokens, top_k] */
     float *weights;              /* [tokens, top_k] */
 } mz_route;
@@ -231,11 +232,13 @@ typedef struct {
 /* A state is [heads, key_width, value_width]. */
 typedef struct {
     const mz_batch *batch;
-    size_t heads, key_width, value_width;
-    const float *q, *k, *decay; /* [tokens, heads, key_width] */
-    const float *v;             /* [tokens, heads, value_width] */
-    const float *beta;          /* [tokens, heads] */
-    float *out;                 /* like v */
+    size_t heads, key_heads, key_width, value_width;
+    size_t decays;      /* of a head: 1, or key_width */
+    const float *q, *k; /* [tokens, key_heads, key_width]; consecutive heads share a key head */
+    const float *decay; /* [tokens, heads, decays] */
+    const float *v;     /* [tokens, heads, value_width] */
+    const float *beta;  /* [tokens, heads] */
+    float *out;         /* like v */
 } mz_delta;
 
 /* For sampling: in each block of scores, the sum of exp((score - best) * sharpness) over those above `floor`. */

@@ -1,4 +1,4 @@
-/* The parts of Mamba-2 and KDA that look back: the short convolution and the two recurrences, token by token. */
+/* The parts of Mamba-2 and delta attention that look back: the short convolution and the two recurrences. */
 #pragma once
 #include "chunks.h"
 
@@ -98,7 +98,9 @@ static mz_status mamba(mz_host *host, const mz_mamba *call) {
 INLINE void delta_columns(const int count, const mz_delta *call, size_t place, size_t col, const float *old,
                           float *state) {
     const size_t keys = call->key_width, width = call->value_width, left = count > 1 ? LANES : width - col;
-    const float *q = call->q + place * keys, *k = call->k + place * keys, *decay = call->decay + place * keys;
+    const float *q = call->q + key_start(call, place), *k = call->k + key_start(call, place);
+    const float *decay = call->decay + place * call->decays;
+    const size_t step = call->decays > 1;
     vf errors[4], outputs[4];
     UNROLLED (int i = 0; i < count; i++) {
         errors[i] = vf_load_upto(call->v + place * width + col + i * LANES, left);
@@ -106,13 +108,13 @@ INLINE void delta_columns(const int count, const mz_delta *call, size_t place, s
     }
     for (size_t r = 0; r < keys; r++)
         UNROLLED (int i = 0; i < count; i++)
-            errors[i] =
-                vf_fma(vf_load_upto(old + r * width + col + i * LANES, left), vf_set(-k[r] * decay[r]), errors[i]);
+            errors[i] = vf_fma(vf_load_upto(old + r * width + col + i * LANES, left), vf_set(-k[r] * decay[r * step]),
+                               errors[i]);
     UNROLLED (int i = 0; i < count; i++) errors[i] *= call->beta[place];
     for (size_t r = 0; r < keys; r++)
         UNROLLED (int i = 0; i < count; i++) {
             const size_t at = r * width + col + i * LANES;
-            const vf updated = vf_fma(vf_load_upto(old + at, left), vf_set(decay[r]), errors[i] * k[r]);
+            const vf updated = vf_fma(vf_load_upto(old + at, left), vf_set(decay[r * step]), errors[i] * k[r]);
             vf_store_upto(state + at, updated, left);
             outputs[i] = vf_fma(updated, vf_set(q[r]), outputs[i]);
         }

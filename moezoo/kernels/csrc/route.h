@@ -59,8 +59,10 @@ static void route_task(const void *context, size_t token, int thread) {
     float sum = 0;
     for (size_t slot = 0; slot < call->top_k; slot++) sum += scores[ids[slot]];
     const float divisor = call->normalize ? sum + 1e-20f : 1;
-    for (size_t slot = 0; slot < call->top_k; slot++)
-        call->weights[token * call->top_k + slot] = scores[ids[slot]] / divisor * call->scale;
+    for (size_t slot = 0; slot < call->top_k; slot++) {
+        const float own = call->expert_scales ? call->expert_scales[ids[slot]] : 1;
+        call->weights[token * call->top_k + slot] = scores[ids[slot]] / divisor * call->scale * own;
+    }
 }
 
 static mz_status route(mz_host *host, const mz_route *call) {

@@ -1,4 +1,4 @@
-"""Causal grouped-query attention, with optional biases, QK norm, sinks and a sliding window."""
+"""Causal grouped-query attention, with optional biases, QK norm, sinks and a sliding window, and two variants."""
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ class Attention(Layer):
     """softmax(scale * q . k) v over a token's own sequence so far. Consecutive query heads share a key-value head."""
 
     splits_among_ranks = True
-    sensitive = ("v_proj",)  # in Granite an error in it costs ten times as much as one in q_proj, and it is small
+    sensitive: tuple[str, ...] = ("v_proj",)  # it is small, and in Granite its errors cost ten times q_proj's
 
     def __init__(
         self,
@@ -54,25 +54,31 @@ class Attention(Layer):
     @ops.replayable
     def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
         """x [batch, token, width] -> the same"""
-        q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))
-        k = self.k_proj(x).unflatten(-1, (-1, self.head_dim))
-        v = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
+        q = self.by_head(self.q_proj(x))
+        k = self.by_head(self.k_proj(x))
+        v = self.by_head(self.v_proj(x))
         if self.q_norm and self.k_norm:
             q = self.q_norm(q)
             k = self.k_norm(k)
+        return self.o_proj(self.attend(q, k, v, step, cache).flatten(2))
+
+    def by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_dim))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, step: Step, cache: LayerCache) -> Tensor:
+        """Turns q and k, stores k and v, and attends. Each is [batch, token, head, head_dim]. -> like q"""
         if rotation := self.rope(step.positions) if self.rope else step.rotation:
             q = rotation.apply(q)
             k = rotation.apply(k)
         ops.store(k, cache["keys"], step, step.attention_dtype)
         ops.store(v, cache["values"], step, step.attention_dtype)
-        out = ops.attention(q, cache["keys"], cache["values"], step, self.scale, sinks=self.sinks, window=self.window)
-        return self.o_proj(out.flatten(2))
+        return ops.attention(q, cache["keys"], cache["values"], step, self.scale, sinks=self.sinks, window=self.window)
 
     def cached_per_token(self) -> int:
         return 2 * self.k_proj.shape[0] if self.window is None else 0  # a window has a fixed size
 
     def head_layout(self) -> HeadLayout:
-        return HeadLayout(self.q_proj.shape[0] // self.head_dim, groups=self.k_proj.shape[0] // self.head_dim)
+        return HeadLayout(self.o_proj.shape[1] // self.head_dim, groups=self.k_proj.shape[0] // self.head_dim)
 
     def keep_heads(self, own: HeadSlice) -> Rows:
         keys = channels(own.groups, self.head_dim)
@@ -83,3 +89,56 @@ class Attention(Layer):
 
     def extra_repr(self) -> str:
         return "" if self.window is None else f"window={self.window}"
+
+
+class GatedAttention(Attention):
+    """q_proj also gives a gate, after each head's query. Its sigmoid weights each channel of the head's output."""
+
+    splits_among_ranks = True
+
+    def __init__(
+        self, width: int, heads: int, kv_heads: int, head_dim: int, *, bias: bool, norm_eps: float, norm: type[RMSNorm]
+    ) -> None:
+        super().__init__(width, heads, kv_heads, head_dim, qkv_bias=bias, out_bias=bias)
+        self.q_proj = Linear(width, 2 * heads * head_dim, bias=bias)
+        self.q_norm: RMSNorm = norm(head_dim, norm_eps)
+        self.k_norm: RMSNorm = norm(head_dim, norm_eps)
+
+    @ops.replayable
+    def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
+        q, gate = self.q_proj(x).unflatten(-1, (-1, 2, self.head_dim)).unbind(-2)
+        k = self.by_head(self.k_proj(x))
+        v = self.by_head(self.v_proj(x))
+        out = self.attend(self.q_norm(q), self.k_norm(k), v, step, cache)
+        return self.o_proj((out * ops.sigmoid(gate)).flatten(2))
+
+    def keep_heads(self, own: HeadSlice) -> Rows:
+        return super().keep_heads(own) | dict(q_proj=channels(own.heads, 2 * self.head_dim))
+
+
+class WideNormAttention(Attention):
+    """The QK norm spans all heads together."""
+
+    splits_among_ranks = True
+
+    def __init__(self, width: int, heads: int, kv_heads: int, head_dim: int, *, norm_eps: float) -> None:
+        super().__init__(width, heads, kv_heads, head_dim)
+        self.q_norm: RMSNorm = RMSNorm(heads * head_dim, norm_eps)
+        self.k_norm: RMSNorm = RMSNorm(kv_heads * head_dim, norm_eps)
+        self.own_keys = slice(None)
+
+    @ops.replayable
+    def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
+        q = self.q_proj(x)
+        k = self.k_proj(x)
+        v = self.by_head(self.v_proj(x))
+        q = self.by_head(self.q_norm(q))
+        k = self.by_head(self.k_norm(k))[:, :, self.own_keys]
+        return self.o_proj(self.attend(q, k, v, step, cache).flatten(2))
+
+    def keep_heads(self, own: HeadSlice) -> Rows:
+        """The norms need every head. k_proj is small and stays whole, and the ranks gather the queries."""
+        queries = channels(own.heads, self.head_dim)
+        self.q_norm = own.gathered_norm(self.q_norm, queries)
+        self.own_keys = own.groups
+        return dict(q_proj=queries, v_proj=channels(own.groups, self.head_dim))

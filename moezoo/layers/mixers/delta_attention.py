@@ -76,6 +76,70 @@ class DeltaAttention(Layer):
         return dict(dict.fromkeys(names, channels(own.heads, head_dim)), A_log=own.heads, b_proj=own.heads)
 
 
+class GatedDeltaNet(Layer):
+    """The same rule with one decay a head. Consecutive value heads share a key head, and z gates the result."""
+
+    splits_among_ranks = True
+    sensitive = ("in_proj_b", "in_proj_a")  # tiny, and an error in a decay lasts for many tokens
+
+    def __init__(
+        self,
+        width: int,
+        *,
+        key_heads: int,
+        value_heads: int,
+        key_dim: int,
+        value_dim: int,
+        kernel_size: int,
+        norm_eps: float,
+    ) -> None:
+        super().__init__()
+        if value_heads % key_heads:
+            raise ValueError(f"{value_heads} value heads cannot share {key_heads} key heads evenly")
+        self.key_dim = key_dim
+        self.value_dim = value_dim
+        self.in_proj_q = Linear(width, key_heads * key_dim)
+        self.in_proj_k = Linear(width, key_heads * key_dim)
+        self.in_proj_v = Linear(width, value_heads * value_dim)
+        self.in_proj_z = Linear(width, value_heads * value_dim)
+        self.in_proj_b = Linear(width, value_heads)
+        self.in_proj_a = Linear(width, value_heads)
+        self.q_conv1d = ShortConvolution(key_heads * key_dim, kernel_size)
+        self.k_conv1d = ShortConvolution(key_heads * key_dim, kernel_size)
+        self.v_conv1d = ShortConvolution(value_heads * value_dim, kernel_size)
+        self.A_log = parameter(value_heads)
+        self.dt_bias = parameter(value_heads)
+        self.norm = RMSNorm(value_dim, norm_eps)
+        self.out_proj = Linear(value_heads * value_dim, width)
+
+    def new_cache(self) -> LayerCache:
+        histories = {"q": self.q_conv1d.new_cache(), "k": self.k_conv1d.new_cache(), "v": self.v_conv1d.new_cache()}
+        return histories | {"recurrent": RecurrentState(ops.delta_scan)}
+
+    @ops.replayable
+    def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
+        """x [batch, token, width] -> the same"""
+        q, k, v, z = self.in_proj_q(x), self.in_proj_k(x), self.in_proj_v(x), self.in_proj_z(x)
+        b, a = self.in_proj_b(x), self.in_proj_a(x)
+        q = self.q_conv1d(q, step, cache["q"]).unflatten(-1, (-1, self.key_dim))
+        k = self.k_conv1d(k, step, cache["k"]).unflatten(-1, (-1, self.key_dim))
+        v = self.v_conv1d(v, step, cache["v"]).unflatten(-1, (-1, self.value_dim))
+        q = l2_norm(q) * self.key_dim**-0.5
+        log_decay = -ops.exp(self.A_log) * ops.softplus(a + self.dt_bias)
+        out = ops.scan(cache["recurrent"], step, q, l2_norm(k), v, log_decay[..., None], ops.sigmoid(b))
+        return self.out_proj(self.norm(out).flatten(2) * ops.silu(z))
+
+    def head_layout(self) -> HeadLayout:
+        return HeadLayout(len(self.A_log), groups=self.in_proj_k.shape[0] // self.key_dim, output="out_proj")
+
+    def keep_heads(self, own: HeadSlice) -> Rows:
+        return {
+            **dict.fromkeys(("in_proj_q", "in_proj_k", "q_conv1d", "k_conv1d"), channels(own.groups, self.key_dim)),
+            **dict.fromkeys(("in_proj_v", "in_proj_z", "v_conv1d"), channels(own.heads, self.value_dim)),
+            **dict.fromkeys(("in_proj_b", "in_proj_a", "A_log", "dt_bias"), own.heads),
+        }
+
+
 def l2_norm(x: Tensor) -> Tensor:
     """x / sqrt(sum(x^2) + 1e-6)"""
     return ops.rms_norm(x, None, 1e-6 / x.shape[-1]) * x.shape[-1] ** -0.5

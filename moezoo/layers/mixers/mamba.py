@@ -39,7 +39,7 @@ class Mamba2(Layer):
         norm_eps: float | None = None,  # None: no norm
         norm_before_gate: bool = False,
         time_step_limit: Sequence[float] = (0.0, math.inf),
-        multipliers: Sequence[float] = (1.0,) * 5,  # on z, x, B, C and dt
+        multipliers: Sequence[float] | None = None,  # on z, x, B, C and dt
     ) -> None:
         super().__init__()
         if heads % groups:
@@ -50,9 +50,7 @@ class Mamba2(Layer):
         self.head_shape = groups, heads // groups
         self.norm_before_gate = norm_before_gate
         self.dt_min, self.dt_max = map(float, time_step_limit)
-        parts = zip(multipliers, (inner, *self.xBC_sizes, heads), strict=True)
-        with torch.inference_mode(False):  # so that a backward pass may keep it
-            self.multipliers = torch.cat([torch.full((n,), m, dtype=torch.float32, device="cpu") for m, n in parts])
+        self.multipliers = None if multipliers is None else _repeated(multipliers, (inner, *self.xBC_sizes, heads))
         self.in_proj = Linear(width, sum(self.projected_sizes), bias=in_bias)
         self.conv1d = ShortConvolution(sum(self.xBC_sizes), kernel_size, bias=conv_bias)
         self.dt_bias = parameter(heads)
@@ -67,7 +65,8 @@ class Mamba2(Layer):
     @ops.replayable
     def forward(self, u: Tensor, step: Step, cache: LayerCache) -> Tensor:
         """u [batch, token, width] -> the same"""
-        z, xBC, dt = (self.in_proj(u) * self.multipliers.to(u.device)).split(self.projected_sizes, -1)
+        projected = self.in_proj(u) if self.multipliers is None else self.in_proj(u) * self.multipliers.to(u.device)
+        z, xBC, dt = projected.split(self.projected_sizes, -1)
         x, B, C = self.conv1d(xBC, step, cache["convolution"]).split(self.xBC_sizes, -1)
         x = x.unflatten(-1, (*self.head_shape, -1))  # [batch, token, group, head, channel]
         B = B.unflatten(-1, (self.head_shape[0], -1))  # [batch, token, group, state]
@@ -94,7 +93,7 @@ class Mamba2(Layer):
         xBC = torch.cat([_indices(x), _indices(state) + inner, _indices(state) + inner + states])
         projected = torch.cat([_indices(x), xBC + inner, _indices(own.heads) + 2 * (inner + states)])
         rows: Rows = dict(in_proj=projected, conv1d=xBC, dt_bias=own.heads, A_log=own.heads, D=own.heads)
-        self.multipliers = self.multipliers[projected]
+        self.multipliers = None if self.multipliers is None else self.multipliers[projected]
         self.xBC_sizes = length(x), length(state), length(state)
         self.projected_sizes = length(x), len(xBC), length(own.heads)
         self.head_shape = length(own.groups), length(own.heads) // length(own.groups)
@@ -108,3 +107,9 @@ class Mamba2(Layer):
 
 def _indices(span: slice) -> Tensor:
     return torch.arange(span.start, span.stop, device="cpu")
+
+
+def _repeated(values: Sequence[float], counts: Sequence[int]) -> Tensor:
+    parts = zip(counts, values, strict=True)
+    with torch.inference_mode(False):  # so that a backward pass may keep it
+        return torch.cat([torch.full((count,), value, dtype=torch.float32, device="cpu") for count, value in parts])

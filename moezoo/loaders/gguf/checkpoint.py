@@ -5,6 +5,7 @@ from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from moezoo.errors import CheckpointError
@@ -15,7 +16,7 @@ from moezoo.loaders.gguf.config import config_fields
 from moezoo.loaders.gguf.header import read_set
 from moezoo.loaders.gguf.names import gguf_names
 from moezoo.loaders.gguf.tokenizer import build_tokenizer, has_tokenizer
-from moezoo.loaders.names import DRAFT_RULE
+from moezoo.loaders.names import DRAFT_RULE, stored_rows
 from moezoo.loaders.overrides import NO_OVERRIDES, Overrides
 from moezoo.loaders.plan import BaseCheckpoint, Item
 from moezoo.models import Network
@@ -85,23 +86,26 @@ class GgufCheckpoint(BaseCheckpoint):
             return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
     def missing(self, item: Item, network: Network) -> CheckpointError:
-        (name, *_), _ = gguf_names(item.name, self.text.num_hidden_layers, self.sources)
+        name, *_ = gguf_names(item.name, self.text.num_hidden_layers, self.sources)
         return CheckpointError(f"{name} is missing from {self.path}; it must be a whole model, not a draft layer alone")
 
     def find(self, item: Item) -> bool:
-        names, source = gguf_names(item.name, self.text.num_hidden_layers, self.sources)
+        names = gguf_names(item.name, self.text.num_hidden_layers, self.sources)
         name = next((name for name in names if name in self.tensors), None)
         if name is None:
-            return self.find_halves(item, names[0])
+            return self.find_halves(item, next(iter(names)))
+        source = names[name]
         shape = list(item.shape)
-        item.source = Source(item.name, name)
+        item.source = Source(item.name, name, source.shares, source.share, axis=0)
         if "ffn_gate_up_exps" in name:
-            inner = shape[1]
-            item.source = Source(item.name, name, (inner, inner), int(".up_proj." in item.name))
-            shape[1] *= 2
+            item.source = Source(item.name, name, (shape[1], shape[1]), int(".up_proj." in item.name))
+        axis = -2 if item.is_matrix else 0
+        shape[axis] = stored_rows(item.source, shape[axis])
         grouped = (source.groups, shape[0] // source.groups, *shape[1:])
         tensor = tensors.shaped(self.tensors[name], tuple(shape), grouped)
         item.pieces = [(tensors.matrix if item.is_matrix else tensors.floats)(tensor, source.transform)]
+        if source.reorder_inputs and item.is_matrix:
+            item.pieces = [tensors.with_columns(item.pieces[0], source.reorder_inputs(torch.arange(shape[-1])))]
         item.stored_bits = 8 * tensor.entry.nbytes / prod(shape)
         return True
 

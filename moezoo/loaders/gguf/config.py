@@ -7,9 +7,9 @@ from moezoo.loaders.config import MOST_LAYERS
 from moezoo.loaders.gguf.header import StoredTensor, Value
 from moezoo.loaders.gguf.tensors import values
 from moezoo.loaders.gguf.tokenizer import special_ids
-from moezoo.models.family import gguf_families
+from moezoo.models.family import find_gguf_family, gguf_families
 from moezoo.models.gguf import Gguf
-from moezoo.models.gguf_keys import Fields, GgufKeys
+from moezoo.models.gguf_keys import ABSENT, Fields, GgufKeys
 
 COMMON_KEYS = {  # each is read unless the family gives the field itself, as it must if layers differ in it
     "hidden_size": "embedding_length",
@@ -34,11 +34,11 @@ def config_fields(keys: dict[str, Value], tensors: dict[str, StoredTensor], file
     known = gguf_families()
     if not isinstance(architecture, str) or architecture not in known:
         raise CheckpointError(f"{file_name} has the architecture {architecture!r:.80}; moezoo runs {', '.join(known)}")
-    gguf, model_type = known[architecture]
     quantized = {name for name, tensor in tensors.items() if tensor.blocks}
     key = GgufKeys(keys, tensors, quantized, lambda name: values(tensors[name]))
     if not 0 < key.layers.stop <= MOST_LAYERS:
         raise ValueError(f"it has {key.layers.stop} layers, and a model may have 1 to {MOST_LAYERS:,}")
+    gguf, model_type = find_gguf_family(architecture, key)
     fields = dict(
         vocab_size=tensors["token_embd.weight"].shape[0],
         num_hidden_layers=len(key.layers),
@@ -47,6 +47,7 @@ def config_fields(keys: dict[str, Value], tensors: dict[str, StoredTensor], file
     )
     fields |= gguf.fields(key)
     fields |= {field: key(name) for field, name in COMMON_KEYS.items() if field not in fields}
+    fields = {name: value for name, value in fields.items() if value is not ABSENT}
     for name, neutral in NEUTRAL.items():
         if name not in key.used and not np.array_equal(np.asarray(keys.get(key.prefix + name, neutral)), neutral):
             raise ValueError(f"it sets {key.prefix}{name}, which moezoo's {model_type} does not compute")

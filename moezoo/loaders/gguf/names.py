@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import product
 
 from moezoo.models.gguf import GgufSource
 
@@ -25,17 +26,21 @@ COMMON = [  # what nearly every architecture has
 ]
 
 
-def gguf_names(name: str, layers: int, own: Sequence[GgufSource]) -> tuple[list[str], GgufSource]:
-    """Those under which a file may hold our tensor, by the first source that matches it, and that source."""
+def gguf_names(name: str, layers: int, own: Sequence[GgufSource]) -> dict[str, GgufSource]:
+    """Those under which a file may hold our tensor, each with its source. A family's own shut out the common."""
     stem, ending = re.fullmatch(r"(.*?)(\.weight|\.bias)?", name).groups("")  # type: ignore[union-attr]
     block = ""
     if stem.startswith("mtp."):  # the draft layer is the block after the last
         block, stem = f"blk.{layers}.", stem.removeprefix("mtp.block.")
     elif match := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", stem):
         block, stem = f"blk.{match[1]}.", match[2]
-    for source in (*own, *COMMON):
-        if match := re.fullmatch(source.ours, stem):
-            stems = [block + found for found in match.expand(source.theirs).split()]
-            bare = stems if ending == ".weight" else []  # some converters leave the ending off a norm
-            return [found + ending for found in stems] + bare, source
-    return [name], GgufSource(name, name)
+    endings = (ending, "") if ending == ".weight" else (ending,)  # some converters leave the ending off a norm
+    names: dict[str, GgufSource] = {}
+    for sources in (own, COMMON):
+        for source in sources:
+            if match := re.fullmatch(source.ours, stem):
+                for end, found in product(endings, match.expand(source.theirs).split()):
+                    names.setdefault(block + found + end, source)
+        if names:
+            return names
+    return {name: GgufSource(name, name)}

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from math import prod
+from math import gcd, prod
 
 import torch
 from torch import Tensor
 
 from moezoo.errors import CheckpointError
+from moezoo.formats import FLOAT_FORMATS, GROUP
 from moezoo.formats.panels import PANEL, STRIP
 from moezoo.formats.weights import Codes, Weight, allocate, dtype_name, round_up
 from moezoo.loaders.encodings import Encoded
@@ -50,6 +51,20 @@ def matrix(tensor: StoredTensor, reorder: Transform | None = None) -> Encoded:
         return _repacked(entry, blocks, read_rows(None, slice(None))) if reorder else _in_bands(tensor, blocks)
 
     return Encoded(blocks.format, [entry], read, by_rows=not reorder, read_packed=read_packed)
+
+
+def with_columns(stored: Encoded, columns: Tensor) -> Encoded:
+    """Input i of the result is the stored column columns[i]. Runs of whole groups stay quantised."""
+    run = gcd(len(columns), *(columns[:-1][columns.diff() != 1] + 1).tolist())
+    is_kept = stored.format in FLOAT_FORMATS or run % GROUP == 0
+
+    def read(index: int | None, span: slice) -> Tensor | Codes:
+        matrix = stored.read(index, span)
+        if not isinstance(matrix, Codes):
+            return matrix[:, columns]
+        return matrix.take_runs(columns[::run] // run) if is_kept else matrix.values()[:, columns]
+
+    return Encoded(stored.format if is_kept else "float32", stored.entries, read, by_rows=stored.by_rows)
 
 
 def floats(tensor: StoredTensor, transform: Transform | None) -> Encoded:

@@ -178,6 +178,7 @@ class Guest:
         return self.call_for("rope", x.shape, **sizes, interleaved=interleaved, x=x, cos=cos, sin=sin)
 
     def route(self, logits, bias, *rule):
+        *rule, expert_scales = rule
         rule = dict(zip(("top_k", "sigmoid", "normalize", "scale", "groups", "top_groups"), rule, strict=True))
         (ids, to_ids), (weights, to_weights) = (
             self.output(len(logits), rule["top_k"], dtype=t) for t in (np.int64, np.float32)
@@ -189,6 +190,7 @@ class Guest:
             **rule,
             logits=self.put(logits),
             selection_bias=self.put(bias),
+            expert_scales=self.put(expert_scales),
             ids=to_ids,
             weights=to_weights,
         )
@@ -226,7 +228,8 @@ class Guest:
         return self.call_for("mamba", x.shape, batch=batch.address, **sizes, x=x, log_decay=log_decay, B=B, C=C)
 
     def delta(self, batch, q, k, v, decay, beta):
-        sizes = dict(heads=q.shape[1], key_width=q.shape[2], value_width=v.shape[2])
+        sizes = dict(heads=v.shape[1], key_heads=q.shape[1], key_width=q.shape[2], value_width=v.shape[2])
+        sizes["decays"] = decay.shape[2]
         return self.call_for("delta", v.shape, batch=batch.address, **sizes, q=q, k=k, v=v, decay=decay, beta=beta)
 
     def probabilities(self, scores, block, best, sharpness, floor):
