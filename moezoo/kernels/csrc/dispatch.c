@@ -41,6 +41,13 @@ static inline registers cpuid(unsigned leaf, unsigned subleaf) {
     return r;
 }
 
+extern int mz_is_zen5; /* or later; see formats.h */
+
+__attribute__((constructor)) static void note_core(void) {
+    const unsigned signature = cpuid(1, 0).eax, family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+    mz_is_zen5 = cpuid(0, 0).ebx == signature_AMD_ebx && family >= 0x1a;
+}
+
 /* A feature counts if the CPU has it (CPUID) and the OS saves its registers (XCR0). */
 static unsigned machine_features(void) {
     enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6, TILE_STATE = 0x60000 };

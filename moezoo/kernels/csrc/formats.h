@@ -196,15 +196,21 @@ INLINE void prefetch(const uint8_t *start, size_t bytes) {
 /* Bytes. On Zen 4, 2,048 is up to a quarter slower for a busy loop. On Zen 3, 4,096 is a tenth slower than 1,536. */
 enum { STREAM_LEAD = LANES == 16 ? 4096 : 1536 };
 
+/* dispatch.c sets it, since Zen 4 and Zen 5 run the same code. Weak, so that an ISA's object also links alone. */
+__attribute__((weak)) int mz_is_zen5;
+
 /* For a loop that reads `bytes` of one long stream at each turn. A Zen 4 core's own prefetcher brings 26 GB/s of
    one stream, and instructions for every line, or several streams, only 20. But it falls behind a loop that is `busy`
    with arithmetic. So only that loop asks for every line, and a light one for every other.
-   Skylake, which lacks VNNI, decodes 3 to 6% faster when every line is asked for, and into L1. */
+   Others do better when every line is asked for, and into L1: Skylake, which lacks VNNI, decodes 3 to 6% faster,
+   and Zen 5 a tenth faster in int8 and a third in bfloat16. */
 INLINE void prefetch_stream(const uint8_t *now, const size_t bytes, const int busy) {
 #if defined(HAS_BYTE_DOT) && LANES == 16
-    UNROLLED (size_t i = 0; i < bytes; i += busy ? 64 : 128) prefetch(now + STREAM_LEAD + i, 1);
-#else
+    if (!mz_is_zen5) {
+        UNROLLED (size_t i = 0; i < bytes; i += busy ? 64 : 128) prefetch(now + STREAM_LEAD + i, 1);
+        return;
+    }
+#endif
     (void)busy;
     UNROLLED (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(now + STREAM_LEAD + i, 0, 3);
-#endif
 }
