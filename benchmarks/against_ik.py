@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 from common import GRANITE, alternate, print_machine
-from peers import convertible_checkpoint, run
+from engines import llama_bench
+from peers import convert_to_gguf, convertible_checkpoint, run
 
 import moezoo
 from moezoo.harness.speed import Limits, bytes_per_token, random_prompt, seconds, time_generate
@@ -22,6 +23,7 @@ from moezoo.loaders.convert import convert
 from moezoo.loaders.hub import locate
 from moezoo.loaders.load import Storage
 
+GEMMA_LAYERS = ["sliding_attention", "sliding_attention", "full_attention"]
 MODELS = {  # our format, theirs, and for random weights the changes to the published shape
     "Granite-bfloat16": (None, "BF16", None),
     "Granite-int8": ("int8", "Q8_0", None),
@@ -29,6 +31,9 @@ MODELS = {  # our format, theirs, and for random weights the changes to the publ
     "GPT-OSS-20B": ("int8", "Q8_0", dict(num_hidden_layers=4, mxfp4=True)),
     "GLM-4.5-Air": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=3, n_routed_experts=64)),
     "GLM-4.7-Flash": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=5)),
+    "Qwen3-30B-A3B": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=3)),
+    "Qwen3.5-35B-A3B": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=4)),
+    "Gemma-4-26B-A4B": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=3, layer_types=GEMMA_LAYERS)),
 }
 PROMPT, LONG, NEW, SEQUENCES = 512, 8192, 64, 16
 WORKS = {"short": ["prefill", "decode"], "batch": ["16 sequences"], "long": ["prefill 8k", "decode at 8k"]}
@@ -51,7 +56,7 @@ def prepare(name: str, options: argparse.Namespace) -> None:
         direct = name == "GPT-OSS-20B" or theirs == "BF16"  # the converter alone leaves MXFP4 as it is
         first = gguf if direct else Path(scratch, "whole.gguf")
         kind = theirs.lower() if direct else "bf16"
-        run(sys.executable, options.converter, source, "--outfile", first, "--outtype", kind)
+        convert_to_gguf(options.converter, source, first, kind)
         if not direct:
             run(options.binaries / "llama-quantize", first, gguf, theirs, torch.get_num_threads())
 
@@ -97,11 +102,15 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, tuple[float, fl
         runs: dict[str, Callable[[], Any]] = {"ours": partial(ours, model, work)}
         for repack in (0, 1):
             runs[f"rtr {repack}"] = partial(theirs, options.binaries, options.keep / f"{name}.gguf", repack, work)
+        for flash in (0, 1) if options.llama_cpp and work == "short" else ():
+            runs[f"llama.cpp {flash}"] = partial(llama_bench, options.llama_cpp, options.keep / f"{name}.gguf", flash)
         runs["bandwidth"] = Limits(model.model.kernels).memory_bandwidth
         results = alternate(runs, 1 if work == "long" else options.repeats)
         bandwidth = median(results.pop("bandwidth"))
         for column in WORKS[work]:
             mine, *others = (median(speeds[column] for speeds in rounds) for rounds in results.values())
+            peers = {peer: round(speed, 1) for peer, speed in zip(list(results)[1:], others, strict=True)}
+            print(f"{name}, {column}: {peers}", file=sys.stderr)
             columns[column] = mine, max(others)
             share = f", {mine * bytes_per_token(model) / bandwidth:.0%}" if column == "decode" else ""
             cells.append(f"{mine:.3g} / {max(others):.3g} / {mine / max(others):.2f}{share}")
@@ -113,7 +122,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binaries", type=Path, help="the folder of ik_llama.cpp's programs")
     parser.add_argument("converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py")
-    parser.add_argument("keep", type=Path, help="a folder for both engines' files, which take 20 GB")
+    parser.add_argument("keep", type=Path, help="a folder for both engines' files, which take 30 GB")
+    parser.add_argument(
+        "--llama-cpp", type=Path, help="llama.cpp's llama-bench; in the short works the faster peer counts"
+    )
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--works", nargs="*", choices=WORKS, default=list(WORKS))
     parser.add_argument("--repeats", type=int, default=3, help="the long works run once")

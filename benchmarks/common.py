@@ -87,7 +87,7 @@ def random_checkpoint(folder: Path, shape: str, *, mxfp4: bool = False, draft: b
             continue
         source = next(source for source in names.sources(name) if source.saved)
         size, by_expert = list(getattr(module, attribute).shape), "{expert}" in source.theirs
-        axis = -2 if attribute == "weight" and len(size) > 1 else -1
+        axis = -2 if attribute == "weight" and len(size) == 2 + (".experts." in name) else source.axis
         size[axis] = stored_rows(source, size[axis])
         if source.transposed and mxfp4:
             grid = *size[:2], size[2] // 32
