@@ -3,8 +3,11 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache, partial
+from itertools import count
 from typing import Literal
 
+from moezoo.text.calls import around_control
 from moezoo.text.limits import check_depth, check_length
 from moezoo.text.schemas import Schema
 
@@ -14,7 +17,7 @@ MOST_STEPS = 400_000  # through the schemas of arguments that are enforced one b
 JSON_STYLE = dict(whitespace_flexible=False, item_separator=", ?", key_separator=": ?")
 # Otherwise a mask first spells out all the text that must follow, and `(a{9999}){9999}` would stop the engine.
 OPTIONS = '%llguidance {"no_forcing": true}'
-TERMINALS = 'TEXT: /(?s:.*)/\nGAP: /[ \\n]{1,2}/\nNEWLINE: "\\n"\nNOTHING: /a/ & /b/'
+TERMINALS = 'TEXT: /(?s:.*)/\nGAP: /[ \\n]{1,3}/\nNEWLINE: "\\n"\nNOTHING: /a/ & /b/'
 
 
 @dataclass
@@ -59,7 +62,9 @@ class Grammar:
         self.rules: list[str] = []
         self._names: dict[tuple[str, str], str] = {}  # of the rules, by what they say
         self._bytes = 0
+        self._around_control = cache(partial(around_control, controls=controls))
         self.steps = MOST_STEPS
+        self.new_names = map("named_{}".format, count())  # for `define`
 
     def text(self, start: str) -> str:
         return "\n".join([OPTIONS, f"start: {start}", *self.rules, TERMINALS])
@@ -73,22 +78,43 @@ class Grammar:
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': style})}")
 
     def mark(self, text: str) -> str:
-        token = self.controls.get(text)
-        return literal(text) if token is None else self.rule(f"<[{token}]>")  # the trial finds it on its own line
+        before, control, after = self._around_control(text)
+        if not control:
+            return literal(text)
+        token = self.rule(f"<[{self.controls[control]}]>")  # the trial finds it on its own line
+        return f"({literal(before)} {token} {literal(after)})" if before or after else token
 
-    def text_until(self, marker: str) -> str:
-        if marker in self.controls:  # no text can match it
-            return f"TEXT {self.mark(marker)}"
-        return self.rule(f"TEXT {literal(marker)}", attribute="[lazy]")
+    def text_until(self, marker: str, pattern: str | None = None) -> str:
+        """Text and then the marker. `pattern` is a terminal that the text must match."""
+        before, control, after = self._around_control(marker)
+        if control:  # no text can match it
+            text = self.rule(f"({pattern or 'TEXT'}) {literal(before)}", "STRING") if pattern or before else "TEXT"
+            return f"{text} {self.mark(control + after)}"
+        if pattern is None:
+            return self.rule(f"TEXT {literal(marker)}", attribute="[lazy]")
+        # One terminal, since the lexer never gives back what a pattern has taken of the marker.
+        return self.rule(f"(({pattern}) & ~(TEXT {literal(marker)} TEXT)) {literal(marker)}", "STRING")
+
+    def is_text(self, marker: str) -> bool:
+        """Whether it holds no control token, so that free text could spell it."""
+        return not self._around_control(marker)[1]
+
+    def several(self, call: str, between: str = "") -> str:
+        """One call, or more if the request allows it."""
+        return f"{call} ({between} {call})*" if self.may_repeat else call
 
     def rule(self, expression: str, kind: str = "rule", attribute: str = "") -> str:
         if (expression, attribute) not in self._names:
-            self._bytes += len(expression)
-            if self._bytes > MOST_GRAMMAR_BYTES:
-                raise ValueError(f"the grammar is longer than {MOST_GRAMMAR_BYTES >> 20} MiB")
             name = self._names[expression, attribute] = f"{kind}_{len(self.rules)}"
-            self.rules.append(f"{name}{attribute}: {expression}")
+            self.define(name + attribute, expression)
         return self._names[expression, attribute]
+
+    def define(self, name: str, expression: str) -> None:
+        """For a rule that is named before it is written, because it may refer to itself."""
+        self._bytes += len(expression)
+        if self._bytes > MOST_GRAMMAR_BYTES:
+            raise ValueError(f"the grammar is longer than {MOST_GRAMMAR_BYTES >> 20} MiB")
+        self.rules.append(f"{name}: {expression}")
 
 
 def literal(text: str) -> str:

@@ -1,12 +1,13 @@
 """What a JSON schema says about a tool's arguments, however it is composed.
 
-GLM writes strings bare and everything else as JSON, so only the schema can tell "true" from true.
+Some dialects write strings bare and everything else as JSON, so only the schema can tell "true" from true.
 """
 
 import json
 import math
 import re
 import sys
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -150,9 +151,9 @@ def constants(case: Case) -> list[Json] | None:
     return [value for value in lists[0] if repr(value) in shared]
 
 
-def typed(text: str, key: str, parameters: Schema) -> Json:
-    """The value of an argument that was written as `text`."""
-    value = loads_or_text(text)
+def typed(text: str, key: str, parameters: Schema, words: Mapping[str, Json] | None = None) -> Json:
+    """The value of an argument that was written as `text`. `words` are a syntax's spellings beside JSON's."""
+    value = words[text] if words and text in words else loads_or_text(text)
     if value is text:
         return text
     resolver = Resolver(parameters, MOST_TYPING_STEPS)

@@ -7,11 +7,13 @@ import codecs
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from moezoo.text.calls import Mark, ToolCall, parameters_by_name
+from moezoo.text.calls import Mark, ToolCall, around_control, parameters_by_name
 from moezoo.text.reader import Continued, Piece, Reader, Scanner
 from moezoo.text.schemas import Schema
 from moezoo.text.template import Template
 from moezoo.text.vocabulary import Vocabulary
+
+TOKEN = "\ud800"  # for the scanner, it precedes a control token inside a longer marker. No bytes decode to it
 
 
 class Stops:
@@ -55,7 +57,11 @@ class ReplyStream:
         self.reader = reader
         self.stops = Stops(stops)
         self._marks = {vocabulary.controls[text]: Mark(text) for text in reader.markers if text in vocabulary.controls}
-        self._scanner = Scanner([text for text in reader.markers if text not in vocabulary.controls])
+        others = [
+            around_control(text, vocabulary.controls) for text in reader.markers if text not in vocabulary.controls
+        ]
+        self._inner = {vocabulary.controls[control]: TOKEN + control for _, control, _ in others if control}
+        self._scanner = Scanner([before + (control and TOKEN + control) + after for before, control, after in others])
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
     @classmethod
@@ -82,6 +88,8 @@ class ReplyStream:
         if token in self._marks:
             self._read(b"", final=True)
             self.reader.read(self._marks[token])
+        elif token in self._inner:
+            self._scan(self._characters.decode(b"", final=True) + self._inner[token], final=False)
         elif token not in self.vocabulary.special:
             self._read(self.vocabulary.bytes_of(token), final=False)
         return self._take()
@@ -94,8 +102,11 @@ class ReplyStream:
         return [*pieces, Piece("content", held)] if (held := self.stops.flush()) else pieces
 
     def _read(self, data: bytes, final: bool) -> None:
-        for part in self._scanner.feed(self._characters.decode(data, final), final):
-            self.reader.read(part)
+        self._scan(self._characters.decode(data, final), final)
+
+    def _scan(self, text: str, final: bool) -> None:
+        for part in self._scanner.feed(text, final):
+            self.reader.read(type(part)(part.replace(TOKEN, "")))
 
     def _take(self) -> list[Piece]:
         if not self.stops.strings:

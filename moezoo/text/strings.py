@@ -1,4 +1,4 @@
-"""What a schema demands of a string, as regular expressions in Lark. GLM writes strings bare, and not as JSON."""
+"""What a schema demands of a string, as regular expressions in Lark. Some dialects write strings bare."""
 
 from llguidance import regex_to_lark
 

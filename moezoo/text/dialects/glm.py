@@ -1,6 +1,5 @@
 """GLM's calls: a name in <tool_call>, and then each argument in <arg_key> and <arg_value>."""
 
-import math
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -8,12 +7,12 @@ from itertools import groupby
 from typing import NamedTuple
 
 from moezoo.text.calls import NAME, Mark, ToolCall
+from moezoo.text.dialects.arguments import FREE_KEY, Arguments
 from moezoo.text.dialects.base import Dialect
 from moezoo.text.dialects.hermes import JsonCallReader
 from moezoo.text.dialects.tags import MALFORMED, CallReader, TagReader
 from moezoo.text.grammar import Grammar, either, literal
-from moezoo.text.schemas import ANNOTATIONS, Case, Resolver, Schema, constants, listed, mapped, typed, types
-from moezoo.text.strings import string_patterns
+from moezoo.text.schemas import Schema, typed
 
 ARGUMENT_TAGS = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 # The shape of some calls has a letter for each tag, and between them a blank for white space or "t" for other text.
@@ -23,7 +22,6 @@ NEXT_ARGUMENT = re.compile(" ?K[t ]?k ?V")
 LAST_TAG = re.compile(" ?c")
 # A value can end where another argument follows, or the call's end. That is none if a value then closes outside a call.
 VALUE_END = re.compile("v(?= ?K[t ]?k ?V| ?c[^vC]*(C|$))")
-FOLLOWED = ANNOTATIONS | {"$ref", "allOf", "anyOf", "oneOf", "nullable"}  # these add nothing to a case
 
 
 class TaggedCallReader(CallReader):
@@ -70,9 +68,11 @@ class Glm(Dialect):
     ends = "<|user|>", "<|observation|>", "<|endoftext|>"
 
     def calls_grammar(self, grammar: Grammar) -> str:
-        ways = [_call_grammar(grammar, name, parameters) for name, parameters in grammar.functions.items()]
+        ways = [
+            f"{literal(name)} NEWLINE? {_TaggedArguments(grammar, name).expression()}" for name in grammar.functions
+        ]
         call = f"{grammar.rule(either(ways))} {grammar.mark('</tool_call>')}"
-        return f"{call} (NEWLINE? {grammar.mark('<tool_call>')} {call})*" if grammar.may_repeat else call
+        return grammar.several(call, f"NEWLINE? {grammar.mark('<tool_call>')}")
 
 
 class Malformed(NamedTuple):
@@ -144,90 +144,15 @@ class TaggedCalls:
         return self._ends[index] if index < len(self._ends) else None
 
 
-def _call_grammar(grammar: Grammar, name: str, parameters: Schema) -> str:
-    resolver = Resolver(parameters, grammar.steps, name in grammar.constraints.strict)
-    try:
-        ways = _TaggedArguments(grammar, resolver).ways()
-    except ValueError as error:
-        raise ValueError(f"the parameters of {name} cannot be enforced: {error}") from None
-    grammar.steps = resolver.steps
-    if resolver.is_strict:  # never written, but compiled: llguidance then refuses each keyword that it lacks
-        ways.append(f"NOTHING {grammar.json_arguments(name, parameters)}")
-    return f"{literal(name)} NEWLINE? {either(ways)}"
-
-
-class _TaggedArguments:
-    """The arguments of one GLM call. Each has its own tags, so each is enforced by itself."""
-
-    def __init__(self, grammar: Grammar, resolver: Resolver) -> None:
-        self.grammar = grammar
-        self.resolver = resolver
-        self._values: dict[tuple[int, ...], list[str]] = {}  # many arguments may refer to one large definition
-
-    def ways(self) -> list[str]:
-        ways = [self.arguments(case) for case in self.resolver.cases(self.resolver.root) if "object" in types(case)]
-        if not ways:
-            raise ValueError("no object fits them")
-        return ways
-
-    def arguments(self, case: Case) -> str:
-        required = dict.fromkeys(key for part in case for key in listed(part.get("required")) if isinstance(key, str))
-        keys = dict.fromkeys(key for part in case for key in mapped(part.get("properties"))) | required
-        if not (keys or any(part.get("additionalProperties") is False for part in case)):
-            values = self.member(case, "")
-            is_needed = bool(values) and any(part.get("minProperties") for part in case)
-            self.check(case, is_needed, math.inf)
-            return self.argument("/[A-Za-z0-9_.-]+/", values) + ("+" if is_needed else "*") if values else '""'
-        self.check(case, len(required), len(keys))
-        parts = []
-        for key in keys:
-            if values := self.member(case, key):
-                parts.append(self.argument(literal(key), values) + ("" if key in required else "?"))
-            elif key in required:
-                raise ValueError(f"no value fits the required argument {key!r}")
-        return self.grammar.rule(" ".join(parts) or '""')
-
-    def check(self, case: Case, fewest: int, most: float) -> None:
-        """Refuses the rules across arguments that llguidance would follow in JSON. `fewest` and `most` are written."""
-        for part in case if self.resolver.is_strict else ():
-            unmet: list[str] = [keyword for keyword in ("enum", "const", "patternProperties") if keyword in part]
-            if isinstance(part.get("minProperties"), int) and part["minProperties"] > fewest:
-                unmet.append("minProperties")
-            if isinstance(part.get("maxProperties"), int) and part["maxProperties"] < most:
-                unmet.append("maxProperties")
-            if unmet:
-                raise ValueError(f"this model writes each argument by itself, so {unmet[0]} cannot span them")
-
-    def argument(self, key: str, closed_values: list[str]) -> str:
+class _TaggedArguments(Arguments):
+    def argument(self, key: str | None, values: list[str]) -> str:
         mark = self.grammar.mark
-        opening = f"{mark('<arg_key>')} {key} {mark('</arg_key>')} NEWLINE? {mark('<arg_value>')}"
-        return self.grammar.rule(f"{opening} {either(closed_values)} NEWLINE?")
+        written = FREE_KEY if key is None else literal(key)
+        opening = f"{mark('<arg_key>')} {written} {mark('</arg_key>')} NEWLINE? {mark('<arg_value>')}"
+        return self.grammar.rule(f"{opening} {either(values)} NEWLINE?")
 
-    def member(self, case: Case, key: str) -> list[str]:
-        values = []
-        for way in self.resolver.cases(self.resolver.member(case, key)):
-            parts = [part for part in way if part.keys() - FOLLOWED]
-            identity = tuple(map(id, parts))
-            if identity not in self._values:
-                self._values[identity] = self.values(parts)
-            values += self._values[identity]
-        return values
+    def string(self, pattern: str | None) -> str:
+        return self.grammar.text_until("</arg_value>", pattern)
 
-    def values(self, case: Case) -> list[str]:
-        """Each with its closing tag. GLM writes strings bare, and everything else as JSON."""
-        grammar, is_strict = self.grammar, self.resolver.is_strict
-        closer = grammar.mark("</arg_value>")
-        ways = []
-        allowed = types(case)
-        if others := sorted(allowed - {"string"}):
-            parts = [{key: value for key, value in part.items() if key not in FOLLOWED} for part in case]
-            schema = self.resolver.standalone(dict(allOf=[*parts, dict(type=others)]))
-            self.resolver.spend(len(repr(schema)) // 64)
-            ways.append(f"{grammar.json(schema, is_strict)} {closer}")
-        if "string" in allowed:
-            patterns = [pattern for part in case for pattern in string_patterns(part, is_strict)]
-            if (texts := constants(case)) is not None:
-                patterns.append(either([literal(text) for text in texts if isinstance(text, str)]))
-            bounded = f"{grammar.rule(' & '.join(patterns), 'STRING')} {closer}" if patterns else None
-            ways.append(bounded or grammar.text_until("</arg_value>"))
-        return ways
+    def other(self, expression: str) -> str:
+        return f"{expression} {self.grammar.mark('</arg_value>')}"
