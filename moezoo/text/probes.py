@@ -9,17 +9,28 @@ from moezoo.text.effort import levels_of
 from moezoo.text.schemas import Json, Schema
 
 MARK = secrets.token_hex(16)  # no template has it, and no client can write it
+BEFORE = secrets.token_hex(16)
 USER = dict(role="user", content=".")
 CALLS = ToolCall("first_probe", dict(key="value")), ToolCall("second_probe", dict(key="value"))
-# Mistral's templates insist on ids of nine characters.
-CALL_FIELDS = [dict(id=call.name[:9], type="function", function=call._asdict()) for call in CALLS]
 
 
 class Probes:
-    """`apply` is the template, for messages, tools and variables. It refuses with a ValueError."""
+    """`apply` is the template, for messages, tools and variables. It refuses with a ValueError.
 
-    def __init__(self, apply: Callable[[list[Schema], list[Schema], dict[str, Json]], str]) -> None:
+    `call_id` is the dialect's. A template may insist on the form of an id, or show a call's name only there.
+    """
+
+    def __init__(
+        self,
+        apply: Callable[[list[Schema], list[Schema], dict[str, Json]], str],
+        call_id: Callable[[str, str, int], str],
+    ) -> None:
         self._apply = apply
+        self._calls = [
+            dict(id=call_id(call.name[:9], call.name, index), type="function", function=call._asdict())
+            for index, call in enumerate(CALLS)
+        ]
+        self._result = dict(role="tool", content=MARK, tool_call_id=self._calls[0]["id"], name=CALLS[0].name)
 
     @cached_property
     def efforts(self) -> list[str]:
@@ -39,7 +50,15 @@ class Probes:
 
     @cached_property
     def shows_late_system(self) -> bool:
-        return MARK in self._prompt(USER, dict(role="system", content=MARK), USER)
+        """Where it stands, after either speaker. Some templates move it to the front."""
+        histories = [USER | dict(content=BEFORE)], [USER, dict(role="assistant", content=BEFORE)]
+        texts = (self._prompt(*history, dict(role="system", content=MARK), USER) for history in histories)
+        return all(MARK in text.partition(BEFORE)[2] for text in texts)
+
+    @cached_property
+    def insists_on_turns(self) -> bool:
+        """Whether it refuses two messages in a row from one speaker."""
+        return bool(self._prompt(USER)) and not self._prompt(USER, USER)
 
     @cached_property
     def has_default_system(self) -> bool:
@@ -48,9 +67,18 @@ class Probes:
 
     @cached_property
     def shows_results(self) -> bool:
-        call = dict(role="assistant", content="", **(dict(tool_calls=CALL_FIELDS[:1]) if self.calls_shown else {}))
-        result = dict(role="tool", content=MARK, tool_call_id=CALL_FIELDS[0]["id"], name=CALLS[0].name)
-        return MARK in self._prompt(USER, call, result)
+        call = dict(role="assistant", content="", **(dict(tool_calls=self._calls[:1]) if self.calls_shown else {}))
+        return MARK in self._prompt(USER, call, self._result)
+
+    @cached_property
+    def shows_stray_results(self) -> bool:
+        """Those that follow no call."""
+        return MARK in self._prompt(USER, self._result)
+
+    @cached_property
+    def shows_words_before_calls(self) -> bool:
+        text = self._prompt(USER, dict(role="assistant", content=MARK, tool_calls=self._calls[:1]))
+        return CALLS[0].name in text.partition(MARK)[2]
 
     @cached_property
     def calls_shown(self) -> int:
@@ -59,7 +87,7 @@ class Probes:
 
     @cached_property
     def with_calls(self) -> str:
-        return self._prompt(USER, dict(role="assistant", content="", tool_calls=CALL_FIELDS))
+        return self._prompt(USER, dict(role="assistant", content="", tool_calls=self._calls))
 
     def _prompt(self, *messages: Schema, **variables: Json) -> str:
         """Empty if the template refuses."""

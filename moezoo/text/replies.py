@@ -7,7 +7,7 @@ tags of all the rest. It must be decoded with its special tokens.
 import warnings
 from collections.abc import Callable, Sequence
 
-from moezoo.text.calls import ToolCall, parameters_by_name
+from moezoo.text.calls import Mark, ToolCall, parameters_by_name
 from moezoo.text.dialects import DIALECTS, Dialect
 from moezoo.text.dialects.tags import TagReader
 from moezoo.text.reader import Piece, Reader, Reply, Scanner
@@ -26,6 +26,8 @@ class ReplyParser:
         self._reader: Reader = TagReader(self._parameters, markers, tagged)
         self._reader.is_reasoning = any(prompt.rstrip().endswith(dialect.thinking[0]) for dialect in tagged)
         self._scanner = Scanner(markers)
+        self._ordinary = {end for dialect in tagged if dialect.ends_are_ordinary for end in dialect.ends}
+        self._last: list[str] = []  # such ends, which are text if more follows
         self._starts = {start: dialect for dialect in DIALECTS.values() for start in dialect.starts}
         self._start: str | None = None if self._reader.is_reasoning else ""  # held until it shows the dialect
         for dialect in dialects:
@@ -46,6 +48,9 @@ class ReplyParser:
 
     def finish(self) -> list[Piece]:
         self._read("", final=True)
+        if self._last:
+            self._reader.read(self._last[0])
+        self._last = []
         self._reader.end(finished=False)
         return self._take()
 
@@ -58,6 +63,12 @@ class ReplyParser:
                 return
             self._start = None
         for part in self._scanner.feed(text, final):
+            if isinstance(part, Mark) and part in self._ordinary:
+                self._last.append(part)
+                continue
+            if self._last:
+                self._reader.read("".join(map(str, self._last)))
+                self._last = []
             self._reader.read(part)
 
     def _use(self, dialect: type[Dialect]) -> None:

@@ -2,10 +2,10 @@
 
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import Literal
 
 from transformers import PreTrainedTokenizerFast
@@ -17,12 +17,13 @@ from moezoo.text.dialects import DIALECTS, find_dialect
 from moezoo.text.dialects.base import UNKNOWN_CALLS
 from moezoo.text.effort import EFFORTS, nearest
 from moezoo.text.grammar import Constraints, Grammar
-from moezoo.text.probes import Probes
+from moezoo.text.probes import MARK, Probes
 from moezoo.text.reader import Continued
 from moezoo.text.schemas import Json, Schema
 from moezoo.text.vocabulary import Vocabulary
 
 NO_RESULT = "[this call has no result]"
+CALL_MARK = MARK[::-1]  # `Dialect.render` may use MARK in the same prompt
 # As variables these would reach transformers itself, and one of them is a template.
 RESERVED = {
     "messages",
@@ -70,9 +71,10 @@ class Template:
         self.tokenizer = tokenizer
         self.vocabulary = Vocabulary(tokenizer)
         self.source = str(tokenizer.chat_template or "")
-        self.takes_tools = "tools" in self.source
         self.dialect = find_dialect(self.source, self.vocabulary.controls)
-        self._probes = Probes(self._apply)
+        self.takes_tools = "tools" in self.source or self.dialect.writes_tools
+        self._mended_source = self.dialect.mended_source()
+        self._probes = Probes(self._apply, self.dialect.call_id)
 
     def end_tokens(self, configured: int | Sequence[int] | None) -> list[int]:
         """The model's own, and those that end a turn in its dialect."""
@@ -100,11 +102,14 @@ class Template:
                 "the assistant's last message can be continued only if it follows another and has no calls"
             )
         fitted = self._fitted(self._with_format(messages[:-1] if begun else messages, chat.response_format))
-        names = {identity: call.name for message in fitted for identity, call in message.calls}
-        fields = [self._fields(message, names) for message in fitted]
+        if len(fitted) > (most := self.dialect.most_messages):
+            raise ValueError(f"this model's chat template is too slow for more than {most:,} messages and results")
+        fields = [self._fields(message) for message in fitted]
         tools = [dict(type="function", function=quoted(self.dialect.shown_tool(tool))) for tool in chat.tools]
-        start = self._fields(begun, {}) if begun and chat.continued else {}
-        return self.dialect.render(partial(self._apply, variables=variables), fields, tools, variables, start)
+        start = self._fields(begun) if begun and chat.continued else {}
+        return self.dialect.render(
+            partial(self._apply_with_words, variables=variables), fields, tools, variables, start
+        )
 
     def grammar(
         self, prompt: str, functions: dict[str, Schema], constraints: Constraints, continued: Continued = None
@@ -122,7 +127,8 @@ class Template:
 
         Two prompts that agree up to one of them agree on whole messages, since no client's text holds such a token.
         """
-        inner = {tag for dialect in DIALECTS.values() for tag in dialect.thinking + dialect.call_markers()}
+        # As one text, since a token may be only a part of a marker.
+        inner = " ".join(tag for dialect in DIALECTS.values() for tag in dialect.thinking + dialect.call_markers())
         controls = {token for text, token in self.vocabulary.controls.items() if text not in inner}
         return [index + 1 for index, token in enumerate(ids) if token in controls]
 
@@ -152,14 +158,31 @@ class Template:
         return variables
 
     def _apply(self, messages: list[Schema], tools: list[Json], variables: dict[str, Json]) -> str:
+        if "enable_thinking" in variables:
+            variables = {self.dialect.switch: variables["enable_thinking"]} | variables
+        options: Schema = dict(chat_template=self._mended_source, add_generation_prompt=True, tokenize=False)
         try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **variables
-                )
-            )
+            return str(self.tokenizer.apply_chat_template(messages, tools=tools or None, **options, **variables))
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the model's chat template failed: {error}") from error
+
+    def _apply_with_words(self, messages: list[Schema], tools: list[Json], variables: dict[str, Json]) -> str:
+        """Some templates drop the words before a call, or show them after its result. They are put in afterwards."""
+        places = [place for place, own in enumerate(messages) if own["content"] and "tool_calls" in own]
+        if not (places and self.dialect.openers) or self._probes.shows_words_before_calls:
+            return self._apply(messages, tools, variables)
+        marked = list(messages)
+        for place in places:
+            first, *others = messages[place]["tool_calls"]
+            function = first["function"] | dict(name=CALL_MARK + first["function"]["name"])
+            first = first | dict(function=function)
+            marked[place] = messages[place] | dict(content="", tool_calls=[first, *others])
+        *texts, rest = self._apply(marked, tools, variables).split(CALL_MARK)
+        cuts = [text.rpartition(self.dialect.openers[0]) for text in texts]
+        if len(cuts) != len(places) or not all(opener for _, opener, _ in cuts):
+            raise ValueError("this model's chat template does not show the assistant's words before a tool call")
+        words = [messages[place]["content"] for place in places]
+        return "".join(head + own + opener + tail for (head, opener, tail), own in zip(cuts, words, strict=True)) + rest
 
     def _with_format(self, messages: list[Message], form: Schema | None) -> list[Message]:
         """Under the headings that GPT-OSS was trained on. A model that is only forced into a schema cannot plan."""
@@ -189,52 +212,67 @@ class Template:
         start = _leading_system(messages)
         system = "\n\n".join(map(_named, messages[:start]))
         fitted = [Message("system" if self._probes.shows_system else "user", system)] if start else []
+        indices = count()
+        names = {identity: call.name for message in messages for identity, call in message.calls}
         while start < len(messages):
             message = messages[start]
             stop = start + 1
             while message.calls and stop < len(messages) and messages[stop].role == "tool":
                 stop += 1
             if message.calls:
-                fitted += self._exchange(message, messages[start + 1 : stop])
+                fitted += self._exchange(message, messages[start + 1 : stop], indices)
             elif message.role == "system" and not (self.dialect.writes_late_system or self._probes.shows_late_system):
                 fitted.append(replace(message, role="user"))
+            elif message.role == "tool" and not self._probes.shows_stray_results:
+                raise ValueError("this model's chat template shows a tool's result only directly after its call")
+            elif message.role == "tool":
+                fitted.append(replace(message, name=names.get(message.call_id, message.name)))
             else:
                 fitted.append(message)
             start = stop
-        return fitted
+        if self._probes.insists_on_turns:
+            return _joined(fitted, ("user", "assistant"))
+        return _joined(fitted, ("assistant",)) if self.dialect.joins_replies else fitted
 
-    def _exchange(self, message: Message, results: list[Message]) -> list[Message]:
-        """Templates show no ids, so only their order ties results to calls."""
+    def _exchange(self, message: Message, results: list[Message], indices: Iterator[int]) -> list[Message]:
+        """Most templates show no ids, so only their order ties results to calls."""
         places = {identity: place for place, (identity, _) in enumerate(message.calls)}
         groups = [[result] for result in results]  # the results of each call
         if len(places) == len(message.calls) and all(result.call_id in places for result in results):
             groups = [[] for _ in range(max((places[result.call_id] + 1 for result in results), default=0))]
             for result in results:
                 groups[places[result.call_id]].append(result)
-        for (identity, _), group in zip(message.calls, groups, strict=False):
-            group += [] if group else [Message("tool", NO_RESULT, call_id=identity)]
-        if self._probes.calls_shown != 1:
-            return [message, *chain.from_iterable(groups)]
+        if self.dialect.needs_every_result:
+            groups += [[] for _ in message.calls[len(groups) :]]
+        calls = [(self.dialect.call_id(given, call.name, next(indices)), call) for given, call in message.calls]
+        for (identity, call), group in zip(calls, groups, strict=False):
+            group[:] = [replace(own, call_id=identity, name=call.name) for own in group or [Message("tool", NO_RESULT)]]
+        if self._calls_shown != 1:
+            return [replace(message, calls=calls), *chain.from_iterable(groups)]
         exchange = []
-        for place, call in enumerate(message.calls):
-            exchange.append(Message("assistant", calls=[call]) if place else replace(message, calls=[call]))
+        for place, own in enumerate(calls):
+            exchange.append(Message("assistant", calls=[own]) if place else replace(message, calls=[own]))
             exchange += groups[place] if place < len(groups) else []
-        return [*exchange, *chain.from_iterable(groups[len(message.calls) :])]
+        return [*exchange, *chain.from_iterable(groups[len(calls) :])]
 
-    def _fields(self, message: Message, names: dict[str, str]) -> Schema:
+    @property
+    def _calls_shown(self) -> int:
+        return 0 if self.dialect.writes_calls else self._probes.calls_shown
+
+    def _fields(self, message: Message) -> Schema:
         quoted = self.vocabulary.quoted
         fields = dict(role=message.role, content=quoted(message.content))
         if message.reasoning:
             fields |= dict.fromkeys(("reasoning_content", "thinking"), quoted(message.reasoning))
         if message.role == "tool":
             fields["role"] = self.dialect.tool_role
-            fields |= quoted(dict(tool_call_id=message.call_id, name=names.get(message.call_id, message.name)))
+            fields |= quoted(dict(tool_call_id=message.call_id, name=message.name))
         elif message.name:
             fields |= quoted(dict(name=message.name) if self._probes.shows_names else dict(content=_named(message)))
         calls = [
             quoted(dict(id=identity, type="function", function=call._asdict())) for identity, call in message.calls
         ]
-        if calls and self._probes.calls_shown:
+        if calls and self._calls_shown:
             fields["tool_calls"] = calls
         elif calls:
             fields["content"] += self.dialect.written_calls([call["function"] for call in calls])
@@ -243,6 +281,22 @@ class Template:
 
 def _leading_system(messages: list[Message]) -> int:
     return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+
+
+def _joined(messages: list[Message], roles: Collection[str]) -> list[Message]:
+    """Messages in a row from one of these roles become one. A message with calls ends its row."""
+    rows: list[list[Message]] = []
+    for message in messages:
+        if rows and message.role in roles and message.role == rows[-1][-1].role and not rows[-1][-1].calls:
+            rows[-1].append(message)
+        else:
+            rows.append([message])
+    joined = []
+    for row in rows:
+        content = "\n\n".join(filter(None, map(_named, row)))
+        reasoning = "\n\n".join(own.reasoning for own in row if own.reasoning)
+        joined.append(Message(row[0].role, content, reasoning, row[-1].calls) if len(row) > 1 else row[0])
+    return joined
 
 
 def _named(message: Message) -> str:

@@ -1,5 +1,7 @@
 """What a dialect declares. The defaults suit a syntax of tags, with reasoning in <think>."""
 
+import json
+import math
 from collections.abc import Callable, Collection, Container, Sequence
 
 from moezoo.text.dialects.tags import TagReader, Tags
@@ -18,6 +20,12 @@ class Dialect(Tags):
     efforts: Sequence[str] = ()  # its levels of reasoning effort. With none, they are found by trying the template
     tool_role = "tool"  # under which the template is given a tool's result
     writes_late_system = False  # whether `render` shows a later system message even if the template would not
+    writes_tools = False  # whether `render` shows the tools even if the template takes none
+    writes_calls = False  # whether `written_calls` is used even if the template would show calls
+    joins_replies = False  # whether the assistant's messages in a row must be given to the template as one
+    needs_every_result = False  # whether the template goes wrong unless each call has a result
+    most_messages = math.inf  # for a template whose time grows with the square of their number
+    switch = "enable_thinking"  # the variable that turns its templates' reasoning on and off
     starts: tuple[str, ...] = ()  # of a reply that is not in tags. By these `parse_reply` knows to use `reader`
 
     def __init__(self, source: str, controls: Collection[str]) -> None:
@@ -57,6 +65,14 @@ class Dialect(Tags):
     def shown_tool(self, tool: Schema) -> Schema:
         """As the template is to be given it."""
         return tool
+
+    def mended_source(self) -> str | None:
+        """What to run in place of a template that transformers cannot."""
+        return None
+
+    def call_id(self, given: str, name: str, index: int) -> str:
+        """As the template is to be given it. `index` counts the calls of the whole conversation."""
+        return given
 
     def written_calls(self, calls: list[Schema]) -> str:
         """As the model wrote them, for a template that shows only content."""
@@ -111,3 +127,8 @@ class Dialect(Tags):
     def calls_grammar(self, grammar: Grammar) -> str:
         """The expression for what follows the first opener."""
         raise ValueError(UNKNOWN_CALLS)
+
+
+def with_schema(description: Json, schema: Schema) -> str:
+    """For a schema that the template would not show in full."""
+    return f"{description} JSON Schema: {json.dumps(schema, ensure_ascii=False)}".lstrip()

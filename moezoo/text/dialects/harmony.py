@@ -5,7 +5,7 @@ import re
 from copy import deepcopy
 
 from moezoo.text.calls import Mark, ToolCall
-from moezoo.text.dialects.base import Apply, Dialect
+from moezoo.text.dialects.base import Apply, Dialect, with_schema
 from moezoo.text.grammar import Grammar, either, literal
 from moezoo.text.probes import MARK, Probes
 from moezoo.text.reader import Continued, Reader, Scanner
@@ -45,14 +45,14 @@ class Harmony(Dialect):
                 continue
             if _is_reduced(schema):
                 description = schema.pop("description", "")
-                schema["description"] = _with_schema(description, schema)
+                schema["description"] = with_schema(description, schema)
             if (schema.get("enum") or schema.get("oneOf")) and not isinstance(schema.get("default", ""), str):
                 schema["default"] = json.dumps(schema["default"])  # the template adds it to a string
         rest = {
             key: value for key, value in parameters.items() if key in (*COMBINATORS, "oneOf", "$defs", "definitions")
         }
         description = tool.get("description", "")
-        return tool | dict(description=_with_schema(description, rest) if rest else description)
+        return tool | dict(description=with_schema(description, rest) if rest else description)
 
     def render(
         self, apply: Apply, messages: list[Schema], tools: list[Schema], variables: dict[str, Json], start: Schema
@@ -190,7 +190,3 @@ def _is_reduced(schema: Json) -> bool:
         return True
     members = [schema.get("items"), *listed(schema.get("oneOf")), *mapped(schema.get("properties")).values()]
     return any(_is_reduced(member) for member in members if member)
-
-
-def _with_schema(description: Json, schema: Schema) -> str:
-    return f"{description} JSON Schema: {json.dumps(schema, ensure_ascii=False)}".lstrip()

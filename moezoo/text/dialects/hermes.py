@@ -1,4 +1,4 @@
-"""Calls as JSON in <tool_call>, which Hermes introduced and Falcon-H1 writes."""
+"""Calls as JSON in <tool_call>, which Hermes introduced and Falcon-H1, Qwen3 and Granite 4 write."""
 
 import ast
 import json
@@ -79,14 +79,14 @@ class Hermes(Dialect):
 
     def calls_grammar(self, grammar: Grammar) -> str:
         call = f"NEWLINE? {json_call_grammar(grammar)} NEWLINE? {grammar.mark('</tool_call>')}"
-        return f"{call} (NEWLINE? {grammar.mark('<tool_call>')} {call})*" if grammar.may_repeat else call
+        return grammar.several(call, f"NEWLINE? {grammar.mark('<tool_call>')}")
 
 
-def json_call_grammar(grammar: Grammar) -> str:
+def json_call_grammar(grammar: Grammar, after_arguments: str = "") -> str:
     ways = []
     for name, parameters in grammar.functions.items():
         opening = f'{{"name": {json.dumps(name)}, "arguments": '
-        ways.append(f'{literal(opening)} {grammar.json_arguments(name, parameters)} "}}"')
+        ways.append(f'{literal(opening)} {grammar.json_arguments(name, parameters)} {after_arguments} "}}"')
     return grammar.rule(either(ways))
 
 

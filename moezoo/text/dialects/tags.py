@@ -46,6 +46,7 @@ class Tags:
     openers: tuple[str, ...] = ()  # of calls. The grammar writes the first
     call_readers: tuple[type[CallReader], ...] = ()
     ends: tuple[str, ...] = ()  # of a turn
+    ends_are_ordinary = False  # whether ordinary text may spell them, as HTML does </s>
 
     @classmethod
     def call_markers(cls) -> tuple[str, ...]:
