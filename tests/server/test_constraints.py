@@ -1,8 +1,6 @@
 """Constrained replies of a random model, checked by jsonschema; and the way from a history to a prompt and back."""
 
 import json
-import os
-from pathlib import Path
 
 import dialects
 import jsonschema
@@ -72,6 +70,27 @@ def test_a_call_can_be_required_or_forbidden(live):
     assert not any(choice.message.tool_calls for choice in forbidden)
 
 
+@pytest.mark.parametrize(
+    ("dialect", "script"),
+    [
+        ("gemma", "<|channel>thought\nHm.<channel|>So:<|tool_call>call:f{n:6}<tool_call|><|tool_response>"),
+        (
+            "dsml-v4",
+            'Hm.</think>So:<@tool_calls>\n<@invoke name="f">\n<@parameter name="n" string="false">6</@parameter>\n'
+            f"</@invoke>\n</@tool_calls>{dialects.DEEPSEEK_END}".replace("@", "\uff5cDSML\uff5c"),
+        ),
+    ],
+    ids=["gemma", "dsml-v4"],
+)
+def test_a_marker_that_is_a_token_and_text_is_read_and_enforced(checkpoint, dialect, script):
+    strict = [dict(type="function", function=dict(name="f", strict=True, parameters=record(n=dict(const=5))))]
+    with serving(model_for(checkpoint), dialect) as live, live.says(script):
+        (choice,) = live.chat(tools=strict, reasoning_effort="high", max_tokens=200).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.message.reasoning_content, choice.message.content) == ("Hm.", "So:")
+    assert (call.function.name, call.function.arguments, choice.finish_reason) == ("f", '{"n": 5}', "tool_calls")
+
+
 def test_reasoning_is_free_and_a_marker_in_the_json_is_text(checkpoint):
     with serving(model_for(checkpoint), "glm") as live:
         with live.says('No {JSON here.</think>{"a": "<b>"}<|user|>'):
@@ -113,11 +132,11 @@ def test_harmony_is_given_text_where_its_template_needs_it():
 
 
 def templates():
-    """MOEZOO_TEST_TEMPLATES may name a folder of the publishers' own, as .jinja files."""
+    """tests/text/test_syntaxes.py has the other dialects' published templates."""
     yield from ((name, name, None) for name in dialects.DIALECTS)
-    folder = os.environ.get("MOEZOO_TEST_TEMPLATES")
-    for path in sorted(Path(folder).glob("*.jinja")) if folder else ():
-        yield path.name, "harmony" if "<|channel|>" in path.read_text() else "glm", path.read_text()
+    for name, source in dialects.published().items():
+        if "<|channel|>" in source or "<arg_key>" in source:
+            yield name, "harmony" if "<|channel|>" in source else "glm", source
 
 
 @pytest.mark.parametrize(("name", "dialect", "source"), list(templates()), ids=lambda value: str(value)[:24])

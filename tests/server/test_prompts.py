@@ -5,7 +5,6 @@ import random
 
 import dialects
 import pytest
-import transformers
 from serving import model_for, serving
 
 from moezoo.text.calls import ToolCall
@@ -41,9 +40,7 @@ def prompt_for(live, path="/v1/chat/completions", **body):
 
 
 def template_of(source, dialect="glm"):
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=dialects.tokenizer(dialect).backend_tokenizer)
-    tokenizer.chat_template = source
-    return Template(tokenizer)
+    return Template(dialects.with_template(dialect, source))
 
 
 def falling_back(levels, default):

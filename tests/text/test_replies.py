@@ -27,6 +27,8 @@ def message(header, text, end="<|end|>"):
     return f"<|start|>assistant{header}<|message|>{text}{end}"
 
 
+KIMI_CALL = "<|tool_calls_section_begin|><|tool_call_begin|>"
+KIMI_WITHOUT_A_NAME = KIMI_CALL + "call_1<|tool_call_argument_begin|>{}<|tool_call_end|>"
 # (prompt, reply, reasoning, content, calls, warns)
 CASES = [
     ("", "  1 < 2, to be sure <thin", "", "1 < 2, to be sure <thin", [], False),
@@ -124,6 +126,31 @@ CASES = [
         False,
     ),
     ("", '<|tool_call|>[{"name": 7}]', "", '<|tool_call|>[{"name": 7}]', [], True),
+    ("", "A <s>b</s> c</s></s>", "", "A <s>b</s> c", [], False),
+    ("", "<s>b</s><|user|>", "", "<s>b</s>", [], False),
+    ("", '[THINK]Hm.[/THINK]So.[TOOL_CALLS]f[ARGS]{"n": 7}</s>', "Hm.", "So.", [("f", dict(n=7))], False),
+    ("", '[TOOL_CALLS] [{"name": "now", "arguments": {}}]</s>', "", "", [("now", {})], False),
+    ("", "[TOOL_CALLS]f[ARGS][7]", "", "[TOOL_CALLS]f[ARGS][7]", [], True),
+    (
+        "",
+        "<tool_call><function=f><parameter=a>True</parameter><parameter=flag>True</parameter></function></tool_call>",
+        "",
+        "",
+        [("f", dict(a="True", flag=True))],
+        False,
+    ),
+    ("", "<tool_call><function=f>{}</function>", "", "<tool_call><function=f>{}</function>", [], True),
+    ("<think>", "Hm.<tool_call>\n<function=now>\n</function>\n</tool_call>", "Hm.", "", [("now", {})], False),
+    (
+        "",
+        '<|tool_call>call:g{ a:b : [1, None], <|"|>c,<|"|>:<|"|>}<|"|>}<tool_call|><|tool_response>',
+        "",
+        "",
+        [("g", {"a:b": [1, None], "c,": "}"})],
+        False,
+    ),
+    ("", '<|tool_call>call:g{a:"x,b:y"}<tool_call|>', "", '<|tool_call>call:g{a:"x,b:y"}<tool_call|>', [], True),
+    ("", KIMI_WITHOUT_A_NAME, "", KIMI_WITHOUT_A_NAME, [], True),
 ]
 
 
@@ -252,3 +279,27 @@ def test_a_piece_costs_no_more_after_four_megabytes(opening):
         return time.process_time() - start
 
     assert seconds(800_000) < 5 * seconds(1) + 0.05
+
+
+@pytest.mark.parametrize(
+    ("opening", "piece", "closing"),
+    [
+        ("<tool_call><function=f><parameter=a>", "</parameter> x<parameter=", "</parameter></function></tool_call>"),
+        ("<tool_call><function=f><parameter=a></parameter>", " ", "</function></tool_call>"),
+        ('<minimax:tool_call><invoke name="f">', '<parameter name="a">x</parameter>', "</invoke>"),
+        (KIMI_CALL + 'f:0<|tool_call_argument_begin|>{"a": "', "<|tool_call_end|>", '"}<|tool_call_end|>'),
+        ("<|tool_call>call:f{a:[", '<|"|>x<|"|>,', "1]}<tool_call|>"),
+        ('[TOOL_CALLS]f[ARGS]{"a": "', "[ARGS]", '"}'),
+    ],
+)
+def test_a_call_of_many_markers_takes_linear_time(opening, piece, closing):
+    def seconds(count):
+        start = time.process_time()
+        parser = moezoo.ReplyParser()
+        for text in (opening, *[piece] * count, closing):
+            parser.feed(text)
+        parser.finish()
+        assert [call.name for call in parser.reply.tool_calls] == ["f"]
+        return time.process_time() - start
+
+    assert seconds(8000) < 24 * seconds(1000) + 0.05
