@@ -17,7 +17,7 @@ MOST_STEPS = 400_000  # through the schemas of arguments that are enforced one b
 JSON_STYLE = dict(whitespace_flexible=False, item_separator=", ?", key_separator=": ?")
 # Otherwise a mask first spells out all the text that must follow, and `(a{9999}){9999}` would stop the engine.
 OPTIONS = '%llguidance {"no_forcing": true}'
-TERMINALS = 'TEXT: /(?s:.*)/\nGAP: /[ \\n]{1,3}/\nNEWLINE: "\\n"\nNOTHING: /a/ & /b/'
+TERMINALS = 'TEXT: /(?s:.*)/\nGAP: /[ \\n]{1,2}/\nNEWLINE: "\\n"\nNOTHING: /a/ & /b/'
 
 
 @dataclass
@@ -90,10 +90,7 @@ class Grammar:
         if control:  # no text can match it
             text = self.rule(f"({pattern or 'TEXT'}) {literal(before)}", "STRING") if pattern or before else "TEXT"
             return f"{text} {self.mark(control + after)}"
-        if pattern is None:
-            return self.rule(f"TEXT {literal(marker)}", attribute="[lazy]")
-        # One terminal, since the lexer never gives back what a pattern has taken of the marker.
-        return self.rule(f"(({pattern}) & ~(TEXT {literal(marker)} TEXT)) {literal(marker)}", "STRING")
+        return self.rule(f"({pattern or 'TEXT'}) {literal(marker)}", attribute="[lazy]")
 
     def is_text(self, marker: str) -> bool:
         """Whether it holds no control token, so that free text could spell it."""

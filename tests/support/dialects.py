@@ -98,7 +98,10 @@ QWEN_XML = turns(
 )
 INVOKE = '<invoke name="{{ f.name }}">\n' + arguments('<parameter name="{{ key }}">' + BARE + "</parameter>\n")
 MINIMAX = turns(
-    "]~b]", "[e~[", SAID + section("<minimax:tool_call>\n", INVOKE + "</invoke>\n", "</minimax:tool_call>"), "<think>\n"
+    "]~b]",
+    "[e~[",
+    SAID + section("{{ '\\n' * 3 }}<minimax:tool_call>\n", INVOKE + "</invoke>\n", "</minimax:tool_call>"),
+    "<think>\n",
 )
 DSML_ARGUMENT = '<@parameter name="{{ key }}" string="{{ (value is string) | tojson }}">' + BARE + "</@parameter>\n"
 DSML_CALL = '<@invoke name="{{ f.name }}">\n' + arguments(DSML_ARGUMENT) + "</@invoke>\n"

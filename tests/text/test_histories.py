@@ -112,8 +112,8 @@ def test_a_result_that_the_template_would_drop_is_refused():
 
 
 def test_a_history_too_long_for_a_quadratic_template_is_refused():
-    with pytest.raises(ValueError, match="more than 2,048 messages"):
-        render("gemma", [USER] * 2049)
+    with pytest.raises(ValueError, match="more than 1,024 messages"):
+        render("gemma", [USER] * 1025)
 
 
 def test_a_token_inside_a_marker_is_no_boundary_between_messages():

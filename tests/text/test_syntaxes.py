@@ -187,6 +187,9 @@ def test_reasoning_and_words_come_before_the_calls(name):
     assert same(reply.tool_calls, CALLS[:2])
     grammar = compiled(template)
     assert allows(template, grammar, text) and allows(template, grammar, "Only <b>words</b>.")
+    message.content = ""
+    text = reply_in(template, template.render(Chat([USER, message, *results], TOOLS, thinking_variables("high"))))
+    assert allows(template, compiled(template, tool_choice="required"), text)
 
 
 @every_template
@@ -385,3 +388,25 @@ def test_a_strict_tool_is_refused_by_what_cannot_be_enforced(name):
 def test_a_key_that_would_end_its_tag_is_refused(name):
     with pytest.raises(ValueError, match="cannot write the key"):
         compiled(template_for(name), [dict(name="f", parameters=record(**{'a">b': STRING}))])
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "minimax", "dsml"])
+def test_a_string_of_bounded_length_ends_and_cannot_seem_to_end_early(name):
+    template = template_for(name)
+    elements = template.dialect.call_readers[0].elements
+    grammar = compiled(template, [dict(name="say", parameters=record(text=STRING | dict(maxLength=5000)))])
+    end = elements.argument_end
+    cases = {"<b>a</b> <<": True, f"a{end} b": True, f"a{end}\nb": False, f"a{end}{elements.call_end}": False}
+    cases |= {f"{elements.argument}{elements.call}": True, f"{elements.call}{elements.argument}": False}
+    assert {
+        text: allows(template, grammar, written(template, [ToolCall("say", dict(text=text))])) for text in cases
+    } == cases
+
+
+def test_gemma_takes_any_choice_among_many_arguments():
+    template = template_for("gemma")
+    tools = [dict(name="f", parameters=record(["p500"], **{f"p{n}": dict(type="integer") for n in range(1000)}))]
+    constraints = Constraints("required")
+    grammar = matchers_for(template).checked(template.grammar("", callable_functions(tools, constraints), constraints))
+    cases = {"p500:1": True, "p0:1,p500:1,p999:1": True, "p0:1": False, ",p500:1": False, "p500:1,p500:1": False}
+    assert {text: allows(template, grammar, f"<|tool_call>call:f{{{text}}}<tool_call|>") for text in cases} == cases

@@ -26,6 +26,7 @@ class Dialect(Tags):
     needs_every_result = False  # whether the template goes wrong unless each call has a result
     most_messages = math.inf  # for a template whose time grows with the square of their number
     switch = "enable_thinking"  # the variable that turns its templates' reasoning on and off
+    before_calls = "GAP?"  # in the grammar, where no words may come first
     starts: tuple[str, ...] = ()  # of a reply that is not in tags. By these `parse_reply` knows to use `reader`
 
     def __init__(self, source: str, controls: Collection[str]) -> None:
@@ -115,7 +116,7 @@ class Dialect(Tags):
         if grammar.functions:
             opener = self.openers[0]
             words_first = grammar.may_answer and schema is None
-            opening = grammar.text_until(opener) if words_first else f"GAP? {grammar.mark(opener)}"
+            opening = grammar.text_until(opener) if words_first else f"{self.before_calls} {grammar.mark(opener)}"
             ways.append(f"{opening} {self.calls_grammar(grammar)}")
         opener, closer = self.thinking
         if not self.reasons or continued == "content" or prompt.rstrip().endswith(closer):

@@ -50,7 +50,7 @@ class Dsml(Dialect):
     ends = ("<｜end▁of▁sentence｜>",)
     switch = "thinking"
     joins_replies = True
-    most_messages: float = 2048
+    most_messages: float = 1024
     needs_every_result = True  # V3.2's template counts them to close their block
 
     def calls_grammar(self, grammar: Grammar) -> str:

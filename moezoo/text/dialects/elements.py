@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import ClassVar, NamedTuple
+
+from llguidance import regex_to_lark
 
 from moezoo.text.calls import NAME, Mark, ToolCall
 from moezoo.text.dialects.arguments import FREE_KEY, Arguments
@@ -210,13 +213,30 @@ class ElementArguments(Arguments):
         padded = f"({pattern}) {literal(self.padding)}" if pattern else None
         if not grammar.is_text(end):
             return f"{opening} {grammar.text_until(end, padded)} NEWLINE"
-        # The value may mention the tags, but not so that the reader could see its end, or the start of another call.
-        ended = rf"{literal(end)} /[ \t\r]*[\n<]/"
-        nested = f"{literal(self.elements.call)} TEXT {literal(self.elements.argument)}"
-        plain = grammar.rule(f"TEXT & ~(TEXT ({ended} | {nested}) TEXT)", "STRING")
+        # One terminal, since the lexer never gives back what a pattern has taken of the closing tag.
+        plain = grammar.rule(_unambiguous(self.elements), "STRING")
         text = grammar.rule(f"(({padded or 'TEXT'}) & {plain}) {literal(end)} NEWLINE", "STRING")
         return f"{opening} {text}"
 
     def other(self, expression: str) -> str:
         end = self.grammar.mark(self.padding + self.elements.argument_end)
         return f"{literal(self.opening(is_string=False))} {expression} {end} NEWLINE"
+
+
+@cache
+def _unambiguous(elements: Elements) -> str:
+    """Text that may mention the tags, but in which the reader sees neither a value's end nor another call's start.
+
+    Lark's ~ would be shorter, but beside a maxLength llguidance then runs out of memory proving that a way is closed.
+    """
+    unended = _unless(elements.argument_end, then=r"[ \t\r]*[^ \t\r\n<][^<]*")
+    patterns = f"[^<]*({unended})*", f"[^<]*({_unless(elements.call)})*({_unless(elements.argument)})*"
+    return " & ".join(f"/{regex_to_lark(pattern)}/" for pattern in patterns)
+
+
+def _unless(marker: str, then: str = "") -> str:
+    """A pattern for the text from one "<" up to the next. It starts with the marker only if `then` matches the rest."""
+    rest = then
+    for character in reversed(marker[1:]):
+        rest = f"([^<{character}][^<]*|{character}{rest})?" if rest else f"([^<{character}][^<]*)?"
+    return f"<{rest}"

@@ -65,7 +65,7 @@ class Gemma(Dialect):
     call_readers = (GemmaReader,)
     ends = "<turn|>", "<|tool_response>"  # after its calls the model opens their results
     joins_replies = True
-    most_messages = 2048
+    most_messages = 1024
     needs_every_result = True  # or the template leaves a result open
 
     def shown_tool(self, tool: Schema) -> Schema:
@@ -125,14 +125,8 @@ class _Arguments(Arguments):
 
     def joined(self, arguments: dict[str, tuple[str, bool]]) -> str:
         """In the order of the alphabet, as the template writes both a schema and a call."""
-        some = ""  # of the arguments so far, at least one
-        may_be_none = True
-        for key in sorted(arguments, key=str.lower):
-            own, is_required = arguments[key]
-            ways = [f'{some} ("," {own}){"" if is_required else "?"}'] if some else []
-            some = self.grammar.rule(either([*ways, own] if may_be_none else ways))
-            may_be_none &= not is_required
-        return some + ("?" if may_be_none else "")
+        ordered = [arguments[key] for key in sorted(arguments, key=str.lower)]
+        return self._some(ordered) + ("" if any(is_required for _, is_required in ordered) else "?")
 
     def values(self, case: Case, allowed: set[str]) -> list[str]:
         nested = allowed & {"object", "array"}
@@ -146,6 +140,16 @@ class _Arguments(Arguments):
             ways.append(next(self.grammar.new_names))
             self._waiting.append((ways[-1], kind, case))
         return ways
+
+    def _some(self, arguments: list[tuple[str, bool]]) -> str:
+        """At least one, with commas between. By halves, since a long chain of rules overflows llguidance's stack."""
+        if len(arguments) == 1:
+            return arguments[0][0]
+        first, second = arguments[: len(arguments) // 2], arguments[len(arguments) // 2 :]
+        later = self._some(second)
+        both = f'{self._some(first)} ("," {later})'
+        ways = [both if any(is_required for _, is_required in second) else f"{both}?"]
+        return self.grammar.rule(either(ways if any(is_required for _, is_required in first) else [*ways, later]))
 
     def _items(self, case: Case) -> str:
         fewest = max((part["minItems"] for part in case if type(part.get("minItems")) is int), default=0)

@@ -21,6 +21,7 @@ class MiniMax(Dialect):
     openers = ("<minimax:tool_call>",)
     call_readers = (MiniMaxReader,)
     ends = ("[e~[",)
+    before_calls = "GAP? NEWLINE?"  # its template writes three newlines after the reasoning
 
     def calls_grammar(self, grammar: Grammar) -> str:
         return f"NEWLINE {grammar.several(_Arguments.call(grammar))} {grammar.mark(ELEMENTS.block_end)}"
