@@ -46,9 +46,10 @@ def names_in_code(source):
 def families_named(source):
     """By the stem of a model type, a GGUF architecture or a module: "glm", "gptoss", "granite" and so on."""
     built_in = [family for family in FAMILIES.values() if str(family.build.__module__).startswith("moezoo.")]
-    names = [name for family in built_in for name in (family.model_type, *family.gguf.architectures)]
+    names = [name for family in built_in for name in (family.model_type, *getattr(family.gguf, "architectures", ()))]
     stems = {re.sub(r"(moe|h?\d).*", "", re.sub("[-_]", "", name)) for name in names}
-    return [name for name in names_in_code(source) if any(stem in re.sub("[-_]", "", name.lower()) for stem in stems)]
+    found = (name.replace("llama.cpp", "") for name in names_in_code(source))  # the program, not the architecture
+    return [name for name in found if any(stem in re.sub("[-_]", "", name.lower()) for stem in stems)]
 
 
 @pytest.mark.parametrize(

@@ -269,6 +269,6 @@ def _named(name: str) -> type[CausalLM]:
 
 
 def __getattr__(name: str) -> type[CausalLM]:  # lets pickle find those classes
-    if not name.endswith("ForCausalLM"):
+    if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
         raise AttributeError(name)
     return _named(name)

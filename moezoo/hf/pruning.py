@@ -59,9 +59,8 @@ def _strongest(layers: Mapping[int, Any], count: int, contribution: Mapping[int,
 
 def _checked(mlp: Any, layer: int, given: Sequence[int]) -> list[int]:
     router, experts = mlp.router, mlp.experts
-    if (type(mlp), type(router), type(experts)) != (MoE, Router, Experts) or any(
-        type(matrix) is not Linear for matrix in experts.projections().values()
-    ):
+    is_prunable = isinstance(mlp, MoE) and isinstance(router, Router) and type(experts) is Experts
+    if not is_prunable or any(type(matrix) is not Linear for matrix in experts.projections().values()):
         raise ValueError(f"layer {layer}'s experts have been replaced, placed or adapted; prune before that")
     try:
         ids = sorted(map(index, given))

@@ -71,6 +71,9 @@ class Names:
             if ours in f".{name}.":
                 stored = f".{name}.".replace(ours, theirs, 1)[1:-1]
                 found.append(replace(rule, theirs=re.sub(r"^model\.", self.family.prefix, stored)))
+                if self.family.module_prefix:  # a save that kept transformers' own names
+                    theirs = re.sub(r"^model\.", self.family.module_prefix, stored)
+                    found.append(replace(rule, theirs=theirs, saved=False))
         return found
 
     def skipped(self, names: Iterable[str]) -> dict[str, str]:

@@ -201,7 +201,7 @@ def gguf_fields(key: GgufKeys) -> Fields:
         moe_intermediate_size=key("expert_feed_forward_length", None),
         hidden_size_per_layer_input=key("embedding_length_per_layer_input", 0, "0 or more"),
         num_kv_shared_layers=key("attention.shared_kv_layers", 0, "0 or more"),
-        final_logit_softcapping=key("final_logit_softcapping", 0, "0 or more") or None,
+        final_logit_softcapping=key("final_logit_softcapping", None),
     )
 
 

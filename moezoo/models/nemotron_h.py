@@ -18,7 +18,7 @@ from moezoo.layers import MLP, Attention, Embedding, Experts, Linear, Mamba2, Mo
 from moezoo.models import deepseek
 from moezoo.models.decoder import Block, Decoder, DraftLayer, Network
 from moezoo.models.family import Family, ReferenceModel, Source, require, under
-from moezoo.models.gguf import Gguf, GgufSource, mamba_sources
+from moezoo.models.gguf import Gguf, GgufSource, mamba_sources, permuted_rope_source
 from moezoo.models.gguf_keys import ABSENT, Fields, GgufKeys
 
 MIXERS = ("linear_attention", "full_attention")
@@ -163,6 +163,7 @@ def gguf_fields(key: GgufKeys) -> Fields:
 def gguf_sources(config: PreTrainedConfig) -> list[GgufSource]:
     return [
         *mamba_sources("self_attn", config.n_groups),
+        permuted_rope_source(config.head_dim),
         # Only the draft layer has two norms.
         GgufSource(r"post_attention_layernorm", "post_attention_norm attn_norm"),
         GgufSource(r"mlp\.fc1_latent_proj", "ffn_latent_down"),

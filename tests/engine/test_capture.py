@@ -11,7 +11,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import FAMILIES, assert_close, decode, in_pieces, left_padded, load, prompt, quick_for, stock
+from helpers import CORE, FAMILIES, assert_close, decode, in_pieces, left_padded, load, prompt, quick_for, stock
 from quantized import quantized_pair
 from stepping import CHANGES, calls_in_a_step
 from torch import nn
@@ -96,9 +96,7 @@ def test_a_decode_step_follows_a_change_to_a_mixers_forward(checkpoint, family, 
     mixers = [module for module in model.modules() if type(module) is kind]
     for name, module in expected.named_modules():
         if type(module) is kind:
-            for parameter in expected.get_submodule(
-                f"{name}.{'out' if family == 'falcon_h1' else 'o'}_proj"
-            ).parameters():
+            for parameter in expected.get_submodule(f"{name}.{module.head_layout().output}").parameters():
                 parameter.data *= 0.5
     logits = expected(ids).logits
     original = kind.forward
@@ -156,7 +154,7 @@ def with_layers(checkpoint, family, count, **overrides):
 FORMATS = [*(dict(dtype=d) for d in ("float32", "bfloat16", "float16")), dict(quantize="int8"), dict(quantize="int4")]
 
 
-@pytest.mark.parametrize("family", quick_for("glm_moe_dsa", "falcon_h1"))
+@pytest.mark.parametrize("family", quick_for("glm_moe_dsa", "falcon_h1", among=CORE))
 def test_a_replayed_step_makes_as_many_python_calls_at_8_layers_as_at_2(checkpoint, tmp_path_factory, family):
     def counts(folder, options):
         model = moezoo.from_pretrained(folder, **options)

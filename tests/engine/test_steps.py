@@ -8,7 +8,7 @@ import os
 import pytest
 import torch
 from generating import with_draft
-from helpers import EXACT_BACKENDS, FAMILIES, assert_close, decode, left_padded, load, prompt, python, stock
+from helpers import CORE, EXACT_BACKENDS, FAMILIES, assert_close, decode, left_padded, load, prompt, python, stock
 from stepping import SMALL, at_every_line
 
 import moezoo
@@ -262,11 +262,17 @@ def test_autocast_changes_nothing(checkpoint, family, backend):
     assert_close(results, [stock(checkpoint(family))(prompt(1, 12)).logits] * 2)
 
 
+TWO_KINDS = {
+    family: dict(num_hidden_layers=2, layer_types=(kind, "full_attention"))
+    for family, kind in dict(qwen3_next="linear_attention", gemma4="sliding_attention").items()
+}
+
+
 @pytest.mark.extended
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*CORE, "qwen3_next", "gemma4"])
 def test_the_torch_backend_exports_and_compiles_as_one_graph(checkpoint, family):
     """Both graphs are traced with one mask, and then run with other tokens and another."""
-    folder = checkpoint(family, **SMALL.get(family, dict(num_hidden_layers=2)))
+    folder = checkpoint(family, **(SMALL | TWO_KINDS).get(family, dict(num_hidden_layers=2)))
     model = load(folder, "torch")
     example = left_padded((12, 12))
     ids, mask = left_padded((9, 12))

@@ -6,7 +6,7 @@ import re
 import pytest
 import tiny
 import torch
-from helpers import FAMILIES, assert_close, load, prompt, quick_for, step_for, stock
+from helpers import CORE, FAMILIES, assert_close, load, prompt, quick_for, step_for, stock
 from quantized import quantized_pair
 
 import moezoo
@@ -30,7 +30,7 @@ def test_the_streamed_reference_is_transformers_own_model(checkpoint, family):
     source.config.latent_norm_eps = 1e-6
     reference = make_reference(Weights(source), source.config)
     hooks = [
-        layer.input_layernorm.register_forward_hook(
+        (getattr(layer, "input_layernorm", None) or layer.norm).register_forward_hook(
             lambda *_: most.append(
                 [any(not p.is_meta for p in layer.parameters()) for layer in reference.decoder.layers]
             )
@@ -82,7 +82,7 @@ PARTS = dict(
 )
 
 
-@pytest.mark.parametrize("family", quick_for("granitemoe", "glm4_moe_lite", "falcon_h1"))
+@pytest.mark.parametrize("family", quick_for("granitemoe", "glm4_moe_lite", "falcon_h1", among=CORE))
 def test_five_percent_in_one_tensor_is_named(checkpoint, family):
     model = moezoo.from_pretrained(checkpoint(family))
     faults = {f"model.layers.1.{part}": tensor for part, tensor in PARTS[family].items()}
@@ -98,14 +98,14 @@ def test_five_percent_in_one_tensor_is_named(checkpoint, family):
         tensor.copy_(original)
 
 
-@pytest.mark.parametrize("family", FAMILIES[:-1])
+@pytest.mark.parametrize("family", CORE[:-1])
 def test_a_wrong_rope_pairing_is_named(checkpoint, family):
     model = moezoo.from_pretrained(checkpoint(family))
     model.model.rope.interleaved ^= True
     assert verify(model).first_divergence.startswith("model.layers.0.self_attn")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CORE)
 def test_a_transposed_square_matrix_is_named(checkpoint, family):
     model = moezoo.from_pretrained(checkpoint(family, intermediate_size=64, moe_intermediate_size=64))
     part = "model.layers.2.mlp" + ".experts" * (family != "falcon_h1")

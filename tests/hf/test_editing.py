@@ -67,7 +67,7 @@ def test_a_quantised_weight_refuses_an_edit_in_place(checkpoint, edit):
 def test_a_quantised_model_counts_as_many_parameters(checkpoint, family):
     counts = {load(checkpoint(family), quantize=quantize).num_parameters() for quantize in (None, "int8", "int3")}
     assert len(counts) == 1
-    if not family.startswith("glm"):  # there transformers leaves out the routers' selection bias, or has a vision part
+    if not hasattr(stock(checkpoint(family)).config, "vision_config"):
         assert counts == {stock(checkpoint(family)).num_parameters()}
 
 
@@ -95,15 +95,18 @@ def test_a_routing_record_leaves_out_padding(checkpoint):
 
 @pytest.mark.parametrize("family", WITH_EXPERTS)
 def test_a_pruned_model_is_one_whose_router_never_chooses_those_experts(checkpoint, family, tmp_path):
-    folder = checkpoint(family, **(dict(n_group=1, topk_group=1) if family.startswith("glm") else {}))
+    folder = checkpoint(
+        family, **(dict(n_group=1, topk_group=1) if family.startswith(("glm", "deepseek", "kimi", "nemo")) else {})
+    )
     model, theirs, kept = load(folder), load_stock(folder), [0, 2, 3, 5, 7]
     decode(model, prompt(1, 4))
     layers = [number for number, block in enumerate(model.model.layers) if hasattr(block.mlp, "router")]
     moezoo.prune_experts(model, dict.fromkeys(layers, kept[::-1]))
     for module in theirs.modules():  # the same cut, made on transformers' own tensors
-        if type(module).__name__.endswith(("Router", "Experts")):
-            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-                tensor.data = tensor.data[kept]
+        if type(module).__name__.endswith(("Router", "Experts", "SparseMoeBlock")):
+            is_router = type(module).__name__.endswith("Router")
+            for tensor in (*module.parameters(recurse=is_router), *module.buffers(recurse=False)):
+                tensor.data = tensor.data[kept] if len(tensor) == 8 else tensor.data
             vars(module).update({name: 5 for name in vars(module) if name.endswith("experts")})
     expected = theirs(prompt(1, 20)).logits
     assert (expected - stock(folder)(prompt(1, 20)).logits).abs().max() > 0.1

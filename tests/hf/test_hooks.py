@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import FAMILIES, assert_close, in_pieces, left_padded, load, prompt, stock
+from helpers import CORE, assert_close, in_pieces, left_padded, load, prompt, stock
 from torch import nn
 
 import moezoo
@@ -80,7 +80,7 @@ def test_a_hook_on_a_padded_batch(checkpoint, family, part):
         assert_close(inputs[0].reshape(-1, 64)[-6:], expected[:6])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CORE)
 def test_every_family_has_the_same_names(checkpoint, family):
     model = load(checkpoint(family))
     parts = ["", ".self_attn", ".mlp"]

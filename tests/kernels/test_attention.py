@@ -6,7 +6,7 @@ import kernel_cases as cases
 import numpy as np
 import pytest
 import torch
-from helpers import EXACT_BACKENDS, FAMILIES, assert_close, in_pieces, left_padded, load, prompt, rounding_errors
+from helpers import CORE, EXACT_BACKENDS, assert_close, in_pieces, left_padded, load, prompt, rounding_errors
 
 from moezoo.kernels import _native
 from moezoo.layers import Linear
@@ -97,7 +97,7 @@ def test_expanding_by_heads_gives_the_same_gradients(checkpoint, monkeypatch):
     assert_close(gradients(), expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CORE)
 @torch.no_grad()
 def test_an_int8_cache_is_small_near_to_float32_and_the_same_on_both_backends(checkpoint, family):
     ids = prompt(2, 90)

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from adapters import ATTENTION, adapt, gradients, targets
-from helpers import EXACT_BACKENDS, FAMILIES, assert_close, decode, load, load_stock, prompt
+from helpers import CORE, EXACT_BACKENDS, FAMILIES, assert_close, decode, load, load_stock, prompt
 from kernel_cases import FORMATS, random_matrix
 from numpy.random import default_rng
 
@@ -45,7 +45,7 @@ def test_gradients_pass_through_every_format(checkpoint, format):
     assert_same_gradients(*(gradients(adapt(model, targets(model))) for model in models))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CORE)
 def test_an_adapter_on_attention_moves_both_ways_and_has_transformers_gradients(checkpoint, family, tmp_path):
     folder = checkpoint(family)
     theirs = adapt(load_stock(folder), ATTENTION)

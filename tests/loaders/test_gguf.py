@@ -21,14 +21,16 @@ from helpers import EXACT_BACKENDS, FAMILIES, assert_close, in_pieces, load, loa
 from typer.testing import CliRunner
 
 import moezoo
+import moezoo.layers
 from moezoo.cli.commands import app
-from moezoo.formats import native
+from moezoo.formats import Weight, native
 from moezoo.loaders.convert import convert
 from moezoo.loaders.gguf import tensors as gguf_tensors
 from moezoo.loaders.gguf.header import read_set
 from moezoo.loaders.gguf.tokenizer import build_tokenizer
 from moezoo.loaders.load import Storage, load_item
 from moezoo.loaders.opening import open_checkpoint
+from moezoo.ops.dispatch import Kernels
 from moezoo.parallel.placement import place
 
 SIMPLE_TYPES = ["Q8_0", "Q4_0", "Q5_1", "F16", "IQ4_NL", "Q5_0", "Q4_1", "BF16", "MXFP4"]
@@ -265,3 +267,22 @@ def test_granite_keeps_its_own_split_rule(small, architecture, pieces):
     keys = read_set(small("granitemoe")[1])[0] | {"tokenizer.ggml.pre": "refact", "general.architecture": architecture}
     split = build_tokenizer(keys).backend_tokenizer.pre_tokenizer.pre_tokenize_str("a  9")
     assert [piece for piece, _ in split] == pieces
+
+
+@pytest.mark.parametrize("run", [128, 8])
+@pytest.mark.parametrize("type", ["Q8_0", "Q5_1", "Q4_K", "Q6_K", "Q2_K", "IQ4_XS", "IQ2_XXS", "IQ3_S", "MXFP4"])
+def test_a_matrix_with_reordered_inputs_keeps_its_values(tmp_path, type, run):
+    """Qwen3.5's heads are half of a K-quant's block."""
+    data = random_blocks(np.random.default_rng(0), type, 40, 512)
+    keys = {"general.architecture": ("any", [Kind.STRING])}
+    gguf_files.write(tmp_path / "m.gguf", keys, {"w": (data.reshape(40, -1), gguf_files.Type[type])})
+    columns = torch.arange(512).view(2, -1, run).transpose(0, 1).flatten()
+    stored = gguf_tensors.with_columns(gguf_tensors.matrix(read_set(tmp_path / "m.gguf")[1]["w"]), columns)
+    matrix = stored.read(None, slice(0, 40))
+    layer = moezoo.layers.Linear(512, 40)
+    layer.store(matrix.pack() if run == 128 else Weight.of(matrix.contiguous()))
+    assert layer.format == stored.format and (layer.format == "float32") == (run == 8)
+    layer.kernels = Kernels(exact=True)
+    expected = torch.from_numpy(dequantized(type, data))[:, columns]
+    with torch.no_grad():
+        assert_close(layer(torch.eye(512)).T, expected, 1e-6 * float(expected.abs().max()))

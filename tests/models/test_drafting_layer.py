@@ -1,4 +1,4 @@
-"""GLM's multi-token prediction layer."""
+"""The multi-token prediction layer."""
 
 import pytest
 import tiny
@@ -142,3 +142,31 @@ def test_its_own_embedding_and_head_are_optional(own_checkpoint):
 def test_a_checkpoint_without_the_layer_is_refused_at_load(checkpoint, family):
     with pytest.raises(moezoo.CheckpointError, match=r"no draft \(MTP\) layer"):
         load(checkpoint(family), mtp=True)
+
+
+@pytest.mark.every_family
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
+def test_a_draft_layer_under_its_own_prefix_equals_a_plain_computation(checkpoint, tmp_path, family):
+    """The oracle is transformers' model of that depth, holding the draft layer's blocks and final norm."""
+    folder = checkpoint(family, mtp=True)
+    stored = tiny.read(folder)
+    if family == "qwen3_next":
+        host = tiny.qwen3_next(tmp_path, num_hidden_layers=1, layer_types=["full_attention"])
+        prefix, offset, norm = "model.", 1, "mtp.norm"
+        enorm, hnorm, projection = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc"
+    else:
+        host = tiny.nemotron_h(tmp_path, hybrid_override_pattern="*E")
+        prefix, offset, norm = "backbone.", 0, "mtp.layers.1.final_layernorm"
+        enorm, hnorm, projection = (f"mtp.layers.0.{name}" for name in ("enorm", "hnorm", "eh_proj"))
+    own = {name.replace("mtp.", prefix): tensor for name, tensor in stored.items() if name.startswith("mtp.layers.")}
+    own |= dict.fromkeys(("model.norm.weight", "backbone.norm_f.weight"), stored[f"{norm}.weight"])
+    decoder = load_stock(tiny.store(host, {name: own.get(name, t) for name, t in tiny.read(host).items()})).model
+
+    def rms(x, name):
+        return x * (x.square().mean(-1, keepdim=True) + 1e-3) ** -0.5 * (offset + stored[f"{name}.weight"])
+
+    hidden, embeddings = torch.randn(2, 1, 9, 64)
+    joined = torch.cat([rms(embeddings, enorm), rms(hidden, hnorm)], -1) @ stored[f"{projection}.weight"].T
+    model = load(folder, mtp=True)
+    drafted = model.mtp(hidden, embeddings, model.model.new_step(torch.arange(9)[None]))
+    assert_close(drafted, decoder(inputs_embeds=joined, use_cache=False).last_hidden_state)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import llama_cpp_tools
@@ -11,7 +12,8 @@ import torch
 import transformers
 from adapters import adapt
 from generating import assert_same, run
-from helpers import EXACT_BACKENDS, OTHERS, assert_close, decode, in_pieces, load, load_stock, prompt, stock
+from helpers import EXACT_BACKENDS, OTHERS, assert_close, decode, in_pieces, load, load_stock, prompt, quick_for, stock
+from quantized import quantized_pair
 
 import moezoo
 from moezoo.engine.replay.capture import Capture
@@ -50,6 +52,16 @@ def test_a_decode_step_is_one_native_call(checkpoint, family, monkeypatch):
     replayed = decode(moezoo.from_pretrained(checkpoint(family), quantize="int4"), ids)
     assert len(played) >= 20 and all(capture.is_native and len(capture.notes.calls) == 1 for capture in played)
     assert torch.equal(replayed, decode(moezoo.from_pretrained(checkpoint(family), quantize="int4", replay=False), ids))
+
+
+@pytest.mark.parametrize("source", quick_for("fp8-ragged", among=["fp8-ragged", "fp8-128", "gptq", "compressed-int4"]))
+@every_family
+def test_a_quantised_checkpoint_equals_its_twin_in_floats(checkpoint, family, source, tmp_path):
+    matrices = re.compile(r"(?<!vision_tower)\.layers\.\d.*(_proj(_qkvz?|_z)?|\.w\d|shared_mlp\.\w+)\.weight$")
+    folder, twin = quantized_pair(source, checkpoint(family), tmp_path, matrices)
+    model = load(folder)
+    assert any(getattr(module, "format", "float32") != "float32" for module in model.modules())
+    assert_close(in_pieces(model, prompt(1, 12), [11, 1]), load(twin)(prompt(1, 12)).logits)
 
 
 @every_family
@@ -107,8 +119,8 @@ def test_the_draft_layer_changes_no_token_and_survives_a_save(checkpoint, family
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "kimi_k25"])
-def test_a_text_model_refuses_images(checkpoint, family):
-    model = load(checkpoint(family))
+def test_a_text_model_refuses_images(own_checkpoint, family):
+    model = load(tiny.edit_config(own_checkpoint(family), image_token_id=250))
     with pytest.raises(ValueError, match="pixel_values was given"):
         model(prompt(1, 4), pixel_values=torch.zeros(1, 3))
     with pytest.raises(ValueError, match="image placeholders"):

@@ -29,6 +29,7 @@ gemma.Gemma4Model.set_vocab = deepseek.DeepseekV32Model.set_vocab = base.TextMod
 sys.argv = [source + "/convert_hf_to_gguf.py", *arguments]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+RULES = dict(deepseek="deepseek-v3", kimi="kimi-k2", qwen3_5="qwen35", qwen="qwen2")  # by the start of a model_type
 SPECIALS = ["<|endoftext|>", "[gMASK]", "<|user|>", "<|assistant|>", "<|observation|>", "<|call|>"]
 MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("1", "2"), ("12", "3"), ("123", "4"), ("Ã", "©")]
 SIZES = dict(vocab_size=288, hidden_size=32, intermediate_size=32, num_hidden_layers=2)
@@ -78,8 +79,8 @@ def program(name, *arguments):
 
 
 def convert(folder, out, *options):
-    is_deepseek = json.loads((folder / "config.json").read_text())["model_type"].startswith(("deepseek", "kimi"))
-    rule = "deepseek-v3" if is_deepseek else "glm4"
+    model_type = json.loads((folder / "config.json").read_text())["model_type"]
+    rule = next((rule for start, rule in RULES.items() if model_type.startswith(start)), "glm4")
     run(sys.executable, "-c", CONVERTER, checkout(), rule, folder, "--outfile", out, "--outtype", "f32", *options)
     return out
 

@@ -216,7 +216,7 @@ def gemma4(folder, *, seed=0, dtype=torch.float32, **overrides) -> Path:
         num_hidden_layers=1, hidden_size=16, intermediate_size=16, num_attention_heads=2, num_key_value_heads=2,
         head_dim=8, patch_size=2, position_embedding_size=16,
     )  # fmt: skip
-    ids = _last_ids(text, "image", "video", "audio", "boi", "eoi", "boa")
+    ids = _last_ids(text, "boi", "eoi", "boa")  # transformers would replace a placeholder that a random model wrote
     return _write(folder, "gemma4", dict(text_config=text, vision_config=vision, **ids), seed, dtype)
 
 
@@ -318,13 +318,23 @@ def _write(folder, model_type: str, fields: dict, seed: int, dtype: torch.dtype,
     folder = Path(folder)
     config = transformers.AutoConfig.for_model(model_type, **fields)
     auto = transformers.AutoModelForImageTextToText if "vision_config" in fields else transformers.AutoModelForCausalLM
+    as_published = model_type != "qwen3_5_moe"  # whose publisher stacks the experts, as transformers' modules do
     with torch.random.fork_rng(devices=[]):
-        auto.from_config(config, dtype=dtype).save_pretrained(folder)
+        auto.from_config(config, dtype=dtype).save_pretrained(folder, save_original_format=as_published)
     like = read(folder)
     inputs_first = model_type == "gpt_oss"
     if mtp:
         like |= _MTP_LAYERS.get(model_type, _mtp_layer)(like, config.get_text_config())
-    return store(folder, {name: draw(name, t.shape, seed, inputs_first).to(t.dtype) for name, t in like.items()})
+    values = {name: draw(name, t.shape, seed, inputs_first) for name, t in like.items()}
+    return store(folder, {name: _gain_near_one(model_type, name, t).to(like[name].dtype) for name, t in values.items()})
+
+
+def _gain_near_one(model_type: str, name: str, values: torch.Tensor) -> torch.Tensor:
+    """Qwen's hybrids add 1 to a norm's weight, and Gemma leaves the scale of its scores to q's norm."""
+    is_norm = values.ndim == 1 and "norm" in name and "linear_attn" not in name
+    if model_type in ("qwen3_next", "qwen3_5_moe") and is_norm:
+        return values - 1
+    return values / 4 if model_type == "gemma4" and "q_norm" in name else values
 
 
 def _mtp_layer(tensors: dict, config) -> dict:
