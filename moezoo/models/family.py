@@ -11,6 +11,7 @@ from moezoo.layers import SwiGLU
 from moezoo.models.decoder import DraftLayer, Network
 from moezoo.models.gguf import Gguf
 from moezoo.models.gguf_keys import GgufKeys
+from moezoo.models.vision import Vision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +106,7 @@ class Family:
     prefix: str = "model."  # of the decoder's tensors
     skipped: tuple[tuple[str, str], ...] = ()  # (what it is, the start of its tensors' names)
     draft: Callable[[PreTrainedConfig], DraftLayer] | None = None  # after the last layer, unless `sources` place it
-    # Input that the text model cannot take, by the two token ids with which a prompt opens it.
+    # Input that token ids alone cannot give, by the two token ids with which a prompt opens it.
     refused_input: Callable[[PreTrainedConfig], dict[str, tuple[int, int]]] = lambda config: {}
     translate_config: Callable[[dict], dict | None] = lambda fields: None  # claims a config with no model_type
     config_class: type | None = None  # by default transformers' class for model_type, if it has one
@@ -116,6 +117,9 @@ class Family:
     hidden_acts: tuple[str, ...] = ("silu", "swish")  # the values of `hidden_act` that `build` computes
     respell: Callable[[dict], dict] = lambda fields: fields  # config.json, before its fields are checked and read
     module_prefix: str | None = None  # of the decoder in transformers' model, where that is not `prefix`
+    vision: Vision | None = (
+        None  # its tower's tensors belong in `skipped` too, since loading the text model leaves them
+    )
 
 
 FAMILIES: dict[str, Family] = {}

@@ -21,7 +21,7 @@ from transformers import PreTrainedConfig
 from moezoo.layers import DeltaAttention, PooledIndexer, SwiGLU
 from moezoo.models import deepseek, glm
 from moezoo.models.decoder import Block, DraftLayer, Network
-from moezoo.models.family import Family, ReferenceModel, Source
+from moezoo.models.family import ReferenceModel, Source
 from moezoo.models.gguf import GgufSource, log_of_negated
 from moezoo.models.gguf_keys import Fields, GgufKeys
 from moezoo.models.streams import StreamBlock, StreamConfig, StreamDecoder
@@ -170,23 +170,4 @@ REFERENCE = ReferenceModel(
     before_mixer=("hc_attn", "input_layernorm"),
     before_mlp=("hc_ffn", "post_attention_layernorm"),
     activations={"Glm5NextTextExperts._apply_gate": lambda experts: SwiGLU(limit=experts.swiglu_limit)},
-)
-FAMILY = Family(
-    "glm5_next",
-    build,
-    sources,
-    prefix="model.language_model.",
-    skipped=(("the vision tower", "model.visual."),),
-    draft=draft,
-    refused_input=lambda config: {
-        "image": (config.image_start_token_id, config.image_token_id),
-        "video": (config.video_start_token_id, config.video_token_id),
-    },
-    gguf=GGUF,
-    reference=REFERENCE,
-    limits={
-        "linear_num_heads linear_head_dim": (1, 1 << 14),
-        "hc_sinkhorn_iters index_kpool": (1, 1024),
-        "linear_conv_kernel_dim hc_mult": (1, 16),
-    },
 )
