@@ -1,4 +1,4 @@
-"""The files beside a checkpoint's weights: its tokenizer, chat template and licence."""
+"""The files beside a checkpoint's weights: its tokenizer, chat template, image processor and licence."""
 
 import hashlib
 import json
@@ -17,7 +17,8 @@ TOKENIZER_FILES = (
     "tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json",
     "chat_template.*", tiktoken.RANKS,
 )  # fmt: skip
-SIDE_FILES = (*TOKENIZER_FILES, "*processor_config.json", "LICENSE*", "NOTICE*")
+PROCESSOR_FILES = "*processor_config.json"
+SIDE_FILES = (*TOKENIZER_FILES, PROCESSOR_FILES, "LICENSE*", "NOTICE*")
 TOKENIZER_KEY = "moezoo.tokenizer"  # in a shard's metadata: the digest of the tokenizer that the model came with
 
 

@@ -22,6 +22,7 @@ from moezoo.loaders.opening import find_model, open_model, with_draft_files
 from moezoo.loaders.plan import BaseCheckpoint, Item
 from moezoo.loaders.replacing import recover, replacing, sync
 from moezoo.loaders.summary import check_download
+from moezoo.loaders.tower import StoredTower, find_tower, leaves_tower
 from moezoo.loaders.write import Contents, unit_of, write_files, write_json
 from moezoo.models import Network
 
@@ -38,24 +39,35 @@ def unused_folder(out: Path) -> Path:
     return out
 
 
-def convert(source: str | Path, out: Path, storage: Storage) -> None:
+def convert(source: str | Path, out: Path, storage: Storage, mmproj: Path | None = None) -> None:
     """Merges an adapter into its base. A second call keeps the files that an interrupted one finished."""
     out = unused_folder(out)
     opened = open_model(find_model(source, side_files=True), fetch=_fetch, with_side_files=True)
     checkpoint, adapter = opened.checkpoint, opened.adapter
     is_given = checkpoint.carries or (adapter and has_tokenizer(adapter.folder))
     side_files = opened.side_files if is_given else checkpoint.side_files()
-    network, items, carried = _plan(checkpoint)
+    tower = find_tower(checkpoint, opened.location, mmproj)
+    network, items, skipped = _plan(checkpoint)
+    carried = Contents()
+    carried.carry(skipped)
+    sources = [*checkpoint.files, *([adapter.file] if adapter else [])]
+    if isinstance(tower, StoredTower):
+        carried.tensors |= tower.tensors
+        side_files = side_files | tower.side_files
+        sources += tower.files
+    elif checkpoint.family.vision and not checkpoint.carries:
+        warnings.warn(f"the converted model will not see images: {tower}", stacklevel=2)
     fields = checkpoint.fields
     if adapter:
         from moezoo.loaders.merging import Merge
 
+        leaves_tower(adapter, checkpoint.family.vision)  # or it warns
         merge = Merge(checkpoint, network, items, adapter, storage)
         items, fields = merge.items, merge.fields
     units = defaultdict[str, list[Item]](list)
     for item in items:
         units[unit_of(item.name)].append(item)
-    stamps = {file.path.name: file.stamp for file in (*checkpoint.files, *([adapter.file] if adapter else []))}
+    stamps = {file.path.name: file.stamp for file in sources}
     job = dict(
         moezoo=__version__, source=str(checkpoint.path.resolve()), files=stamps, config=fields, **asdict(storage)
     )
@@ -65,7 +77,8 @@ def convert(source: str | Path, out: Path, storage: Storage) -> None:
     beside = out.with_name(f"{out.name}.partial")
     work = out / INNER if out.exists() and not (beside / JOB_FILE).exists() else beside
     with _workplace(work, json.dumps(job, sort_keys=True)) as folder:
-        paths = {unit: folder / f"moezoo-{unit}.safetensors" for unit in (*units, *(["carried"] if carried else []))}
+        written = [*units, *(["carried"] if carried.tensors else [])]
+        paths = {unit: folder / f"moezoo-{unit}.safetensors" for unit in written}
         remaining = [item for unit in units if not paths[unit].exists() for item in units[unit]]
         metadata = {TOKENIZER_KEY: tokenizer_digest(side_files)}
         contents = Contents(metadata)
@@ -79,9 +92,9 @@ def convert(source: str | Path, out: Path, storage: Storage) -> None:
             if item is units[unit_of(item.name)][-1]:
                 contents.write(paths[unit_of(item.name)])
                 contents = Contents(metadata)
-        if carried:
-            contents.carry(carried)
-            contents.write(paths["carried"])
+        if carried.tensors:
+            carried.metadata = metadata
+            carried.write(paths["carried"])
         write_files(side_files, folder)
         write_json(folder / "generation_config.json", opened.generation_config.to_diff_dict())
         files = {name: path.name for path in paths.values() for name in read_shard(File(path))}

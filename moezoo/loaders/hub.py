@@ -10,7 +10,7 @@ from glob import escape
 from pathlib import Path
 
 from moezoo.errors import CheckpointError
-from moezoo.loaders.companions import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SIDE_FILES, TOKENIZER_FILES
+from moezoo.loaders.companions import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROCESSOR_FILES, SIDE_FILES, TOKENIZER_FILES
 from moezoo.loaders.files import ENTRY_POINTS, INDEX, PACKED_INDEX, SINGLE_FILE, File, read_start, shard_names
 from moezoo.loaders.gguf.choice import choose_file
 from moezoo.loaders.gguf.header import MAGIC, split_names
@@ -42,7 +42,9 @@ class Location:
     is_gguf: bool = False
     repository: "Repository | None" = None
     weights: list[Path] = field(default_factory=list)  # of a repository
-    tokenizer: list[Path] = field(default_factory=list)  # its files there, which tell where a turn ends
+    tokenizer: list[Path] = field(
+        default_factory=list
+    )  # its files there, which tell where a turn ends; and the processor's
 
     @property
     def is_here(self) -> bool:
@@ -177,6 +179,7 @@ def _find_on_hub(name: str, hub: HubOptions, wanted: str | None, side_files: boo
     beside = files if home == folder else repository.files(home)
     listed = [file for file in beside if "/" not in file and any(map(Path(file).match, TOKENIZER_FILES))]
     tokenizer = [home / file for file in listed] if "tokenizer_config.json" in listed else []
+    tokenizer += [folder / file for file in files if "/" not in file and Path(file).match(PROCESSOR_FILES)]
     return Location(folder, False, repository, [folder / shard for shard in shards], tokenizer)
 
 

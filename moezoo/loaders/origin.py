@@ -38,7 +38,7 @@ class Origin:
         if self.path is None or not self.companions.keys().isdisjoint(TOKENIZER_CORES):
             return self.companions
         if self.gguf:
-            return self.gguf.side_files()
+            return self.gguf.side_files() | self.companions
         return self.companions | side_files(self.path)  # `load_tokenizer` may have downloaded them since
 
     def stored_draft(self) -> dict[str, Weight]:

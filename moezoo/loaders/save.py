@@ -99,6 +99,8 @@ def save(model: Any, config: PreTrainedConfig, origin: Origin, folder: Path, sha
         if not present or _has_other_tokenizer(folder, present, side_files, origin):
             change.stale |= companions.tokenizer_files(present).keys()
             small |= side_files
+        elif not any(folder.glob(companions.PROCESSOR_FILES)):
+            small |= {name: data for name, data in side_files.items() if Path(name).match(companions.PROCESSOR_FILES)}
         for name, contents in files.items():
             contents.metadata = metadata
             contents.write(change.new / name, with_checksum=packed)
