@@ -23,7 +23,8 @@ def refuse_other_arguments(arguments: dict[str, Any], has_positions: bool = Fals
             continue
         if name.startswith(("pixel_values", "image", "video")):
             raise ValueError(
-                f"{name} was given, but moezoo runs only the text model: images and video are not supported"
+                f"{name} was given, but video is not supported, and images only as the pixel_values and "
+                "image_grid_thw of a whole model that has a vision tower"
             )
         raise ValueError(f"the model has no argument {name!r}")
 
@@ -42,10 +43,14 @@ def checked_ids(ids: Any, vocabulary: int) -> Tensor:
     return ids.long()
 
 
-def refuse_media_tokens(prompt: Tensor, openings: dict[str, tuple[int, int]]) -> None:
-    for kind, (start, placeholder) in openings.items():
+def refuse_media_tokens(prompt: Tensor, model: Any) -> None:
+    """In `prompt`, the images that came with it have replaced their placeholders by their keys."""
+    for kind, (start, placeholder) in model.refused_input.items():
         if ((prompt[:, :-1] == start) & (prompt[:, 1:] == placeholder)).any():
-            raise ValueError(f"the prompt has {kind} placeholders, but moezoo runs only the text model")
+            reason = "moezoo does not support that input"
+            if kind == "image":
+                reason = "no image for them" if model.vision else f"this model cannot see images: {model.why_blind}"
+            raise ValueError(f"the prompt has {kind} placeholders, but {reason}")
 
 
 def checked_mask(mask: Tensor | None, ids: Tensor, past: int) -> Tensor | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moezoo.engine.batch import Joined
 from moezoo.engine.drafting import need_draft_layer
+from moezoo.engine.images import checked_images, place, with_keys
 from moezoo.engine.inputs import checked_ids, checked_number, checked_whole, refuse_media_tokens
 from moezoo.engine.prompt import prefill_chunk
 from moezoo.engine.replay.decode import DecodeReplay
@@ -70,12 +71,16 @@ class Engine:
         eos_token_id: int | Sequence[int] | None = None,
         prompt_lookup_num_tokens: int | None = None,
         use_mtp: bool | None = False,
+        pixel_values: Tensor | None = None,
+        image_grid_thw: Tensor | None = None,
     ) -> SequenceRequest:
         """Queues a prompt. docs/generation.md gives the defaults."""
         model = self.model
         model.check_files()
         ids = checked_ids(_one_row(token_ids), model.vocabulary)
-        refuse_media_tokens(ids, model.refused_input)
+        images = checked_images(model, pixel_values, image_grid_thw)
+        placed = place(ids, images, model.vision.tokens.placeholder) if images else []
+        refuse_media_tokens(with_keys(ids, placed), model)
         new_tokens = checked_whole("max_new_tokens", max_new_tokens, least=1) or 256
         ends = _end_tokens(model.generation_config.eos_token_id if eos_token_id is None else eos_token_id)
         settings: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
@@ -90,7 +95,14 @@ class Engine:
             fitting = sizes.tokens_in(int(self.scheduler.cache_bytes))
             raise ValueError(f"the prompt and its reply may have {longest} tokens, but cache_memory holds {fitting}")
         request = SequenceRequest(
-            model, ids[0].tolist(), sampler, new_tokens, ends, use_mtp=bool(use_mtp), lookup_tokens=lookup
+            model,
+            ids[0].tolist(),
+            sampler,
+            new_tokens,
+            ends,
+            images=placed,
+            use_mtp=bool(use_mtp),
+            lookup_tokens=lookup,
         )
         self.scheduler.add(request)
         return request
@@ -148,6 +160,7 @@ class Engine:
             return [(request, request.ids, out) for request, out in zip(running, outputs, strict=True)]
         self._replay = None
         torch.set_grad_enabled(False)
+        self.scheduler.encode_images(self.chunk, self.fail)
         return [(request, request.ids, out) for request, out in self._call_model().items()]
 
     def _advance(self) -> None:
@@ -212,8 +225,10 @@ class Engine:
         kept = [own["logits_to_keep"] for own in arguments]
         places = [end - back for end, own in zip(accumulate(counts), kept, strict=True) for back in range(own, 0, -1)]
         wants_states = True in [bool(own["output_hidden_states"]) for own in arguments]
+        starts = zip(accumulate(counts, initial=0), arguments, strict=False)
         out = self.model(
             torch.cat([own["input_ids"] for own in arguments], 1),
+            placed_images=[placed.moved(start) for start, own in starts for placed in own.get("placed_images", ())],
             cache=self._joined,
             logits_to_keep=0 if kept == counts else torch.tensor(places),
             **NO_EXTRAS | dict(output_hidden_states=-1 if wants_states else False),

@@ -1,11 +1,14 @@
 """What to feed a model for any run of slots: first the prompt, and then the tokens that follow it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from moezoo.engine.images import PlacedImage, within
 
 PREFILL_CHUNK = 2048  # prompt tokens in a pass: enough to keep 256 experts busy, with activations of a few hundred MiB
 STREAMED_CHUNK = 4096  # likewise, where each pass copies every expert to a device
@@ -23,6 +26,7 @@ class Prompt:
     embeds: Tensor | None = None
     mask: Tensor | None = None  # [batch, slots]
     positions: Tensor | None = None  # of its last tokens; None if they are the slots
+    images: Sequence[PlacedImage] = ()
 
     def slots_with(self, ids: Tensor) -> int:
         return self.slots + ids.shape[1] - self.ids.shape[1]
@@ -38,6 +42,8 @@ class Prompt:
             inputs["attention_mask"] = self.mask_until(stop)
         if self.positions is not None:
             inputs["position_ids"] = self.positions_of(start, stop)
+        if self.images and start < self.slots:
+            inputs["placed_images"] = within(self.images, start, stop)
         return inputs
 
     def mask_until(self, stop: int) -> Tensor | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
 from moezoo.engine.drafting import Drafter
+from moezoo.engine.images import Image
 from moezoo.engine.prompt import Prompt, joined_outputs
 from moezoo.engine.sampling import Sampler
 from moezoo.layers import Cache
@@ -98,6 +99,11 @@ class Request:
     def is_waiting(self) -> bool:
         """For the scheduler to give it a cache."""
         return False
+
+    @property
+    def awaited_image(self) -> Image | None:
+        """The one that the scheduler must encode before this request can go on."""
+        return None
 
     @property
     def is_reading_prompt(self) -> bool:

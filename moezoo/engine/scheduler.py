@@ -17,6 +17,7 @@ from moezoo.errors import CheckpointError
 RESERVED_TOKENS = 1024  # of a reply, ahead of what it has. Few replies come near their limit
 WORTH_WAITING = 32  # tokens that a running request is about to read
 REVIEW_STEPS = 64  # between checks that the growing replies still fit
+STAGE_TOKENS = 4  # that a tower's stage counts as: it has 3 to 160 GFLOP, where GLM-5.3-Flash's token has about 35
 
 Fail = Callable[[Request, Exception], None]
 
@@ -63,10 +64,23 @@ class Scheduler:
             self.requests.remove(request)
             self._is_changing = False
 
+    def encode_images(self, chunk: int, fail: Fail) -> None:
+        """About as much of the vision tower's work as `chunk` tokens are, for the oldest image and the smallest."""
+        images = {request: image for request in self.running if (image := request.awaited_image)}
+        if not images:
+            return
+        chosen = dict.fromkeys([next(iter(images)), min(images, key=lambda request: images[request].tokens)])
+        for request in chosen:
+            try:
+                images[request].encode(math.ceil(chunk / STAGE_TOKENS / len(chosen)))
+            except Exception as error:
+                fail(request, error)
+
     def feeds(self, chunk: int) -> dict[Request, Feed]:
         """A token for each request that is decoding, and `chunk` tokens of the prompts."""
-        feeds = {request: request.next_feed(chunk) for request in self.running if not request.is_reading_prompt}
-        reading = [request for request in self.running if request not in feeds]
+        ready = [request for request in self.running if not request.awaited_image]
+        feeds = {request: request.next_feed(chunk) for request in ready if not request.is_reading_prompt}
+        reading = [request for request in ready if request not in feeds]
         if self.shortest_first and self.prompt_tokens and any(not request.last_tokens for request in feeds):
             reading = []  # a prompt has just been read up to its last token, and its reply should start at once
         threshold = self.model.gpu_prefill_threshold

@@ -1,13 +1,16 @@
 """A request for one sequence. The scheduler gives it a cache, from a kept prefix if there is one."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
 from moezoo.engine.drafting import MTP_DRAFTS, DraftLayerDrafter, prompt_lookup
+from moezoo.engine.images import Image, PlacedImage, with_keys
 from moezoo.engine.prefix import NEAR, Entry, Prefixes
 from moezoo.engine.prompt import Prompt
 from moezoo.engine.request import Feed, Request
@@ -31,6 +34,7 @@ class SequenceRequest(Request):
         max_new_tokens: int,
         end_tokens: list[int],
         *,
+        images: Sequence[PlacedImage] = (),
         streamer: Any = None,
         use_mtp: bool = False,
         lookup_tokens: int | None = None,  # to draft from its own text
@@ -44,7 +48,7 @@ class SequenceRequest(Request):
         stopping += [EosTokenCriteria(end_tokens)] if end_tokens else []
         super().__init__(
             model,
-            Prompt(torch.tensor([ids], device=model.device), len(ids)),
+            Prompt(torch.tensor([ids], device=model.device), len(ids), images=images),
             None,
             sampler,
             stopping,
@@ -54,8 +58,9 @@ class SequenceRequest(Request):
         )
         self.model = model
         self.use_mtp = use_mtp
-        self.branch_points = branch_points
-        self.boundaries = [*boundaries, *branch_points, len(ids)]
+        # Later prompts may have another image here, or ask something else about this one.
+        self.branch_points = [*branch_points, *(end for own in images for end in (own.start, own.stop + 1))]
+        self.boundaries = [*boundaries, *self.branch_points, len(ids)]
         self.owner = owner
         self.score = score
         self.cached_tokens = 0  # of its prompt, which it did not have to read
@@ -63,10 +68,16 @@ class SequenceRequest(Request):
         self.draft_layer: DraftLayerDrafter | None = None
         self._pauses: list[int] = []
         self._start = 0  # of the last feed
+        self._has_images_ahead = False
 
     @property
     def is_waiting(self) -> bool:
         return self.cache is None and not self.done
+
+    @property
+    def awaited_image(self) -> Image | None:
+        image, distance = self._next_image()
+        return None if distance > 0 else image
 
     def gain_by_waiting(self, prefixes: Prefixes) -> int:
         return 0 if self._must_score else prefixes.gain_by_waiting(self._new_entry())
@@ -82,12 +93,14 @@ class SequenceRequest(Request):
             self.cached_tokens = entry.length
         if self.use_mtp:
             self.drafter = self.draft_layer = DraftLayerDrafter(self.model, MTP_DRAFTS, "heuristic", entry.caches[1])
+        self._has_images_ahead = bool(self.prompt.images)
         self.cache = entry.caches[0]
 
     def next_feed(self, most: int) -> Feed:
         assert self.cache
         self._start = self.cache.length
         most = min([most, *(pause - self._start for pause in self._pauses if pause > self._start)])
+        most = int(min(most, self._next_image()[1]))
         if not self._must_score:
             return super().next_feed(most)
         feed = super().next_feed(min(most, SCORED_CHUNK))
@@ -95,6 +108,8 @@ class SequenceRequest(Request):
         return feed
 
     def advance(self, out: Any) -> None:
+        if self._has_images_ahead:
+            self._forget_passed_images()
         if not (self._pauses or self.use_mtp or self.score):
             return super().advance(out)
         assert self.cache
@@ -122,13 +137,15 @@ class SequenceRequest(Request):
         if self.cache is None:
             return
         super().close()
+        for placed in self.prompt.images:
+            placed.image.forget()
         entry = self.entry
         del self.entry
         self.draft_layer = None
         self.drafter = None if self.use_mtp else self.drafter
         if self.prefixes:
             is_whole = self.error is None and len({cache.length for cache in entry.caches}) == 1
-            run_with(self.kernels, self.prefixes.close, entry, self.ids[0].tolist() if is_whole else None)
+            run_with(self.kernels, self.prefixes.close, entry, self._keyed_ids() if is_whole else None)
 
     @property
     def _must_score(self) -> bool:
@@ -136,7 +153,25 @@ class SequenceRequest(Request):
 
     def _new_entry(self) -> Entry:
         caches = [self.model.new_cache(), *([self.model.mtp.new_cache()] if self.use_mtp else [])]
-        return Entry(caches, self.ids[0].numpy(force=True), self.boundaries, self.owner)
+        return Entry(caches, self._keyed_ids(), self.boundaries, self.owner)
+
+    def _keyed_ids(self) -> np.ndarray:
+        return with_keys(self.ids, self.prompt.images)[0].numpy(force=True)
+
+    def _next_image(self) -> tuple[Image | None, float]:
+        """The next that is still to be encoded, and how many tokens to read before that, as far as its snapshot."""
+        length = self.cache.length if self.cache else 0
+        for placed in self.prompt.images:
+            if placed.stop > length and placed.image.embeddings is None:
+                return placed.image, placed.start - 1 - length
+        return None, math.inf
+
+    def _forget_passed_images(self) -> None:
+        assert self.cache
+        for placed in self.prompt.images:
+            if placed.stop <= self.cache.length:
+                placed.image.forget()
+        self._has_images_ahead = self.prompt.images[-1].stop > self.cache.length
 
 
 def _pauses(start: int, length: int, branch_points: Sequence[int], needs_snapshots: bool) -> list[int]:

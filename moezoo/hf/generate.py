@@ -5,7 +5,7 @@ because they feed a warm cache's prompt again, let a drafted run overshoot a sto
 to sample. The overridden hooks are private to transformers; the tests cover each.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from moezoo.engine.drafting import MTP_DRAFTS, make_drafter
+from moezoo.engine.images import LARGEST_KEY, with_keys
 from moezoo.engine.inputs import checked_ids, checked_whole, refuse_media_tokens, refuse_other_arguments
 from moezoo.engine.loop import Engine
 from moezoo.engine.prompt import Prompt, joined_outputs, prefill_chunk
@@ -38,18 +39,22 @@ class Decoding(GenerationMixin):
 
     def generate(self: Any, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         """Takes the arguments of transformers' `generate`. See docs/generation.md."""
-        refuse_other_arguments(
-            {name: kwargs[name] for name in kwargs if name.startswith(("pixel_", "image_", "video_"))}
-        )
+        pixels = kwargs.pop("pixel_values", None), kwargs.pop("image_grid_thw", None)
+        refuse_other_arguments({name: kwargs[name] for name in kwargs if name.startswith(("pixel_", "image", "video"))})
         if (cache := kwargs.pop("past_key_values", None)) is not None:
             kwargs["cache"] = cache
-        self._checked_cache(kwargs.get("cache"))
+        cache = self._checked_cache(kwargs.get("cache"))
         self.check_files()
         if self.ranks:
             self.ranks.share_random_state(self.device)
         prompt = kwargs.get("input_ids") if inputs is None else inputs
         if prompt is not None:
-            refuse_media_tokens(checked_ids(prompt, self.vocabulary), self.refused_input)
+            checked_ids(prompt, self.vocabulary)
+        mask = kwargs.get("attention_mask")
+        omitted = 0 if mask is None or prompt is None else mask.shape[-1] - prompt.shape[1]
+        cached = cache.length - omitted if cache else 0
+        if images := self._place_images(prompt, kwargs.get("inputs_embeds"), *pixels, cached):
+            kwargs["placed_images"] = images
         if kwargs.get("use_mtp"):  # transformers' default is meant for a whole assistant model
             given = (kwargs.get("generation_config") or self.generation_config).num_assistant_tokens
             if not given and "num_assistant_tokens" not in kwargs:
@@ -89,8 +94,10 @@ class Decoding(GenerationMixin):
 
     def _prefill(self: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict, *_: Any, **__: Any) -> Any:
         """For beam search. Feeds the part of the prompt that the cache lacks, for the logits of its last token."""
-        prompt = _prompt(input_ids, generation_config, model_kwargs)
+        prompt = _prompt(self, input_ids, generation_config, model_kwargs)
         cache = model_kwargs.get("cache")
+        if cache is None and prompt.images:  # every later step reads the prompt again
+            model_kwargs["placed_images"] = prompt.images
         options = _output_options(generation_config, model_kwargs)
         options |= dict(cache=cache, use_cache=cache is not None, logits_to_keep=1)
         chunk = prompt.slots if cache is None else generation_config.prefill_chunk_size or prefill_chunk(self)
@@ -123,7 +130,7 @@ class Decoding(GenerationMixin):
         pads_finished = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
         request = Request(
             self,
-            _prompt(input_ids, config, model_kwargs),
+            _prompt(self, input_ids, config, model_kwargs),
             cache,
             Sampler(logits_processor, config.do_sample, "scores" in outputs, self.model.kernels),
             stopping_criteria,
@@ -159,8 +166,8 @@ def _output_options(config: Any, model_kwargs: dict) -> dict[str, Any]:
     )
 
 
-def _prompt(input_ids: Tensor, config: Any, model_kwargs: dict) -> Prompt:
-    """Also fits a warm cache to it."""
+def _prompt(model: Any, input_ids: Tensor, config: Any, model_kwargs: dict) -> Prompt:
+    """Also fits a warm cache to it, and takes the images out of `model_kwargs`."""
     cache = model_kwargs.get("cache")
     mask = model_kwargs.get("attention_mask")
     embeds = model_kwargs.get("inputs_embeds")
@@ -170,17 +177,35 @@ def _prompt(input_ids: Tensor, config: Any, model_kwargs: dict) -> Prompt:
     # The prompt may leave out the cached tokens, if the mask still covers them.
     slots = mask.shape[1] if mask is not None else getattr(config, "_mask_length", tokens)
     omitted = slots - tokens
-    start = 0 if cache is None else _resume(cache, input_ids if embeds is None else None, batch, slots, omitted)
+    copies = max(config.num_beams or 1, config.num_return_sequences or 1)  # that transformers has made of each row
+    given = model_kwargs.pop("placed_images", ())
+    images = [replace(own, row=own.row * copies + copy) for own in given for copy in range(copies)]
+    keyed = with_keys(input_ids, images)
+    start = 0 if cache is None else _resume(model, cache, keyed if embeds is None else None, batch, slots, omitted)
     if not 0 <= omitted <= start:
         raise ValueError(f"attention_mask covers {slots} tokens, but the input has {tokens} and the cache {start}")
+    if not config.is_assistant:  # which is shown no images, and drafts as well as it can without them
+        refuse_media_tokens(_unread(model, keyed, start - omitted), model)
+    images = [own.moved(omitted) for own in images]
     positions = model_kwargs["position_ids"][:, -tokens:]
     if mask is None and (positions == torch.arange(omitted, slots, device=positions.device)).all():
-        return Prompt(input_ids, slots, embeds)
+        return Prompt(input_ids, slots, embeds, images=images)
     # With a mask, positions that start again do not start a new document.
-    return Prompt(input_ids, slots, embeds, positions.new_ones(batch, slots) if mask is None else mask, positions)
+    mask = positions.new_ones(batch, slots) if mask is None else mask
+    return Prompt(input_ids, slots, embeds, mask, positions, images)
 
 
-def _resume(cache: Cache, ids: Tensor | None, batch: int, total: int, omitted: int) -> int:
+def _unread(model: Any, ids: Tensor, cached: int) -> Tensor:
+    """The tokens that the cache lacks, after the one before them. If it ends inside an image, that is its start."""
+    if not cached:
+        return ids
+    ids = ids[:, cached - 1 :].clone()
+    if model.vision:
+        ids[:, 0].masked_fill_(ids[:, 0] == model.vision.tokens.placeholder, model.vision.tokens.start)
+    return ids
+
+
+def _resume(model: Any, cache: Cache, ids: Tensor | None, batch: int, total: int, omitted: int) -> int:
     """Returns the first slot to feed."""
     if not cache.length:
         return 0
@@ -189,7 +214,13 @@ def _resume(cache: Cache, ids: Tensor | None, batch: int, total: int, omitted: i
     rows = torch.arange(cache.batch).repeat_interleave(batch // cache.batch)  # beams and returned sequences
     if ids is not None and omitted >= 0:
         held = cache.token_ids[rows, omitted:total].to(ids.device)
-        if ((held != ids[:, : held.shape[1]]) & (held >= 0)).any():
+        ids = ids[:, : held.shape[1]]
+        is_image = held <= LARGEST_KEY
+        if (is_image & (ids <= LARGEST_KEY) & (held != ids)).any():
+            raise ValueError("the cache holds another image than the prompt has; pass the same one, or a new cache")
+        if model.vision:  # the prompt need not come with the images that the cache holds
+            held = held.masked_fill(is_image & (ids >= 0), model.vision.tokens.placeholder)
+        if ((held != ids) & (held >= 0)).any():
             raise ValueError("the cache holds other tokens than the prompt starts with; pass the whole sequence so far")
     if batch != cache.batch:
         cache.reorder_cache(rows)

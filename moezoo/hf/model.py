@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from math import prod
@@ -12,25 +12,29 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import ModelOutput
 from transformers.utils.hub import convert_file_size_to_int
 
-from moezoo.engine.inputs import refuse_other_arguments
+from moezoo.engine.images import PlacedImage, checked_images, place
+from moezoo.engine.inputs import checked_ids, refuse_other_arguments
 from moezoo.engine.replay.capture import Replayer
+from moezoo.engine.vision import VisionEncoder
 from moezoo.hf.display import summary_html, summary_text
 from moezoo.hf.generate import Decoding
 from moezoo.hf.losses import Frozen, balancing_loss, next_token_loss
 from moezoo.hf.passes import Passes, Wanted
 from moezoo.layers import Cache, Embedding
 from moezoo.layers.linear import Matrix, vocabulary_of
-from moezoo.loaders.adapters import Base
+from moezoo.loaders.adapters import Adapter, Base
 from moezoo.loaders.names import Names
 from moezoo.loaders.origin import Origin
 from moezoo.loaders.plan import moe_layers
 from moezoo.loaders.save import SHARD_BYTES, save
 from moezoo.loaders.settings import settings_of
 from moezoo.loaders.state import under_our_names
+from moezoo.loaders.tower import ADAPTED, leaves_tower
 from moezoo.models import Network
 from moezoo.models.family import Family, find_family
 from moezoo.ops.marks import computes
@@ -77,6 +81,8 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
         self.generation_config = generation_config
         self.origin = origin
         self.refused_input = family.refused_input(config)
+        self.vision: VisionEncoder | None = None
+        self.why_blind = "from_config makes only the text model"  # if it has no `vision`
         self.replayer: Replayer | None = None
         self.ranks: Ranks | None = None
         self.gpu_prefill_threshold: int | None = None
@@ -98,9 +104,13 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
         return_dict: bool | None = None,
         past_key_values: Cache | None = None,
         output_attentions: bool | None = None,
+        pixel_values: Tensor | None = None,  # [patch, value], of all the images of all the rows in turn
+        image_grid_thw: Tensor | None = None,  # [image, 3]
+        placed_images: Sequence[PlacedImage] | None = None,  # from the engine, whose passes may cut an image
         **kwargs: Any,
     ) -> Any:
         refuse_other_arguments(kwargs, has_positions=position_ids is not None)
+        images = placed_images or self._place_images(input_ids, inputs_embeds, pixel_values, image_grid_thw)
         wanted = Wanted(
             logits_to_keep,
             self._or_configured("output_hidden_states", output_hidden_states),
@@ -115,7 +125,7 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
         given = past_key_values if cache is None else cache
         if given is None and not torch.compiler.is_compiling():  # not at every step of a loop
             self.check_files()
-        results = self._pass(input_ids, attention_mask, position_ids, given, inputs_embeds, use_cache, wanted)
+        results = self._pass(input_ids, attention_mask, position_ids, given, inputs_embeds, use_cache, wanted, images)
         logits = results.last
         if self.ranks and type(self.lm_head) is not HeadShare:  # so that rounding on unlike CPUs cannot part the ranks
             logits = self.ranks.from_first(logits)
@@ -132,6 +142,29 @@ class CausalLM(Passes, Decoding, PreTrainedModel):
             logits = logits.as_subclass(Frozen) if self.training else logits
         out = Output(loss, logits, *results[1:], aux_loss)
         return out.to_tuple() if return_dict is False else out
+
+    def get_image_features(self, pixel_values: Tensor, image_grid_thw: Tensor) -> BaseModelOutputWithPooling:
+        """Its `pooler_output` holds each image's embeddings [token, width]."""
+        images = checked_images(self, pixel_values, image_grid_thw)
+        for image in images:
+            image.encode()
+        embeddings: Any = tuple(image.embeddings for image in images)
+        return BaseModelOutputWithPooling(pooler_output=embeddings)
+
+    def _place_images(
+        self, ids: Tensor | None, embeds: Tensor | None, pixel_values: object, image_grid_thw: object, cached: int = 0
+    ) -> list[PlacedImage]:
+        images = checked_images(self, pixel_values, image_grid_thw)
+        if not (images and self.vision):
+            return []
+        if ids is None or embeds is not None:
+            raise ValueError("pixel_values needs input_ids; into inputs_embeds, put get_image_features' results")
+        return place(checked_ids(ids, self.vocabulary), images, self.vision.tokens.placeholder, cached)
+
+    def check_adapter(self, adapter: Adapter) -> None:
+        """An adapter of the vision tower cannot be applied, and images would be misread without it."""
+        if not leaves_tower(adapter, self.tensor_names.family.vision):
+            self.vision, self.why_blind = None, ADAPTED
 
     @property
     def vocabulary(self) -> int:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from functools import cache
 from operator import index
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +33,12 @@ def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
 
 def flag(name: str, value: Any) -> bool:
     return one_of(name, value, (False, True))
+
+
+def path(name: str, value: Any) -> Path | None:
+    if value is not None and not isinstance(value, str | os.PathLike):
+        raise ValueError(f"{name} must be a file's path, not {type(value).__name__}")
+    return None if value is None else Path(value).expanduser()
 
 
 def storage_options(quantize: Any, dtype: Any) -> Storage:

@@ -1,5 +1,6 @@
 """A caller's arguments, through the decoder, to the outputs that were asked for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from moezoo.engine.batch import Batch, Documents, Unfilled, admit, traceable, without_padding
+from moezoo.engine.images import PlacedImage, with_embeddings, with_keys
 from moezoo.engine.inputs import checked_ids, refuse_other_arguments
 from moezoo.engine.maps import placed_maps
 from moezoo.engine.replay.capture import Replayer
@@ -62,6 +64,7 @@ class Passes:
         inputs_embeds: Tensor | None,
         use_cache: bool | None,
         wanted: Wanted,
+        images: Sequence[PlacedImage] = (),
     ) -> Results:
         decoder = self.model
         recomputes = decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled() and given is None
@@ -72,12 +75,14 @@ class Passes:
             batch = self._admit(ids, mask, positions, self._checked_cache(given, len(ids)), use_cache)
             if not (wanted.padding or wanted.attentions) and batch.has_padding and self._is_untouched():
                 batch = without_padding(batch)
+            if images:
+                embeds = with_embeddings(decoder.embed_tokens(ids), images)
             results = self._run(ids, embeds, batch, wanted, recomputes)
             if (given is None and use_cache is False) or torch.compiler.is_exporting():
                 return results
             if not batch.is_kept:
                 return results._replace(cache=Unfilled([]))
-            batch.cache.commit(ids, batch.layout)
+            batch.cache.commit(with_keys(ids, images), batch.layout)
             return results._replace(cache=batch.cache.cache if isinstance(batch.cache, Documents) else batch.cache)
 
         enter = run_with

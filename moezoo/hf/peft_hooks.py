@@ -120,6 +120,7 @@ def load_adapter(self: PeftModel, model_id: str | os.PathLike, adapter_name: str
     if adapter is None:
         return _load_adapter(self, model_id, adapter_name, *args, **kwargs)
     config, tensors = in_our_layout(adapter, model, model.tensor_names)
+    model.check_adapter(adapter)
     present: Any = self.peft_config.get(adapter_name)
     is_from_config = len(self.peft_config) == 1 and getattr(present, "is_translated", False)
     if is_from_config and _picks(present, model) != _picks(config, model):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
+from moezoo.engine.vision import VisionEncoder
 from moezoo.errors import CheckpointError
 from moezoo.formats import FLOAT_FORMATS
 from moezoo.formats.quantize import QUANTIZERS
@@ -35,6 +36,7 @@ from moezoo.loaders.overrides import Overrides, changed_fields
 from moezoo.loaders.plan import build
 from moezoo.loaders.settings import settings_of
 from moezoo.loaders.summary import check_download
+from moezoo.loaders.tower import StoredTower, find_tower
 from moezoo.loaders.write import Contents
 from moezoo.parallel.heads import split_mixers
 from moezoo.parallel.placement import GpuExperts, place, shared_feed_forwards
@@ -58,6 +60,7 @@ def from_pretrained(
     mtp: bool | None = False,
     replay: bool | None = True,
     latent_norm_eps: float | None = None,
+    mmproj: str | os.PathLike | None = None,
     revision: str | None = None,
     cache_dir: str | os.PathLike | None = None,
     token: str | bool | None = None,
@@ -86,6 +89,7 @@ def from_pretrained(
         mtp: also load GLM's draft layer, for `generate(use_mtp=True)`.
         replay: False runs every `forward` in Python at every step, for a debugger or a `print`.
         latent_norm_eps: the epsilon of latent attention's two norms. By default the config's rms_norm_eps.
+        mmproj: the file with a GGUF model's vision tower. By default one that lies beside the model.
         revision, cache_dir, token, local_files_only, subfolder, gguf_file, force_download, config: as in transformers.
         others: fields of the config to change, and transformers' options such as `device_map`. See docs/api.md.
 
@@ -101,6 +105,7 @@ def from_pretrained(
     mtp = options.flag("mtp", mtp)
     replay = replay is None or options.flag("replay", replay)
     latent_norm_eps = options.epsilon("latent_norm_eps", latent_norm_eps)
+    mmproj = options.path("mmproj", mmproj)
     on_cpu = target.type == "cpu"
     uses_cpu = on_cpu or placement.experts is not None
     kernels = options.choose_kernels(backend, options.flag("exact", exact), uses_cpu)
@@ -126,6 +131,7 @@ def from_pretrained(
     storage = _storage(asked, opened.adapter)
     add_turn_ends(opened)
     checkpoint = opened.checkpoint
+    tower = find_tower(checkpoint, opened.location, mmproj)
     config = checkpoint.config
     settings = config.to_dict()
     if mtp and not checkpoint.has_draft:
@@ -135,6 +141,10 @@ def from_pretrained(
     network, items, skipped = checkpoint.plan(draft=mtp)
     carried = Contents()
     carried.carry(skipped)
+    companions = opened.side_files
+    if isinstance(tower, StoredTower):
+        carried.tensors |= tower.tensors
+        companions = companions | tower.side_files
     widened = [item for item in items if storage.dtype == "auto" and not item.is_quantizable]
     dtypes = {item.name: item.entries[0].dtype for item in widened if item.format in FLOAT_FORMATS}
     mapped = list({entry.file for item in items if uses_cpu and storage.maps(item) for entry in item.entries})
@@ -166,7 +176,7 @@ def from_pretrained(
         settings_of(network),
         carried=carried,
         dtypes=dtypes,
-        companions=opened.side_files,
+        companions=companions,
         mapped=mapped,
         base=_base(config.name_or_path, opened, storage, overrides, settings),
         has_draft=checkpoint.has_draft,
@@ -175,6 +185,10 @@ def from_pretrained(
     family = checkpoint.family
     model = model_class(family.model_type)(network, family, config, opened.generation_config, origin)
     model.gpu_prefill_threshold = placement.threshold
+    if isinstance(tower, str):
+        model.why_blind = tower
+    elif family.vision:
+        model.vision = VisionEncoder(tower, family.model_type, family.vision.tokens(config), kernels)
     if ranks:
         for name in shared:
             model.get_submodule(name).register_forward_hook(CompleteOutput(ranks))
@@ -184,6 +198,7 @@ def from_pretrained(
         from moezoo.loaders.adapting import apply_adapter
 
         model.hold_adapter(apply_adapter(model, opened.adapter, model.tensor_names))
+        model.check_adapter(opened.adapter)
     return model.eval()
 
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 
 from moezoo.engine.batch import Joined
+from moezoo.engine.images import LARGEST_KEY
 from moezoo.engine.replay.capture import FEW_TOKENS, Capture, key_of
 from moezoo.engine.request import Output, Request
 from moezoo.layers import Cache
@@ -24,6 +25,7 @@ class DecodeReplay:
         self.requests = requests
         self.caches = caches
         self.committed = [cache.token_ids for cache in caches]  # as this left them
+        self.has_images = any((ids <= LARGEST_KEY).any() for ids in self.committed)
         self.layers = together.layers
         ids = torch.empty(1, len(requests), dtype=torch.long)
         logits_to_keep = 1 if len(requests) == 1 else 0  # as the engine asks for them
@@ -65,6 +67,9 @@ class DecodeReplay:
             self.release()
             return None
         self.committed = [request.ids for request in requests]
+        if self.has_images:  # whose keys only the caches hold
+            pairs = zip(self.caches, self.committed, strict=True)
+            self.committed = [torch.cat([cache.token_ids, ids[:, -1:]], 1) for cache, ids in pairs]
         for cache, ids, past in zip(self.caches, self.committed, pasts, strict=True):
             cache.move_to(ids, [past + 1])
         return self.outputs
