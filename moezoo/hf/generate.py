@@ -40,6 +40,7 @@ class Decoding(GenerationMixin):
     def generate(self: Any, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         """Takes the arguments of transformers' `generate`. See docs/generation.md."""
         pixels = kwargs.pop("pixel_values", None), kwargs.pop("image_grid_thw", None)
+        kwargs.pop("mm_token_type_ids", None)  # with which a processor says again where the placeholders are
         refuse_other_arguments({name: kwargs[name] for name in kwargs if name.startswith(("pixel_", "image", "video"))})
         if (cache := kwargs.pop("past_key_values", None)) is not None:
             kwargs["cache"] = cache
@@ -201,7 +202,7 @@ def _unread(model: Any, ids: Tensor, cached: int) -> Tensor:
         return ids
     ids = ids[:, cached - 1 :].clone()
     if model.vision:
-        ids[:, 0].masked_fill_(ids[:, 0] == model.vision.tokens.placeholder, model.vision.tokens.start)
+        ids[:, :1].masked_fill_(ids[:, :1] == model.vision.tokens.placeholder, model.vision.tokens.start)
     return ids
 
 
