@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, count
@@ -17,6 +17,7 @@ from moezoo.text.dialects import DIALECTS, find_dialect
 from moezoo.text.dialects.base import UNKNOWN_CALLS
 from moezoo.text.effort import EFFORTS, nearest
 from moezoo.text.grammar import Constraints, Grammar
+from moezoo.text.images import Attachment
 from moezoo.text.probes import MARK, Probes
 from moezoo.text.reader import Continued
 from moezoo.text.schemas import Json, Schema
@@ -40,6 +41,7 @@ class Message:
     calls: list[tuple[str, ToolCall]] = field(default_factory=list)  # each with its id
     call_id: str = ""  # that a tool's message answers
     name: str = ""  # of the speaker, or of the tool
+    images: tuple[Attachment, ...] = ()  # whose marks are in the content
 
 
 @dataclass
@@ -132,7 +134,7 @@ class Template:
         controls = {token for text, token in self.vocabulary.controls.items() if text not in inner}
         return [index + 1 for index, token in enumerate(ids) if token in controls]
 
-    def branch_points(self, chat: Chat, ids: list[int]) -> list[int]:
+    def branch_points(self, chat: Chat, ids: list[int], encode: Callable[[str], list[int]] | None = None) -> list[int]:
         """The lengths of this prompt that later ones will share: the next turn's, and another conversation's.
 
         A template rewrites a reply once a user has answered it: the reasoning goes, back to the last user's message.
@@ -142,7 +144,8 @@ class Template:
         lengths = []
         for messages in (next_turn, another):
             try:
-                later = self.vocabulary.encode(self.render(replace(chat, messages=messages, continues=False)))
+                text = self.render(replace(chat, messages=messages, continues=False))
+                later = (encode or self.vocabulary.encode)(text)
             except ValueError:  # the template insists on some order of roles
                 continue
             lengths.append(shared_length(later, ids))
