@@ -68,7 +68,7 @@ class Routes:
         def count(body: MessageBody) -> Response:
             chat = body.chat
             chat.continues = len(chat.messages) > 1 and not chat.messages[-1].calls  # agents also count fragments
-            return json_response(dict(input_tokens=len(self.service.tokenize(self.service.render(chat)))))
+            return json_response(dict(input_tokens=self.service.count_tokens(chat)))
 
         return await self.intake.use(request, MessageBody, count)
 

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field, model_validator
 
 from moezoo.server.choices import ChoicesWriter
+from moezoo.server.content import Content, Parts, with_notes_for_media
 from moezoo.server.fields import (
     MOST_MESSAGES,
     MOST_TOOLS,
@@ -16,8 +17,6 @@ from moezoo.server.fields import (
     Function,
     Many,
     Part,
-    Text,
-    with_notes_for_media,
 )
 from moezoo.server.generation import Generation, Update
 from moezoo.server.service import Service
@@ -36,7 +35,7 @@ class PastCall(Part):
 
 class ChatMessage(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = ""
+    content: Parts = Content()
     reasoning_content: str = ""
     reasoning: str = ""
     tool_calls: Many[PastCall] = Field(default_factory=list)
@@ -52,7 +51,7 @@ class ChatMessage(Part):
         if fields.get("function_call"):
             raise ValueError("function_call is not supported; send tool_calls")
         if fields.get("audio"):
-            raise ValueError("audio is not supported, only text")
+            raise ValueError("audio is not supported")
         if fields.get("role") == "tool":
             return fields | dict(content=with_notes_for_media(fields.get("content") or ""))
         return fields
@@ -61,8 +60,8 @@ class ChatMessage(Part):
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role
         calls = [(call.id, call.function.call) for call in self.tool_calls]
-        content = "\n".join(filter(None, [self.content, self.refusal]))
-        return Message(role, content, self.reasoning_content or self.reasoning, calls, self.tool_call_id, self.name)
+        content = Content("\n".join(filter(None, [self.content.text, self.refusal])), self.content.images)
+        return content.message(role, self.reasoning_content or self.reasoning, calls, self.tool_call_id, self.name)
 
 
 class Tool(Part):

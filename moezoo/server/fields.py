@@ -14,30 +14,6 @@ MOST_MESSAGES = 8192
 MOST_TOOLS = 1024
 MOST_FIELDS = 256  # of one object
 MOST_BIASES = 4096
-TEXT_PARTS = "text", "input_text", "output_text", "reasoning_text", "summary_text"
-
-
-def _joined(content: Json) -> Json:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind not in (*TEXT_PARTS, "refusal"):
-            raise ValueError(f"content of type {kind!r} is not supported, only text")
-        key = "refusal" if kind == "refusal" else "text"
-        if not isinstance(part.get(key), str):
-            raise ValueError(f"a part of type {kind!r} needs a string in {key!r}")
-        texts.append(part[key])
-    return "\n".join(texts)
-
-
-def with_notes_for_media(content: Json) -> Json:
-    """A model can make its own tool return a picture, and a refusal would end the conversation for good."""
-    if not isinstance(content, list):
-        return content
-    note = dict(type="text", text="[omitted: this model reads only text]")
-    return [note if isinstance(part, dict) and part.get("type") not in TEXT_PARTS else part for part in content]
 
 
 def _few_biases(biases: Json) -> Json:
@@ -58,8 +34,6 @@ def _parsed_arguments(value: Json) -> Json:
 
 Member = TypeVar("Member")
 Many = Annotated[list[Member], Field(fail_fast=True)]  # a million faults would hold the GIL for seconds
-Text = Annotated[str, BeforeValidator(_joined)]  # a string, or a list of parts
-ResultText = Annotated[Text, BeforeValidator(with_notes_for_media)]
 Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)]
 Stops = Annotated[Many[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_listed)]
 Arguments = Annotated[dict[str, Json], BeforeValidator(_parsed_arguments)]

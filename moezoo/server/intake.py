@@ -1,7 +1,7 @@
 """From a request's bytes to its checked fields, at a cost that the other requests can bear.
 
 The work runs off the event loop, but it shares the GIL with the engine. So only a little of it runs at once, and each
-API key has its own queues: one for small bodies, one for large ones, and one for grammars.
+API key has its own queues: one for small bodies, one for large ones, one for those with images, and one for grammars.
 """
 
 import asyncio
@@ -28,8 +28,8 @@ MOST_OPENERS = 1 << 19  # brackets, braces and colons
 
 Fields = TypeVar("Fields", bound=Part)
 Result = TypeVar("Result")
-Queue = Literal["small", "large", "grammar"]
-AT_ONCE: dict[Queue, int] = {"small": 2, "large": 1, "grammar": 2}
+Queue = Literal["small", "large", "images", "grammar"]
+AT_ONCE: dict[Queue, int] = {"small": 2, "large": 1, "images": 1, "grammar": 2}
 
 
 class Intake:
@@ -43,8 +43,7 @@ class Intake:
         data = bytearray()
         try:
             await self._read(request, data)
-            queue: Queue = "large" if len(data) > SMALL_BYTES else "small"
-            return await self.run(request, queue, lambda: use(kind.model_validate(_parsed(data))))
+            return await self.run(request, _queue_for(data), lambda: use(kind.model_validate(_parsed(data))))
         finally:
             self._waiting_bytes[owner] -= _excess(len(data))
             data.clear()  # a refusal's traceback holds it until the next collection
@@ -75,6 +74,12 @@ class Intake:
                         raise Refusal(503, f"more than {MOST_WAITING_BYTES >> 20} MiB of large bodies are waiting")
         except (TimeoutError, ClientDisconnect):
             raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} s") from None
+
+
+def _queue_for(data: bytearray) -> Queue:
+    if b";base64," in data or b'"base64"' in data:  # a small file may hold a large image, which takes a while to check
+        return "images"
+    return "large" if len(data) > SMALL_BYTES else "small"
 
 
 def _excess(size: int) -> int:

@@ -1,15 +1,26 @@
 """The server's side of the engine: each spec becomes a request, and its listener hears how that goes."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from moezoo.engine.images import Image, PlacedImage
 from moezoo.engine.loop import Engine
 from moezoo.engine.sequence import SequenceRequest
 from moezoo.errors import RankError
 from moezoo.server.matchers import Matchers
 from moezoo.server.scores import LogitsProcessors, scored
 from moezoo.server.spec import Listener, Scored, SequenceSpec
+from moezoo.text.images import patches_of
+
+
+def _placed(model: Any, spec: SequenceSpec) -> list[PlacedImage]:
+    placed = []
+    for start, tokens, digest in spec.images:
+        image = Image(model, tokens, bytes.fromhex(digest), partial(patches_of, spec.files[digest], model.vision))
+        placed.append(PlacedImage(image, 0, start, start + tokens))
+    return placed
 
 
 class Job:
@@ -24,6 +35,7 @@ class Job:
             processors.sampler,
             max(spec.max_tokens, 1),
             spec.end_tokens,
+            images=_placed(model, spec),
             streamer=self,
             use_mtp=model.mtp is not None,
             branch_points=spec.branch_points,

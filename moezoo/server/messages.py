@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from moezoo.server.content import Content, ResultParts, attachment, joined
 from moezoo.server.fields import (
     MOST_MESSAGES,
     MOST_TOOLS,
@@ -14,7 +15,6 @@ from moezoo.server.fields import (
     Function,
     Many,
     Part,
-    ResultText,
     Stops,
 )
 from moezoo.server.generation import Generation, Update
@@ -35,6 +35,11 @@ class TextBlock(Part):
     text: str
 
 
+class ImageBlock(Part):
+    type: Literal["image"]
+    source: Json = None
+
+
 class ThinkingBlock(Part):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -50,19 +55,20 @@ class UseBlock(Part):
 class ResultBlock(Part):
     type: Literal["tool_result"]
     tool_use_id: str = ""
-    content: ResultText = ""
+    content: ResultParts = Content()
     is_error: bool = False
 
     @property
     def message(self) -> Message:
-        return Message("tool", f"Error: {self.content}" if self.is_error else self.content, call_id=self.tool_use_id)
+        text = f"Error: {self.content.text}" if self.is_error else self.content.text
+        return Message("tool", text, call_id=self.tool_use_id, images=self.content.images)
 
 
 def _as_blocks(content: Json) -> Json:
     return [dict(type="text", text=content)] if isinstance(content, str) else content
 
 
-Block = Annotated[TextBlock | ThinkingBlock | UseBlock | ResultBlock, Field(discriminator="type")]
+Block = Annotated[TextBlock | ImageBlock | ThinkingBlock | UseBlock | ResultBlock, Field(discriminator="type")]
 
 
 class Turn(Part):
@@ -74,13 +80,14 @@ class Turn(Part):
         """Results come first, since they answer the message before."""
         blocks = self.content
         results = [block.message for block in blocks if isinstance(block, ResultBlock)]
-        text = "\n".join(block.text for block in blocks if isinstance(block, TextBlock))
+        shown = [block for block in blocks if isinstance(block, TextBlock | ImageBlock)]
+        content = joined(block.text if isinstance(block, TextBlock) else attachment(dict(block)) for block in shown)
         reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
         calls = [(block.id, ToolCall(block.name, block.input)) for block in blocks if isinstance(block, UseBlock)]
         return (
             results
-            if results and not (text or reasoning or calls)
-            else [*results, Message(self.role, text, reasoning, calls)]
+            if results and not (content.text or reasoning or calls)
+            else [*results, content.message(self.role, reasoning, calls)]
         )
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from moezoo.server.content import Content, Parts, ResultParts, Text
 from moezoo.server.fields import (
     MOST_MESSAGES,
     MOST_TOOLS,
@@ -17,8 +18,6 @@ from moezoo.server.fields import (
     Function,
     Many,
     Part,
-    ResultText,
-    Text,
     ToolName,
 )
 from moezoo.server.generation import Generation, Update
@@ -39,7 +38,7 @@ _logged_types: set[str] = set()
 class MessageItem(Part):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text = ""
+    content: Parts = Content()
     status: str = ""
 
 
@@ -79,7 +78,7 @@ class Tool(Function):
 class OutputItem(Part):
     type: Literal["function_call_output"]
     call_id: str = ""
-    output: ResultText = ""
+    output: ResultParts = Content()
 
 
 def _as_items(value: Json) -> Json:
@@ -185,9 +184,9 @@ class ResponseBody(Body):
                 continue
             for item in items:
                 if isinstance(item, OutputItem):
-                    messages.append(Message("tool", item.output, call_id=item.call_id))
+                    messages.append(item.output.message("tool", call_id=item.call_id))
                 elif isinstance(item, MessageItem):
-                    messages.append(Message("user" if item.role == "user" else "system", item.content))
+                    messages.append(item.content.message("user" if item.role == "user" else "system"))
         return messages
 
 
@@ -196,10 +195,11 @@ def _is_assistants(item: Item) -> bool:
 
 
 def _assistants_message(items: list[Item]) -> Message:
-    words = [item.content for item in items if isinstance(item, MessageItem)]
+    said = [item.content for item in items if isinstance(item, MessageItem)]
+    words = Content("\n".join(own.text for own in said if own.text), sum((own.images for own in said), ()))
     thoughts = [item.content or item.summary for item in items if isinstance(item, ReasoningItem)]
     calls = [(item.call_id, item.call) for item in items if isinstance(item, CallItem)]
-    return Message("assistant", "\n".join(filter(None, words)), "\n".join(filter(None, thoughts)), calls)
+    return words.message("assistant", "\n".join(filter(None, thoughts)), calls)
 
 
 class ResponseWriter(Writer):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import secrets
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerFast
 
+from moezoo.engine.images import LARGEST_KEY
 from moezoo.engine.inputs import refuse_media_tokens
 from moezoo.engine.loop import Engine
 from moezoo.engine.sampling import checkpoint_sampling
@@ -18,10 +20,11 @@ from moezoo.loaders.files import PACKED_INDEX
 from moezoo.loaders.memory import available_memory, gibibytes
 from moezoo.parallel.device import free_memory
 from moezoo.server.generation import Choice, Generation
+from moezoo.server.images import Images, without_unseen_images
 from moezoo.server.jobs import Jobs
 from moezoo.server.matchers import Matchers
 from moezoo.server.metrics import Metrics
-from moezoo.server.spec import SequenceSpec
+from moezoo.server.spec import ImageSpec, SequenceSpec
 from moezoo.server.worker import Worker
 from moezoo.text.grammar import Constraints, callable_functions
 from moezoo.text.limits import check_json, check_length
@@ -111,18 +114,29 @@ class Service:
 
     def chat(self, chat: Chat, constraints: Constraints, options: Options) -> Generation:
         functions = callable_functions(chat.tools, constraints)
+        chat = without_unseen_images(chat, self.model)
         text = self.render(chat)
-        spec = self._spec(self.encode(text), options)
+        images = Images(chat, self.model.vision)
+        ids, placed = images.encode(text, self.encode)
+        spec = replace(self._spec(ids, options, placed), files=images.files)
         if functions is not None:
             spec.grammar = self.template.grammar(text, functions, constraints, chat.continued)
-        spec.boundaries = self.template.boundaries(spec.ids)
+        spec.boundaries = self.template.boundaries(_masked(ids, placed))
         if self._needs_snapshots:
-            spec.branch_points = self.template.branch_points(chat, spec.ids)
+            spec.branch_points = self.template.branch_points(
+                chat, ids, lambda text: images.encode_any(text, self.vocabulary.encode)[0]
+            )
         tools = [] if constraints.tool_choice == "none" else chat.tools
         is_verbatim = constraints.schema is not None and constraints.tool_choice != "required"
         stops = [] if is_verbatim else options.stop  # one would cut the JSON short
         stream = partial(ReplyStream.after, self.template, text, tools, stops, is_verbatim, chat.continued)
         return self._generation([spec], stream, options, one_call=not constraints.parallel)
+
+    def count_tokens(self, chat: Chat) -> int:
+        chat = without_unseen_images(chat, self.model)
+        text = self.render(chat)
+        self._check_text([text])
+        return len(Images(chat, self.model.vision).encode(text, self.vocabulary.encode)[0])
 
     def complete(self, prompts: list[str] | list[list[int]], options: Options) -> Generation:
         if len(prompts) * options.n > MOST_SEQUENCES:
@@ -174,7 +188,7 @@ class Service:
             length = f"{size:,} bytes of text, and a request may have at most {self._most_bytes:,}"
             raise ContextOverflow(self.context, length)
 
-    def _spec(self, ids: list[int], options: Options) -> SequenceSpec:
+    def _spec(self, ids: list[int], options: Options, images: Sequence[ImageSpec] = ()) -> SequenceSpec:
         if not ids:
             raise ValueError("the prompt is empty")
         room = self.context - len(ids)
@@ -182,11 +196,12 @@ class Service:
             raise ContextOverflow(self.context, f"{len(ids)} tokens")
         self.check_tokens("prompt", ids)
         if self.model.refused_input:
-            refuse_media_tokens(torch.tensor([ids]), self.model.refused_input)
+            refuse_media_tokens(torch.tensor([_masked(ids, images)]), self.model)
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
         seed = secrets.randbits(63) if options.seed is None else options.seed % 2**64
         spec = SequenceSpec(ids, max_tokens, self.end_tokens, seed, **self.sampling | options.sampling)
         self.check_tokens("logit_bias", [token for token, _ in spec.logit_bias])
+        spec.images = list(images)
         spec.scores_prompt = options.echo and spec.logprobs is not None
         return spec
 
@@ -199,6 +214,14 @@ class Service:
         each = [replace(spec, seed=_seed_of(i, spec.seed)) for spec in specs for i in range(options.n)]
         choices = [Choice(index, spec, stream(), self.metrics, one_call) for index, spec in enumerate(each)]
         return Generation(choices, options.n)
+
+
+def _masked(ids: list[int], images: Sequence[ImageSpec]) -> list[int]:
+    """Without the placeholders of these images."""
+    ids = ids[:]
+    for start, tokens, _ in images:
+        ids[start : start + tokens] = [LARGEST_KEY] * tokens
+    return ids
 
 
 def _seed_of(choice: int, seed: int) -> int:

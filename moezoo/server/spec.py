@@ -4,6 +4,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
+class ImageSpec(NamedTuple):
+    start: int  # the slot of its first placeholder
+    tokens: int
+    digest: str  # of its file
+
+
 @dataclass
 class SequenceSpec:
     """One sequence. It is plain data, so that every rank can be sent it."""
@@ -26,6 +32,8 @@ class SequenceSpec:
     branch_points: list[int] = field(default_factory=list)  # the lengths that later prompts are likely to share
     boundaries: list[int] = field(default_factory=list)  # the lengths of the prompt at which a message begins or ends
     owner: int = 0  # which API key sent it. Sequences of different owners share no prefix
+    images: list[ImageSpec] = field(default_factory=list)
+    files: dict[str, bytes] = field(default_factory=dict)  # of the images, by digest
 
 
 class Scored(NamedTuple):

@@ -3,7 +3,9 @@
 import itertools
 import threading
 import time
+from base64 import b64decode, b64encode
 from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
 from moezoo.engine.prompt import PREFILL_CHUNK
 from moezoo.parallel.ranks import Ranks
@@ -28,6 +30,22 @@ class StepInput:
     cancelled: list[int] = field(default_factory=list)
     chunk: int = LEAST_CHUNK
     stops: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        """The choices of a request share its images' files, and each file is sent once."""
+        files = {digest: data for _, spec in self.specs for digest, data in spec.files.items()}
+        fields = asdict(self)
+        for _, spec in fields["specs"]:
+            spec["files"] = list(spec["files"])
+        return fields | dict(files={digest: b64encode(data).decode() for digest, data in files.items()})
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        files = {digest: b64decode(data) for digest, data in fields.pop("files").items()}
+        for _, spec in fields["specs"]:
+            spec["files"] = {digest: files[digest] for digest in spec["files"]}
+        fields["specs"] = [(number, SequenceSpec(**spec)) for number, spec in fields["specs"]]
+        return cls(**fields)
 
 
 class Worker:
@@ -98,8 +116,7 @@ class Worker:
     def _shared_input(self) -> StepInput:
         if self.ranks is None:
             return self._next_input()
-        fields = self.ranks.broadcast(asdict(self._next_input()) if self.ranks.rank == 0 else None)
-        return StepInput(**fields | dict(specs=[(number, SequenceSpec(**spec)) for number, spec in fields["specs"]]))
+        return StepInput.from_json(self.ranks.broadcast(self._next_input().to_json() if self.ranks.rank == 0 else None))
 
     def _next_input(self) -> StepInput:
         with self._changed:
