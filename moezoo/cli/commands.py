@@ -28,6 +28,9 @@ Model = Annotated[
     Argument(help="A folder, a GGUF file, or a name on the Hugging Face Hub: owner/repo[:Q4_K_M].", show_default=False),
 ]
 GgufFile = Annotated[str | None, Option(help="Which of MODEL's GGUF files to use.")]
+Mmproj = Annotated[
+    Path | None, Option(metavar="FILE", help="The vision tower of a GGUF model. By default the file beside it.")
+]
 Quantize = Annotated[
     str | None,
     Option(
@@ -94,9 +97,13 @@ def generate(
     ] = None,
     prompt: Annotated[str | None, Option(help="The same as PROMPT.")] = None,
     file: Annotated[Path | None, Option(help="A UTF-8 file that holds the message.")] = None,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="An image to show before the message. It may be repeated.")
+    ] = None,
     system: System = None,
     max_new_tokens: MaxNewTokens = None,
     gguf_file: GgufFile = None,
+    mmproj: Mmproj = None,
     quantize: Quantize = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     temperature: Temperature = None,
@@ -128,7 +135,8 @@ def generate(
     loading |= dict(gpu_prefill_threshold=gpu_prefill_threshold, dynamic_experts=dynamic_experts)
     loading |= dict(mtp=mtp, expert_parallel=expert_parallel)
     prompt = prompt if message is None else message
-    text.generate(_named(model, gguf_file), prompt, file, system, raw, as_json, loading, decoding)
+    name = _named(model, gguf_file)
+    text.generate(name, prompt, file, system, raw, as_json, loading | dict(mmproj=mmproj), decoding, image or [])
 
 
 @app.command()
@@ -183,6 +191,7 @@ def serve(
         Literal["reasoning_content", "reasoning", "both"], Option(help="Where chat replies put the reasoning.")
     ] = "reasoning_content",
     gguf_file: GgufFile = None,
+    mmproj: Mmproj = None,
     quantize: Quantize = None,
     backend: Backend = "auto",
     threads: Threads = None,
@@ -218,7 +227,8 @@ def serve(
     )
     loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
     loading |= dict(gpu_prefill_threshold=gpu_prefill_threshold, dynamic_experts=dynamic_experts)
-    serve(_named(model, gguf_file), host, port, loading | dict(mtp=mtp, expert_parallel=expert_parallel), settings)
+    loading |= dict(mtp=mtp, expert_parallel=expert_parallel)
+    serve(_named(model, gguf_file), host, port, loading | dict(mmproj=mmproj), settings)
 
 
 @app.command(context_settings=dict(allow_interspersed_args=False, ignore_unknown_options=True))
@@ -237,6 +247,7 @@ def convert(
     model: Model,
     out: Annotated[Path, Argument(help="A new or empty folder.", show_default=False)],
     gguf_file: GgufFile = None,
+    mmproj: Mmproj = None,
     quantize: Quantize = None,
     threads: Threads = None,
 ) -> None:
@@ -249,7 +260,7 @@ def convert(
     from moezoo.loaders import convert
 
     limit_torch_threads()
-    convert.convert(_named(model, gguf_file), out, storage_options(quantize, None))
+    convert.convert(_named(model, gguf_file), out, storage_options(quantize, None), mmproj and mmproj.expanduser())
     print(out)
 
 

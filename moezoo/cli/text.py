@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from moezoo.cli.images import check_tower, image_inputs, read_images
 from moezoo.harness.speed import Clock
 from moezoo.hf.options import cache_type, storage_options
 from moezoo.hf.pretrained import from_pretrained, load_tokenizer
@@ -114,10 +115,15 @@ def generate(
     as_json: bool,
     loading: dict[str, Any],
     decoding: Decoding,
+    images: list[Path],
 ) -> None:
     is_first_rank = not (loading["expert_parallel"] and own_rank())
     prompt = read_prompt(prompt, file) if is_first_rank else "."  # standard input can be read only once
+    files = read_images(images) if is_first_rank else {}
+    prompt = "".join(files) + prompt
     template = Template(open_tokenizer(name, loading))
+    if images:
+        check_tower(name, loading["mmproj"])
     if not raw and not template.source:
         print("warning: this model has no chat template, so the prompt is continued as it is", file=sys.stderr)
         raw = True
@@ -127,11 +133,14 @@ def generate(
         raise ValueError("the prompt is empty")
     messages = [Message("user", prompt)] if system is None else [Message("system", system), Message("user", prompt)]
     text = prompt if raw else template.render(Chat(messages, variables=decoding.variables))
-    ids = torch.tensor([template.vocabulary.encode(text, add_special_tokens=raw)])
+    tokens = template.vocabulary.encode(text, add_special_tokens=raw)
     advise_on_numa("generate", loading)
     model = from_pretrained(name, **loading)
-    if model.ranks:
-        ids = torch.tensor(model.ranks.broadcast(ids.tolist()))
+    pixels: dict[str, torch.Tensor] = {}
+    if images:
+        tokens, pixels = image_inputs(model, text, files, template.vocabulary)
+        tokens = template.vocabulary.encode("", add_special_tokens=raw) + tokens
+    ids = torch.tensor([model.ranks.broadcast(tokens) if model.ranks else tokens])
     printer = Printer(silent=as_json or not is_first_rank)
     ends = template.end_tokens(model.generation_config.eos_token_id)
     stream = ReplyStream.raw(template.vocabulary) if raw else ReplyStream.after(template, text)
@@ -140,7 +149,7 @@ def generate(
     limit = decoding.max_new_tokens or room_after(model, ids.shape[1])
     options = _generate_options(model, decoding.sampling({})) | dict(max_new_tokens=limit, eos_token_id=ends or None)
     try:
-        out = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
+        out = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **pixels, **options)
     finally:
         printer.end_line()
     if not is_first_rank:
