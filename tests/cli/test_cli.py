@@ -3,14 +3,16 @@
 import io
 import json
 import os
+import re
 import sys
 
 import dialects
 import pytest
+import seeing
 import tiny
 import torch
 import transformers
-from helpers import FAMILIES, load, python, stock
+from helpers import FAMILIES, ROOT, load, python, stock
 
 import moezoo
 from moezoo import cli
@@ -290,3 +292,53 @@ def test_reasoning_is_shown_apart_from_the_answer(capsys):
         streamer.put(torch.tensor([token]))
     streamer.end()
     assert tuple(capsys.readouterr()) == ("Four.", "[reasoning] Two and two.\n")
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    """Two of them, and the flags that name their files."""
+    images = seeing.picture(22, 13), seeing.picture(9, 26, 1)
+    for number, image in enumerate(images):
+        image.save(tmp_path / f"{number}.png")
+    return images, ["--image", tmp_path / "0.png", "--image", tmp_path / "1.png"]
+
+
+def test_generate_shows_its_images_before_the_message(command, pictures, tmp_path, tmp_path_factory):
+    (images, flags), folder = pictures, seeing.checkpoint(tmp_path_factory)
+    tokenizer = moezoo.load_tokenizer(folder)
+    user, *rest = tokenizer.encode("<|user|>Which?<|assistant|></think>")
+    given = seeing.inputs([user, *images, *rest])
+    ends = Template(tokenizer).end_tokens(None)
+    new = stock(folder).generate(**given, max_new_tokens=8, eos_token_id=ends)[0, given["input_ids"].shape[1] :]
+    mmproj = seeing.stored_gguf("mmproj-seeing-F32", tmp_path).rename(tmp_path / "tower")
+    for model in ([folder], [seeing.stored_gguf("seeing-F32", tmp_path), "--mmproj", mmproj]):
+        options = "--no-think", "--max-new-tokens", 8, "--backend", "torch", "--json"
+        report = json.loads(command("generate", *model, "Which?", *flags, *options)[1])
+        assert (report["prompt_tokens"], report["new_tokens"]) == (given["input_ids"].shape[1], 8)
+        assert report["content"] == moezoo.load_tokenizer(model[0]).decode(new, skip_special_tokens=True).strip()
+
+
+def test_a_useless_image_is_refused_before_the_load(command, checkpoint, pictures, tmp_path, monkeypatch):
+    monkeypatch.setattr("moezoo.cli.text.from_pretrained", None)
+    (tmp_path / "notes.txt").write_text("Hi")
+    for flags, message in [
+        (pictures[1], "this model cannot see images: moezoo runs only the text model"),
+        (["--image", tmp_path / "none.png"], "none.png: No such file"),
+        (["--image", tmp_path / "notes.txt"], "notes.txt cannot be used: it is not a PNG"),
+    ]:
+        assert message in command("generate", checkpoint("glm4_moe"), "Hi", *flags)[0]
+
+
+@pytest.mark.extended
+def test_ranks_generate_from_images(pictures, tmp_path_factory):
+    arguments = "-m", "moezoo", "generate", seeing.checkpoint(tmp_path_factory), "Hi", *pictures[1], "--no-think"
+    one, two = (python(*arguments, "--backend", "torch", "--max-new-tokens", 8, "--ranks", count) for count in (1, 2))
+    assert (two.returncode, two.stdout) == (0, one.stdout) and one.stdout.strip()
+
+
+def test_the_example_on_the_page_about_images_runs(tmp_path, tmp_path_factory, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    seeing.picture(22, 13).save("photo.jpg")
+    code = re.search(r"```py\n(.*?)```", (ROOT / "docs/images.md").read_text(), re.DOTALL)[1]
+    exec(code.replace("zai-org/GLM-5.3-Flash", str(seeing.checkpoint(tmp_path_factory))), {})
+    assert capsys.readouterr().out.strip()
