@@ -86,7 +86,7 @@ def from_pretrained(
         gpu_prefill_threshold: in a pass of so many tokens or more, the CPU's experts are streamed to `device`.
         dynamic_experts: the experts on `device` follow the routing.
         expert_parallel: share each layer among the ranks that `moezoo launch` or torchrun has started.
-        mtp: also load GLM's draft layer, for `generate(use_mtp=True)`.
+        mtp: also load the model's draft layer, for `generate(use_mtp=True)`.
         replay: False runs every `forward` in Python at every step, for a debugger or a `print`.
         latent_norm_eps: the epsilon of latent attention's two norms. By default the config's rms_norm_eps.
         mmproj: the file with a GGUF model's vision tower. By default one that lies beside the model.

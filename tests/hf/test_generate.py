@@ -137,7 +137,7 @@ def test_from_embeddings(pair):
         (dict(prompt_lookup_num_tokens=2), "one sequence at a time"),
         (dict(cache_implementation="static"), "cache_implementation"),
         (dict(use_mtp=True), "mtp=True"),
-        (dict(pixel_values=torch.ones(1)), "images and video"),
+        (dict(pixel_values_videos=torch.ones(1)), "video is not supported"),
         (dict(ids=torch.tensor([[9, 253, 255]])), "image placeholder"),
         (dict(ids=torch.zeros(1, 0, dtype=torch.long)), "at least one token"),
         (dict(cache=transformers.DynamicCache()), "not from this model"),

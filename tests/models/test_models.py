@@ -238,7 +238,7 @@ def test_published_shapes_have_their_parameter_counts(tmp_path, name, parameters
         (dict(attention_mask=torch.ones(1, 2)), r"attention_mask must be \[1, 4\]"),
         (dict(position_ids=torch.ones(1, 2)), "position_ids"),
         (dict(cache=()), "not from this model"),
-        (dict(pixel_values=torch.ones(1)), "images and video are not supported"),
+        (dict(pixel_values_videos=torch.ones(1)), "video is not supported"),
         (dict(atention_mask=torch.ones(1, 4)), "no argument 'atention_mask'"),
     ],
 )
