@@ -85,7 +85,7 @@ cdef extern from "kernels.h" nogil:
         mz_operand x, gain, offset, out
     ctypedef struct mz_rope:
         size_t tokens, heads, width, pairs
-        int interleaved
+        int interleaved, trailing
         const float *x
         const float *cos
         const float *sin
@@ -101,12 +101,14 @@ cdef extern from "kernels.h" nogil:
         const float *streams
         float *out
     ctypedef struct mz_route:
-        size_t tokens, experts, top_k, groups, top_groups
-        int sigmoid, normalize
+        size_t tokens, experts, top_k, groups, top_groups, vocabulary
+        int sigmoid, sqrt_softplus, normalize
         float scale
         const float *logits
         const float *selection_bias
         const float *expert_scales
+        const int64_t *table
+        const int64_t *token_ids
         int64_t *ids
         float *weights
     ctypedef struct mz_sequence:
@@ -115,7 +117,7 @@ cdef extern from "kernels.h" nogil:
         const float *state
         float *new_state
     ctypedef struct mz_batch:
-        size_t count, tokens
+        size_t count, tokens, rate
         mz_sequence *sequences
     ctypedef struct mz_store:
         const mz_batch *batch
@@ -124,6 +126,7 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct mz_attention:
         const mz_batch *keys
         const mz_batch *values
+        const mz_batch *entries
         size_t heads, kv_heads, width, value_width, window, places
         int exact
         float scale
@@ -141,6 +144,13 @@ cdef extern from "kernels.h" nogil:
         const mz_batch *batch
         size_t pool, width
         const float *bias
+        float *out
+    ctypedef struct mz_compress:
+        const mz_batch *batch
+        size_t rate, width
+        int overlap
+        const float *bias
+        int64_t *starts
         float *out
     ctypedef struct mz_convolution:
         const mz_batch *batch
@@ -210,6 +220,7 @@ cdef extern from "kernels.h" nogil:
         mz_status (*attention)(mz_host *, const mz_attention *) noexcept nogil
         mz_status (*select)(mz_host *, const mz_select *) noexcept nogil
         mz_status (*pool)(mz_host *, const mz_pool *) noexcept nogil
+        mz_status (*compress)(mz_host *, const mz_compress *) noexcept nogil
         mz_status (*convolution)(mz_host *, const mz_convolution *) noexcept nogil
         mz_status (*mamba)(mz_host *, const mz_mamba *) noexcept nogil
         mz_status (*delta)(mz_host *, const mz_delta *) noexcept nogil

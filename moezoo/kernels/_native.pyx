@@ -210,7 +210,7 @@ cdef class Ops:
         call.offset, call.out = broadcast(offsets, call.sizes), broadcast(out, call.sizes)
         return self.run(<any_op>self.isa.combine, &call, sizeof(call), out, (inputs, gains, offsets))
 
-    def rope(self, x, cos, sin, bint interleaved):
+    def rope(self, x, cos, sin, bint interleaved, bint trailing=False):
         """x [..., heads, width], cos and sin [..., pairs]."""
         cdef Array inputs = array(x, "x", FLOAT32), out = output(inputs.shape()), cosines = array(cos, "cos", FLOAT32)
         cdef Py_ssize_t heads = inputs.size(-2), width = inputs.size(-1), pairs = cosines.size(-1)
@@ -219,7 +219,7 @@ cdef class Ops:
             raise ValueError(f"cannot turn {pairs} pairs in a head of {width} channels")
         cdef mz_rope call = mz_rope(
             tokens=cosines.rows_of(pairs), heads=heads, width=width, pairs=pairs, interleaved=interleaved,
-            x=inputs.floats(), cos=cosines.floats(), sin=sines.floats(), out=out.floats(),
+            trailing=trailing, x=inputs.floats(), cos=cosines.floats(), sin=sines.floats(), out=out.floats(),
         )
         return self.run(<any_op>self.isa.rope, &call, sizeof(call), out, (inputs, cosines, sines))
 
@@ -245,9 +245,10 @@ cdef class Ops:
         return self.run(<any_op>self.isa.mix, &call, sizeof(call), out, (shares, given))
 
     def route(self, logits, selection_bias, Py_ssize_t top_k, bint sigmoid, bint normalize, float scale,
-              Py_ssize_t groups, Py_ssize_t top_groups, expert_scales=None):
-        """logits [..., experts] -> ids and weights [..., top_k]."""
-        cdef Array inputs = array(logits, "logits", FLOAT32)
+              Py_ssize_t groups, Py_ssize_t top_groups, bint sqrt_softplus=False, expert_scales=None, table=None,
+              token_ids=None):
+        """logits [..., experts] -> ids and weights [..., top_k]. A table [vocabulary, top_k] gives the ids instead."""
+        cdef Array inputs = array(logits, "logits", FLOAT32), listed = Array.__new__(Array), tokens = listed
         cdef Py_ssize_t experts = inputs.size(-1)
         cdef Array bias = optional(selection_bias, "selection_bias", FLOAT32, (experts,))
         cdef Array scales = optional(expert_scales, "expert_scales", FLOAT32, (experts,))
@@ -258,12 +259,18 @@ cdef class Ops:
         cdef Array weights = output(inputs.shape()[:-1] + (top_k,))
         cdef Array ids = array(empty(weights.shape(), int64), "ids", INT64)
         cdef mz_route call
+        call.vocabulary = 0
+        if table is not None:
+            listed = array(table, "table", INT64)
+            call.vocabulary = listed.expect((listed.size(0), top_k)).size(0)
+            tokens = array(token_ids, "token_ids", INT64).expect(inputs.shape()[:-1])
+        call.table, call.token_ids = <int64_t *>listed.view.buf, <int64_t *>tokens.view.buf
         call.tokens, call.experts, call.top_k = inputs.rows_of(experts), experts, top_k
         call.groups, call.top_groups = groups, top_groups
-        call.sigmoid, call.normalize, call.scale = sigmoid, normalize, scale
+        call.sigmoid, call.sqrt_softplus, call.normalize, call.scale = sigmoid, sqrt_softplus, normalize, scale
         call.logits, call.selection_bias, call.expert_scales = inputs.floats(), bias.floats(), scales.floats()
         call.ids, call.weights = <int64_t *>ids.view.buf, weights.floats()
-        held = inputs, bias, scales, ids
+        held = inputs, bias, scales, ids, listed, tokens
         return <object>ids.view.obj, self.run(<any_op>self.isa.route, &call, sizeof(call), weights, held)
 
     def store(self, Batch batch not None, x):
@@ -273,7 +280,7 @@ cdef class Ops:
         self.run(<any_op>self.isa.store, &call, sizeof(call), new, (batch,))
 
     def attention(self, Batch keys not None, Batch values not None, queries, Py_ssize_t value_width, float scale,
-                  sinks=None, window=None, selection=None):
+                  sinks=None, window=None, selection=None, Batch entries=None):
         """queries [tokens, heads, width], selection [tokens, places] -> [tokens, heads, value_width]."""
         cdef Array q = array(queries, "queries", FLOAT32), chosen = Array.__new__(Array)
         cdef Py_ssize_t heads = q.size(1), places = 0
@@ -282,10 +289,16 @@ cdef class Ops:
             raise ValueError(f"queries of shape {q.shape()} do not fit keys {keys.shape} and values {values.shape}")
         if window is not None and window < 1:
             raise ValueError(f"window must be at least 1, not {window}")
+        keys.expect_every_token()
+        values.expect_every_token()
+        if entries is not None:
+            entries.expect(keys.shape, recurrent=False)
+            if keys is not values or entries.tokens != keys.tokens:
+                raise ValueError("entries need keys and values in one state, and the same pass as those")
         if selection is not None:
             chosen = array(selection, "selection", "i")
             places = chosen.expect((keys.tokens, chosen.size(1))).size(1)
-            if not places or keys is not values or window is not None:
+            if not places or keys is not values or (window is not None and entries is None):
                 raise ValueError("a selection needs at least one place, keys and values in one state, and no window")
         cdef Array sink_logits = optional(sinks, "sinks", FLOAT32, (heads,))
         cdef Array out = output((keys.tokens, heads, value_width))
@@ -293,9 +306,12 @@ cdef class Ops:
             keys=&keys.c, values=&values.c, heads=heads, kv_heads=keys.heads(), width=keys.width(),
             value_width=value_width, window=min(window or LONGEST_AXIS, LONGEST_AXIS), places=places, scale=scale,
             selection=<int32_t *>chosen.view.buf, queries=q.floats(), sinks=sink_logits.floats(), out=out.floats(),
-            exact=self.exact,
+            exact=self.exact, entries=NULL,
         )
-        return self.run(<any_op>self.isa.attention, &call, sizeof(call), out, (keys, values, q, chosen, sink_logits))
+        if entries is not None:
+            call.entries = &entries.c
+        held = keys, values, entries, q, chosen, sink_logits
+        return self.run(<any_op>self.isa.attention, &call, sizeof(call), out, held)
 
     def select(self, Batch keys not None, queries, weights, Py_ssize_t top_k, Py_ssize_t pool, bint with_tail):
         """queries [tokens, heads, width], weights [tokens, heads] -> int32 [tokens, places]."""
@@ -305,6 +321,8 @@ cdef class Ops:
         cdef Array shares = array(weights, "weights", FLOAT32).expect((keys.tokens, heads))
         if not 1 <= pool <= top_k <= LONGEST_AXIS or not heads:
             raise ValueError(f"cannot select {top_k} keys in runs of {pool} with {heads} heads")
+        if pool > 1:
+            keys.expect_every_token()
         cdef Py_ssize_t best = top_k // pool, tail = pool - 1 if with_tail else 0
         cdef Array out = array(empty((keys.tokens, best * pool + tail), "int32"), "out", "i")
         cdef mz_select call = mz_select(
@@ -317,14 +335,30 @@ cdef class Ops:
         cdef Array offsets = array(bias, "bias", FLOAT32), out = output((batch.tokens, batch.width()))
         offsets.expect((offsets.size(0) or 1, batch.width()))
         batch.expect((2, batch.width()), recurrent=False)
+        batch.expect_every_token()
         cdef mz_pool call = mz_pool(&batch.c, offsets.size(0), batch.width(), offsets.floats(), out.floats())
         return self.run(<any_op>self.isa.pool, &call, sizeof(call), out, (batch, offsets))
+
+    def compress(self, Batch batch not None, bias, bint overlap):
+        """bias [rate, the state's width] -> entries [tokens, that or half of it], and int64 starts [tokens]"""
+        cdef Array offsets = array(bias, "bias", FLOAT32)
+        cdef Py_ssize_t width = batch.width() // (1 + overlap)
+        offsets.expect((offsets.size(0) or 1, batch.width()))
+        batch.expect((2, width * (1 + overlap)), recurrent=False)
+        batch.expect_every_token()
+        cdef Array out = output((batch.tokens, width)), starts = array(empty(batch.tokens, int64), "starts", INT64)
+        cdef mz_compress call = mz_compress(
+            &batch.c, offsets.size(0), width, overlap, offsets.floats(), <int64_t *>starts.view.buf, out.floats()
+        )
+        held = batch, offsets, starts
+        return self.run(<any_op>self.isa.compress, &call, sizeof(call), out, held), <object>starts.view.obj
 
     def convolution(self, Batch batch not None, weight, bias):
         """weight [channels, 1, kernel_size] -> [tokens, channels]"""
         cdef Array weights = array(weight, "weight", FLOAT32)
         cdef Py_ssize_t channels = batch.width(), kernel_size = weights.size(2)
         batch.expect((1, channels), recurrent=False)
+        batch.expect_every_token()
         weights.expect((channels, 1, kernel_size))
         if not 1 <= kernel_size <= MZ_MAX_KERNEL_SIZE:
             raise ValueError(f"kernel_size must be from 1 to {MZ_MAX_KERNEL_SIZE}, not {kernel_size}")

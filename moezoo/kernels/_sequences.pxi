@@ -33,7 +33,7 @@ cdef class Memory:
         if self.held.view.readonly or self.counts.view.readonly or first < 0:
             raise ValueError("a state must be writable, and start at a position from 0 up")
 
-    cdef bint describe(self, mz_sequence *sequence) noexcept:
+    cdef bint describe(self, mz_sequence *sequence, Py_ssize_t rate) noexcept:
         """Fills in the addresses, unless the pass does not fit."""
         cdef Py_buffer *view = &self.held.view
         cdef Py_ssize_t past = sequence.past, end = past + sequence.count
@@ -47,6 +47,7 @@ cdef class Memory:
             sequence.state = self.held.floats() + old * (view.len // 8)
             sequence.new_state = self.held.floats() + (1 - old) * (view.len // 8)
             return True
+        past, end = past // rate, end // rate
         sequence.first = self.first
         sequence.held.format = MZ_FLOAT32 if view.itemsize == 4 else MZ_FLOAT16 if view.itemsize == 2 else MZ_BLOCKS
         sequence.held.data = <uint8_t *>view.buf
@@ -59,7 +60,10 @@ cdef class Memory:
 @cython.final
 @cython.auto_pickle(False)
 cdef class Batch:
-    """One state of each sequence in a pass of `tokens` tokens. Calls point here, and `bind` says which sequences."""
+    """One state of each sequence in a pass of `tokens` tokens. Calls point here, and `bind` says which sequences.
+
+    With a `rate`, a state has a row for each finished run of so many tokens.
+    """
 
     cdef mz_batch c
     cdef list held
@@ -67,10 +71,12 @@ cdef class Batch:
     cdef readonly Py_ssize_t tokens
     cdef readonly tuple shape  # as in Memory
 
-    def __cinit__(self, Py_ssize_t tokens, tuple shape not None, bint recurrent):
+    def __cinit__(self, Py_ssize_t tokens, tuple shape not None, bint recurrent, Py_ssize_t rate=1):
         if not 0 <= tokens <= LONGEST_AXIS or min(shape) < 1 or not (recurrent or len(shape) == 2):
             raise ValueError(f"there is no state of shape {shape} for {tokens} tokens")
-        self.tokens, self.shape, self.recurrent = tokens, shape, recurrent
+        if not 1 <= rate <= (1 if recurrent else LONGEST_AXIS):
+            raise ValueError(f"this state cannot have a row for each {rate} tokens")
+        self.tokens, self.shape, self.recurrent, self.c.rate = tokens, shape, recurrent, rate
 
     def __dealloc__(self):
         PyMem_Free(self.c.sequences)
@@ -83,6 +89,10 @@ cdef class Batch:
     cdef expect(self, tuple shape, bint recurrent):
         if self.shape != shape or self.recurrent != recurrent:
             raise ValueError(f"the state has shape {self.shape}, expected {shape}")
+
+    cdef expect_every_token(self):
+        if self.c.rate != 1:
+            raise ValueError(f"the state has a row for each {self.c.rate} tokens, but this op needs one for each")
 
     cdef Py_ssize_t heads(self) except -1:
         self.expect(self.shape, recurrent=False)
@@ -116,7 +126,7 @@ cdef class Batch:
             self.expect(memory.shape, recurrent=memory.lengths is not None)
             sequences[bound].start, sequences[bound].count = start, count
             sequences[bound].past, sequences[bound].padding = past, padding
-            if not memory.describe(sequences + bound):
+            if not memory.describe(sequences + bound, self.c.rate):
                 return False
             held.append(memory)
             bound += 1

@@ -287,13 +287,13 @@ def turned(x, angles, interleaved):
     return out
 
 
-def bind(ops, spans, states, firsts=None):
+def bind(ops, spans, states, firsts=None, rate=1):
     """A batch of these sequences, and the arrays that will hold their states afterwards.
 
     A span is (count, past, padding). With `firsts` a state is [head, capacity, width]; without, it is recurrent.
     """
     if hasattr(ops, "bind"):
-        return ops.bind(spans, states, firsts)
+        return ops.bind(spans, states, firsts, rate)
     if firsts is None:  # the state to read is in each of the two places in turn
         order = [slice(None, None, 1 - 2 * (index % 2)) for index in range(len(spans))]
         pairs = [np.stack([state, state * np.nan][turn]) for state, turn in zip(states, order, strict=True)]
@@ -304,7 +304,7 @@ def bind(ops, spans, states, firsts=None):
         after = [state.copy() for state in states]
         memories = [_native.Memory(state, first) for state, first in zip(after, firsts, strict=True)]
     shape = states[0].shape if firsts is None else (len(states[0]), held_width(states[0]))
-    batch = _native.Batch(sum(span[0] for span in spans), shape, firsts is None)
+    batch = _native.Batch(sum(span[0] for span in spans), shape, firsts is None, rate)
     assert batch.bind(list(spans), [SimpleNamespace(memory=memory) for memory in memories])
     return batch, after
 
@@ -502,6 +502,85 @@ def store_cases(ops, handle):
         yield from (("store", *pair, 0) for pair in zip(after, expected, strict=True))
 
 
+def random_entries(rng, spans, rate, width, dtype):
+    """As `random_rows`, for one head, with a row for each finished run."""
+    return random_rows(
+        rng, [(0, (past + count) // rate, 0) for count, past, _ in spans], [0] * len(spans), 1, width, dtype
+    )
+
+
+def compression_cases(ops, handle):
+    """Making entries, storing them, and selecting among them."""
+    rng = np.random.default_rng(14)
+    spans = [(11, 0, 2), (0, 3, 0), (1, 15, 0), (2, 0, 0), (9, 22, 5)]
+    tokens, zeros = each_token(spans), [0] * len(spans)
+    for rate, width, overlap in [(4, 19, True), (4, 16, False), (3, 33, False), (2, 32, True)]:
+        firsts = [max(0, past + 1 - rate * (1 + overlap)) for _, past, _ in spans]
+        inputs, held = random_rows(rng, spans, firsts, 2, width * (1 + overlap))
+        bias = floats(rng, rate, width * (1 + overlap))
+        expected = np.zeros((len(tokens), width))
+        for row, (i, position) in zip(expected, tokens, strict=True):
+            if position % rate == rate - 1:
+                members = [(p, slice(-width, None)) for p in range(position + 1 - rate, position + 1)]
+                members += [(p - rate, slice(width)) for p, _ in members if overlap and p >= rate]
+                weights = np.exp([inputs[i][1, p, own].astype(float) + bias[p % rate, own] for p, own in members])
+                row[:] = (weights * [inputs[i][0, p, own] for p, own in members]).sum(0) / weights.sum(0)
+        entries, starts = ops.compress(bind(ops, spans, held, firsts)[0], bias, overlap)
+        yield "compress", entries, expected, 1e-5
+        yield "starts", starts, np.array([position // rate * rate for _, position in tokens]), 0
+
+        x, stored = floats(rng, len(tokens), 1, width), [floats(rng, 1, 17, width).astype(np.float16) for _ in spans]
+        batch, after = bind(ops, spans, stored, zeros, rate)
+        ops.store(batch, x)
+        for new, (i, position) in zip(x, tokens, strict=True):
+            if position % rate == rate - 1:
+                stored[i][:, position // rate] = new
+        yield from (("store entries", *pair, 0) for pair in zip(after, stored, strict=True))
+
+        keys, held = random_entries(rng, spans, rate, width, np.float16)
+        q, weights = floats(rng, len(tokens), 3, width).round(), floats(rng, len(tokens), 3, scale=2).round()
+        best = np.full((len(tokens), 3), -1)
+        for row, query, weight, (i, position) in zip(best, q, weights, tokens, strict=True):
+            scores = weight @ np.maximum(query @ keys[i][0, : (position + 1) // rate].round().T, 0)
+            row[: len(scores)] = np.sort(np.argsort(-scores, kind="stable")[:3])
+        batch = bind(ops, spans, [rows.round() for rows in held], zeros, rate)[0]
+        yield "select entries", ops.select(batch, q, weights, 3, 1, False), best, 0
+
+
+def compressed_attention_cases(ops, handle, exact=False):
+    """The two states may differ in type. Some places of a selection are unused, or name no finished entry."""
+    rng = np.random.default_rng(15)
+    for spans, heads, width, window, rate, places, types in [
+        ([(10, 0, 3), (0, 2, 0), (2, 0, 0), (3, 41, 0)], 3, 37, 8, 4, 0, ("f4", "f2")),
+        ([(9, 2, 3), (2, 90, 0)], 4, 16, 5, 4, 6, ("f2", "f4")),
+        ([(1, 1300, 0), (2, 7, 0)], 2, 24, 130, 3, 0, ("f2", "f2")),
+        ([(2, 700, 0)], 30, 64, 128, 2, 300, ("f2", "f2")),
+        ([(17, 30, 0)], 6, 64, 9, 8, 0, ("f2", "f2")),
+        ([(2, 30, 0)], 6, 64, 9, 8, 0, ("f2", "f4")),
+    ]:
+        tokens, firsts = each_token(spans), [max(0, past - window - 1) for _, past, _ in spans]
+        keys, held_keys = random_rows(rng, spans, firsts, 1, width, types[0])
+        entries, held_entries = random_entries(rng, spans, rate, width, types[1])
+        q, sinks = floats(rng, len(tokens), heads, width), floats(rng, heads)
+        selection = rng.integers(
+            -1, [[position // rate + 3] for _, position in tokens], (len(tokens), places), np.int32
+        )
+        expected, allowed = [], []
+        for query, numbers, (i, position) in zip(q, selection, tokens, strict=True):
+            finished = range((position + 1) // rate)
+            seen = [number for number in numbers if number in finished] if places else list(finished)
+            k = np.concatenate([keys[i][:, : position + 1][:, -window:], entries[i][:, seen]], 1)
+            expected.append(attended(query, k, k, 0.1, sinks))
+            allowed.append(rounded_attention_bound(query, k, k, 0.1, sinks, 2**-8))
+        recent, older = (
+            bind(ops, spans, held_keys, firsts)[0],
+            bind(ops, spans, held_entries, [0] * len(spans), rate)[0],
+        )
+        out = ops.attention(recent, recent, q, width, 0.1, sinks, window, selection if places else None, older)
+        may_round = not exact and width >= 64 and "f4" not in types
+        yield f"attention with entries {spans}", out, np.array(expected), np.array(allowed) if may_round else 1e-5
+
+
 def stream_cases(ops, handle):
     rng = np.random.default_rng(13)
     for size, rounds, width in [(4, 20, 37), (3, 1, 16), (1, 2, 1)]:
@@ -544,6 +623,8 @@ def small_op_cases(ops, handle):
     for (width, pairs), interleaved in itertools.product([(2, 1), (24, 6), (64, 32), (75, 19)], (False, True)):
         x, angles = floats(rng, 2, 3, 2, width), floats(rng, 2, 3, pairs, scale=3)
         yield "rope", ops.rope(x, np.cos(angles), np.sin(angles), interleaved), turned(x, angles, interleaved), 1e-5
+        last = np.roll(turned(np.roll(x, 2 * pairs, -1), angles, interleaved), -2 * pairs, -1)
+        yield "trailing rope", ops.rope(x, np.cos(angles), np.sin(angles), interleaved, True), last, 1e-5
     for experts, *rule in [
         (8, 3, True, True, 1.8, 4, 2),
         (33, 8, False, True, 1, 1, 1),
@@ -554,8 +635,23 @@ def small_op_cases(ops, handle):
         ids, weights = routed(logits, bias, *rule)
         scales = floats(rng, experts) if experts == 33 else None
         weights = weights if scales is None else weights * scales[ids]
-        for result, expected in zip(ops.route(logits, bias, *rule, scales), (ids, weights), strict=True):
+        for result, expected in zip(
+            ops.route(logits, bias, *rule, False, expert_scales=scales), (ids, weights), strict=True
+        ):
             yield "route", result, expected, 1e-6
+    logits, bias, rule = floats(rng, 9, 21, scale=8), floats(rng, 21), (4, False, True, 1.5, 1, 1, True)
+    scores, table, tokens = (
+        np.logaddexp(logits.astype(float), 0) ** 0.5,
+        rng.integers(0, 21, (6, 4)),
+        rng.integers(0, 6, 9),
+    )
+    for results, ids in [
+        (ops.route(logits, bias, *rule), np.argsort(-scores - bias)[:, :4]),
+        (ops.route(logits, None, *rule, table=table, token_ids=tokens), table[tokens]),
+    ]:
+        weights = np.take_along_axis(scores, ids, 1)
+        yield "sqrt-softplus ids", results[0], ids, 0
+        yield "sqrt-softplus weights", results[1], 1.5 * weights / weights.sum(1, keepdims=True), 1e-6
     spans, firsts = [(5, 0, 0), (2, 9, 0), (1, 1, 0)], [0, 6, 0]
     for channels, size, biased in [(5, 1, True), (300, 4, False), (33, 3, True)]:
         inputs, held = random_rows(rng, spans, firsts, 1, channels)
@@ -723,6 +819,8 @@ OTHER_CASES = [
     sparse_attention_cases,
     indexer_cases,
     store_cases,
+    compression_cases,
+    compressed_attention_cases,
     block_cases,
     stream_cases,
     small_op_cases,

@@ -16,10 +16,13 @@ enum {
 
 #define LOG2_E 1.44269504f
 
-/* Tokens that read the same keys: a sequence's, or a single one with its own selection. */
+/* Tokens that read the same keys: a sequence's, or a single one with its own selection or entries. */
 typedef struct {
-    const mz_sequence *keys, *values;
+    const mz_sequence *keys, *values, *entries;
     size_t start, count;
+    /* With entries, a token's places are its `recent` keys, then from `first_entry` on its entries. That is a whole
+       number of blocks, since the two states may differ in format. */
+    size_t recent, first_entry, places;
     size_t blocks, shares, share_keys;
     size_t first_task, first_partial;
 } attention_part;
@@ -31,6 +34,8 @@ typedef struct {
     float *partials; /* with several shares, for each query and share: its largest score, its total and its sums */
     uint8_t *spaces;
 } attention_job;
+
+INLINE int lists_keys(const mz_attention *call) { return call->selection || call->entries; }
 
 INLINE size_t window_start(size_t end, size_t window) { return end > window ? end - window : 0; }
 
@@ -110,20 +115,40 @@ INLINE void load_queries(const int rounded, const attention_job *job, const atte
     for (size_t i = 0; i < work->count * job->sum_stride; i += LANES) vf_store(space->sums + i, vf_set(0));
 }
 
-/* Lists the rows that `count` places of a selection name, which every query sees. Returns how many there are:
-   places that name no held token are passed over. */
-static size_t list_selected(const attention_work *work, const int32_t *places, size_t count, attention_space *space) {
-    const size_t origin = work->part->keys->padding + work->origin;
+/* Lists the rows that places `first` to `end` name, which every query sees. Without `names`, a place names itself.
+   Row 0 has the name `origin`. Returns how many there are: places that name no row are passed over. */
+static size_t list_rows(const mz_matrix *held, const int32_t *names, size_t origin, size_t first, size_t end,
+                        attention_space *space) {
     size_t depth = 0;
-    for (size_t place = 0; place < count; place++) {
-        const size_t row = (size_t)places[place] - origin; /* wraps around if it is too low */
-        if (row >= work->keys.rows) continue;
-        space->key_rows[depth] = space->value_rows[depth] = float_row(&work->keys, row);
-        prefetch(space->key_rows[depth++], work->keys.row_bytes);
+    for (size_t place = first; place < end; place++) {
+        const size_t row = (names ? (size_t)names[place] : place) - origin; /* wraps around if it is too low */
+        if (row >= held->rows) continue;
+        space->key_rows[depth] = space->value_rows[depth] = float_row(held, row);
+        prefetch(space->key_rows[depth++], held->row_bytes);
     }
-    for (size_t lane = 0; lane < round_up(work->count * QUAD, LANES); lane++)
+    for (size_t lane = 0; lane < round_up(space->count * QUAD, LANES); lane++)
         space->starts[lane] = 0, space->ends[lane] = (int32_t)depth;
     return depth;
+}
+
+/* The same for `count` of a single token's places, from `place` on. Also gives the format of those rows. */
+static size_t list_keys(const mz_attention *call, const attention_work *work, size_t place, size_t count,
+                        attention_space *space, mz_format *format) {
+    const attention_part *part = work->part;
+    const int32_t *selection = call->selection ? call->selection + part->start * call->places : NULL;
+    mz_matrix held = work->keys;
+    *format = held.format;
+    if (!call->entries)
+        return list_rows(&held, selection, part->keys->padding + work->origin, place, place + count, space);
+    if (place < part->first_entry) {
+        held.rows = position_of(part->keys, part->start) + 1 - work->origin;
+        const size_t first = held.rows - part->recent + place;
+        return list_rows(&held, NULL, 0, first, first + count, space);
+    }
+    held = rows_from(part->entries, work->kv_head, 0);
+    held.rows = finished_rows(call->entries, part->entries, part->start);
+    *format = held.format;
+    return list_rows(&held, selection, 0, place - part->first_entry, place - part->first_entry + count, space);
 }
 
 INLINE block_rows held_block(const mz_matrix *held, size_t key, size_t depth, size_t next_depth) {
@@ -139,8 +164,9 @@ INLINE void attend_share(const int rounded, const attention_job *job, const atte
     attention_space *space = open_space(rounded, job, thread, work->count);
     load_queries(rounded, job, work, space);
     const size_t block = work->count <= QUERY_TILE ? SHORT_KEY_BLOCK : KEY_BLOCK;
-    const size_t start = (call->selection ? 0 : space->starts[0]) + work->share * part->share_keys;
-    const size_t end = call->selection ? call->places : (size_t)space->ends[(work->count - 1) * QUAD];
+    const int listed = lists_keys(call);
+    const size_t start = (listed ? 0 : space->starts[0]) + work->share * part->share_keys;
+    const size_t end = listed ? part->places : (size_t)space->ends[(work->count - 1) * QUAD];
     const size_t stop = min_size(end, start + part->share_keys);
     /* One tile of queries would not reuse a converted block, so the float32 form widens the cache as it goes. */
     const int in_place = !rounded && work->count <= QUERY_TILE && keys.format == MZ_FLOAT16 &&
@@ -149,8 +175,9 @@ INLINE void attend_share(const int rounded, const attention_job *job, const atte
     for (size_t key = start; key < stop; key += block) {
         size_t depth = min_size(block, stop - key);
         block_rows k = {.ahead = keys.data}, v = k;
-        if (call->selection) {
-            depth = list_selected(work, call->selection + part->start * call->places + key, depth, space);
+        mz_format format = keys.format;
+        if (listed) {
+            depth = list_keys(call, work, key, depth, space, &format);
             if (!depth) continue;
         } else {
             const size_t next_depth = min_size(block, stop - key - depth);
@@ -163,8 +190,8 @@ INLINE void attend_share(const int rounded, const attention_job *job, const atte
             for (size_t i = 0; i < depth; i++)
                 space->key_rows[i] = skip_rows(k, i).data, space->value_rows[i] = skip_rows(v, i).data;
         }
-        convert_block(rounded, space, keys.format, values.format, depth, &k, &v);
-        attend_block(rounded ? MZ_BFLOAT16 : MZ_FLOAT32, space, call->selection ? 0 : (int32_t)key, depth, k, v);
+        convert_block(rounded, space, format, listed ? format : values.format, depth, &k, &v);
+        attend_block(rounded ? MZ_BFLOAT16 : MZ_FLOAT32, space, listed ? 0 : (int32_t)key, depth, k, v);
     }
 }
 
@@ -190,7 +217,7 @@ INLINE int rounds_to_bf16(const attention_job *job, const attention_part *part) 
 #endif
     return CAN_ROUND && !job->call->exact && job->call->width >= ROUNDING_WIDTH &&
            part->count * job->group >= ROUNDING_QUERIES && part->keys->held.format != MZ_FLOAT32 &&
-           part->values->held.format != MZ_FLOAT32;
+           part->values->held.format != MZ_FLOAT32 && !(part->entries && part->entries->held.format == MZ_FLOAT32);
 }
 
 /* One block of a part's queries of one key head, by one share of the keys. Later blocks see more, and go first. */
@@ -223,7 +250,7 @@ static void merge_task(const void *context, size_t query, int thread) {
     const attention_job *job = context;
     const mz_attention *call = job->call;
     const size_t token = query / call->heads;
-    const attention_part *part = job->parts + (call->selection ? token : sequence_index(call->keys, token));
+    const attention_part *part = job->parts + (lists_keys(call) ? token : sequence_index(call->keys, token));
     (void)thread;
     if (part->shares == 1) return;
     float *sums = partial(job, part, query, 0) + 2, largest = sums[-2], total = 0;
@@ -239,19 +266,29 @@ static void merge_task(const void *context, size_t query, int thread) {
     store_output(call, query, sums, total);
 }
 
+INLINE void plan_entries(const mz_attention *call, attention_part *part, size_t sequence) {
+    const size_t held = position_of(part->keys, part->start) + 1 - part->keys->first;
+    part->entries = call->entries->sequences + sequence;
+    part->recent = min_size(held, call->window);
+    part->first_entry = round_up(part->recent, KEY_BLOCK);
+    part->places =
+        part->first_entry + (call->selection ? call->places : finished_rows(call->entries, part->entries, part->start));
+}
+
 /* Lays the parts out in job->parts, if there is memory for them yet. Returns where one more part would start. */
 static attention_part plan_attention(const attention_job *job) {
     const mz_attention *call = job->call;
-    attention_part part = {0};
+    attention_part part = {.places = call->places};
     for (size_t index = 0; index < job->part_count; index++) {
-        const size_t sequence = call->selection ? sequence_index(call->keys, index) : index;
+        const size_t sequence = lists_keys(call) ? sequence_index(call->keys, index) : index;
         part.keys = call->keys->sequences + sequence;
         part.values = call->values->sequences + sequence;
-        part.count = call->selection ? 1 : part.keys->count;
+        part.count = lists_keys(call) ? 1 : part.keys->count;
+        if (call->entries) plan_entries(call, &part, sequence);
         part.blocks = ceil_div(part.count * job->group, QUERY_BLOCK);
         const size_t tasks = call->kv_heads * part.blocks;
         /* the most that a block sees */
-        const size_t keys = call->selection ? call->places : min_size(part.keys->held.rows, call->window + part.count);
+        const size_t keys = lists_keys(call) ? part.places : min_size(part.keys->held.rows, call->window + part.count);
         const size_t shares_wanted = part.count <= 16 ? max_size(1, TASKS_WANTED / (tasks * job->part_count)) : 1;
         part.share_keys = max_size(LEAST_KEY_SHARE, round_up(ceil_div(keys, shares_wanted), KEY_BLOCK));
         part.shares = ceil_div(keys, part.share_keys);
@@ -271,8 +308,11 @@ static void carve_attention(attention_job *job, arena *memory, int threads, size
 
 static mz_status attention(mz_host *host, const mz_attention *call) {
     if (!same_sequences(call->keys, call->values)) return MZ_BAD_STATE;
+    if (call->entries && !same_sequences(call->keys, call->entries)) return MZ_BAD_STATE;
+    for (size_t i = 0; call->entries && i < call->entries->count; i++)
+        if (call->entries->sequences[i].first) return MZ_BAD_STATE;
     attention_job job = {.call = call, .group = call->heads / call->kv_heads};
-    job.part_count = call->selection ? call->keys->tokens : call->keys->count;
+    job.part_count = lists_keys(call) ? call->keys->tokens : call->keys->count;
     job.sum_stride = round_up(call->value_width, SUM_STRIP);
     const size_t row_bytes = (round_up(call->width, LANES) + job.sum_stride) * sizeof(float);
     job.space_bytes = round_up(sizeof(attention_space) + (QUERY_BLOCK + KEY_BLOCK + 1) * row_bytes, 64);

@@ -48,7 +48,7 @@ typedef struct {
 } select_job;
 
 INLINE size_t finished_runs(const mz_select *call, const mz_sequence *sequence, size_t token) {
-    return (position_of(sequence, token) + 1) / call->pool;
+    return finished_rows(call->keys, sequence, token) / call->pool;
 }
 
 /* `count` tokens of one sequence, by the runs from `from` that a task takes. */
@@ -123,7 +123,7 @@ static void choose_task(const void *context, size_t task, int thread) {
     const mz_select *call = job->call;
     const size_t token = job->start + task, places = call->best * call->pool;
     const mz_sequence *sequence = sequence_of(call->keys, token);
-    const size_t runs = finished_runs(call, sequence, token);
+    const size_t runs = finished_runs(call, sequence, token), padding = call->keys->rate > 1 ? 0 : sequence->padding;
     const int32_t *scores = job->scores + task * job->stride;
     int32_t *out = call->out + token * (places + call->tail);
     (void)thread;
@@ -133,11 +133,11 @@ static void choose_task(const void *context, size_t task, int thread) {
     for (size_t run = 0; run < runs; run++) {
         if (scored && (scores[run] < cutoff || (scores[run] == cutoff && !ties))) continue;
         ties -= scored && scores[run] == cutoff;
-        for (size_t i = 0; i < call->pool; i++) out[place++] = (int32_t)(sequence->padding + run * call->pool + i);
+        for (size_t i = 0; i < call->pool; i++) out[place++] = (int32_t)(padding + run * call->pool + i);
     }
     while (place < places) out[place++] = -1;
     for (size_t position = runs * call->pool; place < places + call->tail; position++)
-        out[place++] = position <= position_of(sequence, token) ? (int32_t)(sequence->padding + position) : -1;
+        out[place++] = position <= position_of(sequence, token) ? (int32_t)(padding + position) : -1;
 }
 
 static mz_status select_keys(mz_host *host, const mz_select *call) {

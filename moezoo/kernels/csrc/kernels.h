@@ -120,10 +120,11 @@ typedef struct {
     mz_operand x, gain, offset, out;
 } mz_combine;
 
-/* Turns the first 2 * pairs channels of each head. */
+/* Turns the first 2 * pairs channels of each head, or the last if `trailing`. */
 typedef struct {
     size_t tokens, heads, width, pairs;
     int interleaved;        /* channel 2i pairs with 2i + 1, not i with i + pairs */
+    int trailing;
     const float *x;         /* [tokens, heads, width] */
     const float *cos, *sin; /* [tokens, pairs] */
     float *out;
@@ -146,11 +147,15 @@ typedef struct {
 
 typedef struct {
     size_t tokens, experts, top_k, groups, top_groups;
-    int sigmoid, normalize;
+    int sigmoid, sqrt_softplus; /* with neither, the scores are a softmax */
+    int normalize;
     float scale;
     const float *logits;         /* [tokens, experts] */
     const float *selection_bias; /* [experts], or NULL */
     const float *expert_scales;  /* likewise */
+    size_t vocabulary;
+    const int64_t *table;        /* [vocabulary, top_k]: each token's experts; or NULL, for those that score best */
+    const int64_t *token_ids;    /* [tokens], with a table */
     int64_t *ids;                /* [tokens, top_k] */
     float *weights;              /* [tokens, top_k] */
 } mz_route;
@@ -170,6 +175,7 @@ typedef struct {
 typedef struct {
     size_t count, tokens;
     mz_sequence *sequences; /* in order, with no token between them */
+    size_t rate;            /* tokens to a row of `held`; above 1, a row is an entry that a run's last token writes */
 } mz_batch;
 
 typedef struct {
@@ -178,9 +184,10 @@ typedef struct {
     const float *x; /* [tokens, heads, width] */
 } mz_store;
 
-/* The new tokens are already stored. A selection needs keys and values in one state. */
+/* The new tokens are already stored. A selection, or entries, need keys and values in one state. */
 typedef struct {
     const mz_batch *keys, *values;
+    const mz_batch *entries; /* or NULL. A token also sees the finished ones, and a selection then numbers these */
     size_t heads, kv_heads, width, value_width; /* a value is the first value_width channels of its row */
     size_t window;                              /* keys that a query sees, itself included */
     size_t places;
@@ -192,7 +199,8 @@ typedef struct {
     float *out;               /* [tokens, heads, value_width] */
 } mz_attention;
 
-/* Each token keeps its `best` runs of `pool` tokens. A run's key is that of its last token. */
+/* Each token keeps its `best` runs of `pool` tokens. A run's key is that of its last token.
+   Of keys that have a rate, it keeps the best finished entries, and gives their numbers. */
 typedef struct {
     const mz_batch *keys;
     size_t heads, width, pool, best;
@@ -209,6 +217,17 @@ typedef struct {
     const float *bias; /* [pool, width] */
     float *out;        /* [tokens, width] */
 } mz_pool;
+
+/* The state is as in mz_pool. With `overlap` it is twice as wide as an entry, which pools the first half of the run
+   before its own with the second half of its own. */
+typedef struct {
+    const mz_batch *batch;
+    size_t rate, width;
+    int overlap;
+    const float *bias; /* [rate, the state's width] */
+    int64_t *starts;   /* [tokens]: the position at which each token's run starts */
+    float *out;        /* [tokens, width]; zeros for a token that ends no run */
+} mz_compress;
 
 /* The state is the inputs, as one head in float32. */
 typedef struct {
@@ -320,6 +339,7 @@ typedef struct {
     mz_status (*attention)(mz_host *, const mz_attention *);
     mz_status (*select)(mz_host *, const mz_select *);
     mz_status (*pool)(mz_host *, const mz_pool *);
+    mz_status (*compress)(mz_host *, const mz_compress *);
     mz_status (*convolution)(mz_host *, const mz_convolution *);
     mz_status (*mamba)(mz_host *, const mz_mamba *);
     mz_status (*delta)(mz_host *, const mz_delta *);

@@ -1,6 +1,7 @@
 /* Every op, written once over the vector header that an isa_*.c file has chosen.
    setup.py compiles each of those files with its own flags. */
 #include "attention.h"
+#include "compress.h"
 #include "experts.h"
 #include "indexer.h"
 #include "inputs.h"
@@ -32,6 +33,7 @@ const mz_isa ISA_SYMBOL = {
     .attention = attention,
     .select = select_keys,
     .pool = pool,
+    .compress = compress,
     .convolution = convolution,
     .mamba = mamba,
     .delta = delta,

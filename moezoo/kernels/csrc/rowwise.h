@@ -85,10 +85,13 @@ static mz_status combine(mz_host *host, const mz_combine *call) {
 static void rope_task(const void *context, size_t token, int thread) {
     const mz_rope call = *(const mz_rope *)context;
     const float *cos = call.cos + token * call.pairs, *sin = call.sin + token * call.pairs;
+    const size_t kept = call.width - 2 * call.pairs;
+    const size_t first_turned = call.trailing ? kept : 0, first_kept = call.trailing ? 0 : 2 * call.pairs;
     (void)thread;
     for (size_t head = 0; head < call.heads; head++) {
-        const float *x = call.x + (token * call.heads + head) * call.width;
-        float *out = call.out + (token * call.heads + head) * call.width;
+        const size_t start = (token * call.heads + head) * call.width;
+        const float *x = call.x + start + first_turned;
+        float *out = call.out + start + first_turned;
         for (size_t i = 0; call.interleaved && i < call.pairs; i++) {
             const float a = x[2 * i], b = x[2 * i + 1];
             out[2 * i] = a * cos[i] - b * sin[i];
@@ -101,8 +104,8 @@ static void rope_task(const void *context, size_t token, int thread) {
             vf_store_upto(out + i, a * c - b * s, left);
             vf_store_upto(out + call.pairs + i, b * c + a * s, left);
         }
-        for (size_t i = 2 * call.pairs; i < call.width; i += LANES)
-            vf_store_upto(out + i, vf_load_upto(x + i, call.width - i), call.width - i);
+        for (size_t i = start + first_kept, end = i + kept; i < end; i += LANES)
+            vf_store_upto(call.out + i, vf_load_upto(call.x + i, end - i), end - i);
     }
 }
 

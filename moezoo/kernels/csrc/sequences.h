@@ -24,6 +24,11 @@ INLINE size_t held_row(const mz_sequence *sequence, size_t token) {
     return position_of(sequence, token) - sequence->first;
 }
 
+/* The rows that a state has once this token is stored, counted from the sequence's start. */
+INLINE size_t finished_rows(const mz_batch *batch, const mz_sequence *sequence, size_t token) {
+    return quotient(position_of(sequence, token) + 1, batch->rate);
+}
+
 INLINE int same_sequences(const mz_batch *a, const mz_batch *b) {
     int same = a->count == b->count;
     for (size_t i = 0; same && i < a->count; i++)

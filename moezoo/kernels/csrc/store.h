@@ -47,10 +47,12 @@ static void store_task(const void *context, size_t token, int thread) {
     const mz_store call = *job->call;
     const mz_sequence *sequence = sequence_of(call.batch, token);
     const mz_matrix *held = &sequence->held;
+    const size_t rows = finished_rows(call.batch, sequence, token), row = rows - 1 - sequence->first;
     (void)thread;
+    if (rows * call.batch->rate != position_of(sequence, token) + 1) return; /* its run goes on */
     for (size_t head = 0; head < call.heads; head++) {
         const float *x = call.x + (token * call.heads + head) * call.width;
-        uint8_t *out = (uint8_t *)held->data + head * held->data_step + held_row(sequence, token) * held->row_bytes;
+        uint8_t *out = (uint8_t *)held->data + head * held->data_step + row * held->row_bytes;
         if (held->format == MZ_BLOCKS) {
             store_blocks(out, x, call.width);
             continue;

@@ -66,7 +66,7 @@ class Guest:
             row_scales=-(-cols // weight.block[1]), data_step=steps[0], scale_step=steps[1], zero_step=steps[2],
         )  # fmt: skip
 
-    def bind(self, spans, states, firsts):
+    def bind(self, spans, states, firsts, rate=1):
         sequences, after, start = [], [], 0
         for index, ((count, past, padding), state) in enumerate(zip(spans, states, strict=True)):
             sequence = dict(start=start, count=count, past=past, padding=padding)
@@ -76,7 +76,7 @@ class Guest:
             else:
                 self.outputs.append((array := state.copy(), pointer := self.put(state)))
                 format = "blocks" if state.dtype == np.int8 else state.dtype.name
-                held = dict(format=f"MZ_{format.upper()}", rows=past + count - firsts[index], data=pointer)
+                held = dict(format=f"MZ_{format.upper()}", rows=(past + count) // rate - firsts[index], data=pointer)
                 steps = dict(cols=held_width(state), data_step=state.strides[0], row_bytes=state.strides[1])
                 sequence |= dict(first=firsts[index], held=held | steps)
             sequences += [sequence] if count else []
@@ -84,7 +84,7 @@ class Guest:
             start += count
         name = f"batch_{len(self.calls)}"
         self.calls.append(f"static mz_sequence {name}_parts[] = {literal(sequences)};")
-        self.calls.append(f"static const mz_batch {name} = {literal([len(sequences), start, f'{name}_parts'])};")
+        self.calls.append(f"static const mz_batch {name} = {literal([len(sequences), start, f'{name}_parts', rate])};")
         return SimpleNamespace(address=f"&{name}", tokens=start, shape=states[0].shape), after
 
     def linear(self, x, weight, index=0, precise=False):
@@ -173,13 +173,15 @@ class Guest:
         )  # fmt: skip
         return out
 
-    def rope(self, x, cos, sin, interleaved):
+    def rope(self, x, cos, sin, interleaved, trailing=False):
         sizes = dict(tokens=prod(x.shape[:2]), heads=x.shape[2], width=x.shape[3], pairs=cos.shape[2])
-        return self.call_for("rope", x.shape, **sizes, interleaved=interleaved, x=x, cos=cos, sin=sin)
+        return self.call_for(
+            "rope", x.shape, **sizes, interleaved=interleaved, trailing=trailing, x=x, cos=cos, sin=sin
+        )
 
-    def route(self, logits, bias, *rule):
-        *rule, expert_scales = rule
-        rule = dict(zip(("top_k", "sigmoid", "normalize", "scale", "groups", "top_groups"), rule, strict=True))
+    def route(self, logits, bias, *rule, expert_scales=None, table=None, token_ids=None):
+        names = "top_k", "sigmoid", "normalize", "scale", "groups", "top_groups", "sqrt_softplus"
+        rule = dict(zip(names, rule, strict=True))
         (ids, to_ids), (weights, to_weights) = (
             self.output(len(logits), rule["top_k"], dtype=t) for t in (np.int64, np.float32)
         )
@@ -191,6 +193,9 @@ class Guest:
             logits=self.put(logits),
             selection_bias=self.put(bias),
             expert_scales=self.put(expert_scales),
+            vocabulary=0 if table is None else len(table),
+            table=self.put(table),
+            token_ids=self.put(token_ids),
             ids=to_ids,
             weights=to_weights,
         )
@@ -199,12 +204,12 @@ class Guest:
     def store(self, batch, x):
         self.call("store", batch=batch.address, heads=x.shape[1], width=x.shape[2], x=self.put(x))
 
-    def attention(self, keys, values, q, value_width, scale, sinks, window, selection=None):
+    def attention(self, keys, values, q, value_width, scale, sinks, window, selection=None, entries=None):
         return self.call_for(
             "attention", (*q.shape[:2], value_width), keys=keys.address, values=values.address, heads=q.shape[1],
             kv_heads=keys.shape[0], width=q.shape[2], value_width=value_width, window=window or 1 << 30, scale=scale,
             places=0 if selection is None else selection.shape[1], queries=q, selection=selection, sinks=sinks,
-            exact=self.exact,
+            exact=self.exact, entries=entries and entries.address,
         )  # fmt: skip
 
     def select(self, keys, q, weights, top_k, pool, with_tail):
@@ -217,6 +222,12 @@ class Guest:
     def pool(self, batch, bias):
         pool, width = bias.shape
         return self.call_for("pool", (batch.tokens, width), batch=batch.address, pool=pool, width=width, bias=bias)
+
+    def compress(self, batch, bias, overlap):
+        rate, width = len(bias), bias.shape[1] // (1 + overlap)
+        starts, pointer = self.output(batch.tokens, dtype=np.int64)
+        fields = dict(batch=batch.address, rate=rate, width=width, overlap=overlap, bias=bias, starts=pointer)
+        return self.call_for("compress", (batch.tokens, width), **fields), starts
 
     def convolution(self, batch, weight, bias):
         fields = dict(batch=batch.address, channels=len(weight), kernel_size=weight.shape[2], weight=weight, bias=bias)
