@@ -46,3 +46,22 @@ class HyperConnection(Layer):
         mix = (mix * self.scale[2] + mix_base).unflatten(-1, (streams.shape[2], -1))
         x = ops.mix_streams(read[..., None], streams)[:, :, 0]
         return Connection(write, ops.sinkhorn(mix, self.rounds, self.eps), x)
+
+
+class HyperHead(Layer):
+    """Joins the streams for the head, as a `HyperConnection` reads them for a sublayer."""
+
+    def __init__(self, width: int, streams: int, *, norm_eps: float, eps: float) -> None:
+        super().__init__()
+        self.norm_eps = norm_eps
+        self.eps = eps
+        self.fn = Linear(streams * width, streams, quantizable=False)
+        self.base = parameter(streams)
+        self.scale = parameter(1, fill=1.0)
+
+    @ops.replayable
+    def forward(self, streams: Tensor) -> Tensor:
+        """streams [batch, token, stream, width] -> [batch, token, width]"""
+        logits = self.fn(ops.rms_norm(streams.flatten(2), None, self.norm_eps))
+        read = ops.sigmoid(logits * self.scale + self.base) + self.eps
+        return ops.mix_streams(read[..., None], streams)[:, :, 0]

@@ -27,7 +27,8 @@ class Router(Matrix):
         experts: int,
         top_k: int,
         *,
-        sigmoid: bool = False,  # otherwise the scores are a softmax of the logits
+        sigmoid: bool = False,
+        sqrt_softplus: bool = False,  # with neither, the scores are a softmax of the logits
         bias: bool = False,
         selection_bias: bool = False,  # added to the scores for the choice, but not for the weights
         groups: int = 1,  # of consecutive experts; each is worth the sum of its two best
@@ -37,6 +38,8 @@ class Router(Matrix):
         expert_scales: bool = False,  # and by a learnt scale for each expert
     ) -> None:
         super().__init__(experts, width, bias=bias, quantizable=False)
+        if sigmoid and sqrt_softplus:
+            raise ValueError("a router's scores are sigmoid or sqrt_softplus, not both")
         if experts % groups or top_groups > groups or (top_groups < groups and experts < 2 * groups):
             raise ValueError(f"a router cannot keep {top_groups} of {groups} groups of {experts} experts")
         if top_k > experts // groups * top_groups:
@@ -45,10 +48,15 @@ class Router(Matrix):
         self.register_parameter("expert_scales", parameter(experts, fill=1.0) if expert_scales else None)
         self.top_k = top_k
         self.sigmoid = sigmoid
+        self.sqrt_softplus = sqrt_softplus
         self.normalize = normalize
         self.scale = scale
         self.groups = groups
         self.top_groups = top_groups
+
+    def rule(self) -> Rule:
+        groups = self.groups, self.top_groups
+        return Rule(self.top_k, self.sigmoid, self.normalize, self.scale, *groups, self.sqrt_softplus)
 
     def logits(self, x: Tensor) -> Tensor:
         """x [token, width] -> [token, expert]"""
@@ -57,11 +65,43 @@ class Router(Matrix):
     @ops.replayable
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x [token, width] -> ids and weights [token, top_k]"""
-        rule = Rule(self.top_k, self.sigmoid, self.normalize, self.scale, self.groups, self.top_groups)
-        return ops.route(self.logits(x), self.selection_bias, rule, self.expert_scales)
+        return ops.route(self.logits(x), self.selection_bias, self.rule(), self.expert_scales)
 
     def extra_repr(self) -> str:
-        return f"top {self.top_k} of {self.shape[0]}, {'sigmoid' if self.sigmoid else 'softmax'}"
+        scores = "sqrt-softplus" if self.sqrt_softplus else "sigmoid" if self.sigmoid else "softmax"
+        return f"top {self.top_k} of {self.shape[0]}, {scores}"
+
+
+class HashRouter(Router):
+    """A fixed table gives each token's experts by its id. Their scores only weight them."""
+
+    expert_ids: Tensor
+
+    def __init__(
+        self,
+        width: int,
+        experts: int,
+        top_k: int,
+        vocabulary: int,
+        *,
+        sigmoid: bool = False,
+        sqrt_softplus: bool = False,
+        scale: float = 1.0,
+    ) -> None:
+        super().__init__(width, experts, top_k, sigmoid=sigmoid, sqrt_softplus=sqrt_softplus, scale=scale)
+        self.register_buffer("expert_ids", torch.arange(vocabulary * top_k).view(-1, top_k) % experts)
+
+    @property
+    def id_limit(self) -> int:
+        """For the loader, which checks the table."""
+        return self.shape[0]
+
+    @ops.replayable
+    def forward(self, x: Tensor, token_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """x [token, width], token_ids of any shape -> ids and weights [token, top_k]"""
+        if token_ids is None:
+            raise ValueError("this model chooses some experts by each token's id; pass input_ids, not inputs_embeds")
+        return ops.route_by_table(self.logits(x), self.expert_ids, token_ids.reshape(-1), self.rule())
 
 
 class MoE(Layer):
@@ -93,8 +133,11 @@ class MoE(Layer):
     @ops.replayable
     def forward(self, x: Tensor) -> Tensor:
         """x [..., width] -> the same"""
+        return self.routed_by(x)
+
+    def routed_by(self, x: Tensor, *for_router: Tensor | None) -> Tensor:
         tokens = x.reshape(-1, x.shape[-1])
-        ids, weights = self.router(tokens)
+        ids, weights = self.router(tokens, *for_router)
         out = self.experts(tokens, ids, weights).reshape(x.shape)
         return out if self.shared_experts is None else out + self.shared(x)
 
@@ -129,3 +172,20 @@ class MoE(Layer):
                 if getattr(matrix, name, None) is not None:
                     setattr(matrix, name, taken(getattr(matrix, name)))
         self.experts.count = len(ids)
+
+
+class HashMoE(MoE):
+    """For a `HashRouter`."""
+
+    splits_among_ranks = True
+
+    @ops.replayable
+    def forward(self, x: Tensor, token_ids: Tensor | None = None) -> Tensor:
+        """x [..., width], token_ids [...] -> like x"""
+        return self.routed_by(x, token_ids)
+
+    def describe(self) -> str:
+        return f"{super().describe()} by token id"
+
+    def keep_experts(self, ids: list[int]) -> None:
+        raise ValueError("a layer that chooses its experts by token id needs all of them")

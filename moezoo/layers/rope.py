@@ -18,16 +18,23 @@ class Rotation(NamedTuple):
     cos: Tensor  # [batch, token, pair]
     sin: Tensor
     interleaved: bool  # channel 2i pairs with 2i + 1; otherwise i pairs with i + pairs
+    trailing: bool = False  # a head's last channels turn; otherwise its first
 
     def apply(self, x: Tensor) -> Tensor:
-        """Turns the first 2 * pairs channels of x [batch, token, head, channel]."""
-        return ops.rope(x, self.cos, self.sin, self.interleaved)
+        """Turns 2 * pairs channels of x [batch, token, head, channel]."""
+        return ops.rope(x, self.cos, self.sin, self.interleaved, self.trailing)
+
+    def undo(self, x: Tensor) -> Tensor:
+        """Turns them by the opposite angles."""
+        return ops.rope(x, self.cos, -self.sin, self.interleaved, self.trailing)
 
 
 class Rope(Layer):
     """`settings` is a config's `rope_parameters`."""
 
-    def __init__(self, head_dim: int, settings: Mapping[str, Any], *, interleaved: bool = False) -> None:
+    def __init__(
+        self, head_dim: int, settings: Mapping[str, Any], *, interleaved: bool = False, trailing: bool = False
+    ) -> None:
         super().__init__()
         width = int(head_dim * settings.get("partial_rotary_factor", 1.0))
         kind = settings.get("rope_type", "default")
@@ -43,6 +50,7 @@ class Rope(Layer):
         self.frequencies = 1 / theta ** (2 * pairs / width)  # radians a position
         self.amplitude = 1.0
         self.interleaved = interleaved
+        self.trailing = trailing
         if kind == "linear":
             self.frequencies /= factor
         elif kind == "proportional":  # the pairs and frequencies of the whole head, of which the slow ones stand still
@@ -56,7 +64,7 @@ class Rope(Layer):
     @ops.replayable
     def forward(self, positions: Tensor) -> Rotation:
         """positions [batch, token]"""
-        return Rotation(*ops.angles(positions, self.frequencies, self.amplitude), self.interleaved)
+        return Rotation(*ops.angles(positions, self.frequencies, self.amplitude), self.interleaved, self.trailing)
 
 
 def yarn_ramp(width: int, settings: Mapping[str, Any]) -> tuple[float, float]:

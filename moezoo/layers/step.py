@@ -22,6 +22,7 @@ class Step:
     quantizes_cache: bool = False
     selection: Tensor | None = None  # the latest indexer's choice of keys, for the layers that share it
     token_ids: Tensor | None = None  # [batch, token], unless the caller gave embeddings
+    residual: Tensor | None = None  # as the last block left it
     router_logits: list[Tensor] | None = None  # collected, if the caller asked for them
     attentions: list[list[Tensor]] | None = None  # collected likewise: for each layer, each sequence's map
     is_training: bool = False

@@ -34,6 +34,8 @@ def attention(
     """-> [batch, token, head, value width]. A token that sees no key gets zeros."""
     keys.check_stored()
     values.check_stored()
+    if keys.rate > 1 or values.rate > 1:
+        raise ValueError("attention needs a key for each token; ops.compressed_attention reads a buffer with a rate")
     layout = step.layout(q)
     held = [_held(keys, values, index, span, value_width) for index, span in enumerate(layout.spans)]
     return attend(q, held, step, scale, sinks, window, selection)
@@ -64,7 +66,7 @@ def attend(
         if wants_maps(step):
             maps.append(attention_map(queries, k, span, scale, sinks, window, selected))
             by_group = maps[-1][..., span.end - v.shape[1] :].unflatten(0, (len(v), -1))
-            outputs.append(_weighted_sum(by_group[None], v[None])[0])
+            outputs.append(weighted_sum(by_group[None], v[None])[0])
         elif selected is None:
             outputs.append(attend_causally(queries, k, v, span, scale, sinks, window, product))
         else:
@@ -182,7 +184,7 @@ def attention_map(
     if selection is not None:
         slots = visible.new_zeros(len(q), 1 + span.padding + span.end).scatter(1, selection.long() + 1, True)
         visible = visible & slots[:, 1 + span.padding + positions]
-    probabilities = _probabilities(q[None], k[None], visible[None], scale, sinks)[0].flatten(0, 1)
+    probabilities = attention_weights(q[None], k[None], visible[None], scale, sinks)[0].flatten(0, 1)
     return pad(probabilities, (span.end - k.shape[1], 0))
 
 
@@ -233,7 +235,7 @@ def attend_selected(
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
     """q [b, token, head, width], k and v [b, kv_head, key, width], visible [b, token, key] -> like q"""
-    return _weighted_sum(_probabilities(q, k, visible, scale, sinks), v)
+    return weighted_sum(attention_weights(q, k, visible, scale, sinks), v)
 
 
 def _kept(held: Tensor) -> Tensor:
@@ -241,7 +243,7 @@ def _kept(held: Tensor) -> Tensor:
     return held.to(torch.float32, copy=torch.is_grad_enabled())
 
 
-def _probabilities(q: Tensor, k: Tensor, visible: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+def attention_weights(q: Tensor, k: Tensor, visible: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
     """-> [b, kv_head, head of its group, token, key]"""
     queries = q.unflatten(2, (k.shape[1], q.shape[2] // k.shape[1]))
     scores = einsum(queries * scale, _kept(k), "b t kv g w, b kv key w -> b kv g t key")
@@ -251,5 +253,5 @@ def _probabilities(q: Tensor, k: Tensor, visible: Tensor, scale: float, sinks: T
     return torch.cat([scores, extra.expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
 
 
-def _weighted_sum(probabilities: Tensor, v: Tensor) -> Tensor:
+def weighted_sum(probabilities: Tensor, v: Tensor) -> Tensor:
     return einsum(probabilities, _kept(v), "b kv g t key, b kv key w -> b t kv g w").flatten(2, 3)

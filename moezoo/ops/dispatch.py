@@ -85,7 +85,7 @@ class Kernels:
 
     def batch(self, state: State, layout: Layout) -> Any:
         """Each sequence's row of the state, as the kernels take it, with room for the pass."""
-        batch = extension().Batch(layout.tokens, state.form.shape, state.is_recurrent)
+        batch = extension().Batch(layout.tokens, state.form.shape, state.is_recurrent, state.rate)
         if not batch.bind(layout.spans, state.rows):
             state.reserve(layout)
             batch.bind(layout.spans, state.rows)

@@ -24,6 +24,14 @@ class Span(NamedTuple):
     def end(self) -> int:
         return self.past + self.count
 
+    def in_runs(self, rate: int) -> "Span":
+        """The runs of `rate` tokens that end in it, and those before."""
+        return self if rate == 1 else Span(self.end // rate - self.past // rate, self.past // rate)
+
+    def run_ends(self, rate: int) -> slice:
+        """Those of its new tokens that end a run."""
+        return slice(rate - 1 - self.past % rate, None, rate)
+
 
 @dataclass
 class Layout:

@@ -19,7 +19,7 @@ def for_each_sequence(function: Callable[..., Tensor], step: Sequences, *argumen
 
     A tensor [batch, token, ...] arrives as [token, ...]. A buffer arrives as float32 [head, key, width], and ends with
     the pass's own tokens, which `ops.store` must have added. One with a window holds the keys that the first token
-    sees, and those after them.
+    sees, and those after them. One with a rate holds the runs that have ended.
     """
     layout = step.layout(next(argument for argument in arguments if isinstance(argument, Tensor)))
     for argument in arguments:
@@ -36,7 +36,8 @@ def for_each_sequence(function: Callable[..., Tensor], step: Sequences, *argumen
         buffer = arguments[place]
         if isinstance(buffer, Tensor):
             return tensors[place][sequence]
-        held = buffer.rows[sequence].read(0 if buffer.window is None else span.past - buffer.window + 1, span.end)
+        first = 0 if buffer.window is None else span.past - buffer.window + 1
+        held = buffer.rows[sequence].read(first, span.end // buffer.rate)
         return held.to(torch.float32, copy=torch.is_grad_enabled())  # later passes write to the cache in place
 
     spans = [(sequence, span) for sequence, span in enumerate(layout.spans) if span.count]

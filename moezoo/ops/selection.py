@@ -34,32 +34,37 @@ def select_keys(
     """A key's score is the sum over heads of weight * relu(q . key). Each token keeps the best `top_k` up to itself.
 
     With `pool`, whole runs of that many tokens are scored, by the key of their last. `with_tail` adds the token's
-    own unfinished run.
+    own unfinished run. Of keys that have a rate, it scores the runs that have ended, and gives their numbers.
     """
+    if keys.rate > 1 and pool > 1:
+        raise ValueError("keys that have a rate cannot be pooled again")
     layout = step.layout(q)
     selections = []
     for row, span, queries, shares in zip(keys.rows, layout.spans, layout.split(q), layout.split(weights), strict=True):
+        held = row.read(0, span.end // keys.rate)[0, pool - 1 :: pool]
+        runs = _best_runs(queries, shares, held, span, top_k // pool, pool * keys.rate)[..., None]
         members = torch.arange(pool, device=q.device)
-        runs = _best_runs(queries, shares, row.read(0, span.end)[0], span, top_k // pool, pool)[..., None]
         positions = (runs * pool + members).masked_fill(runs < 0, -1).flatten(1)
         if with_tail:
             own = torch.arange(span.past, span.end, device=q.device)[:, None]
             tail = (own + 1) // pool * pool + members[:-1]
             positions = torch.cat([positions, tail.masked_fill(tail > own, -1)], 1)
-        selections.append(torch.where(positions < 0, -1, positions + span.padding).int())
+        padding = span.padding if keys.rate == 1 else 0
+        selections.append(torch.where(positions < 0, -1, positions + padding).int())
     return layout.join(selections, fill=-1)
 
 
 def _best_runs(queries: Tensor, weights: Tensor, keys: Tensor, span: Span, count: int, pool: int) -> Tensor:
-    """queries [token, head, width], weights [token, head], keys [key, width] -> [token, count]"""
+    """queries [token, head, width], weights [token, head], keys [run, width] -> [token, count]"""
     best = torch.full((span.count, count), -1, device=keys.device)
     for start in range(0, span.count, TOKEN_CHUNK):
         chunk = slice(start, start + TOKEN_CHUNK)
         own = torch.arange(span.past, span.end, device=keys.device)[chunk, None]
         ends = slice(pool - 1, span.past + start + len(own), pool)  # no later run is finished
-        if not len(keys[ends]):
+        finished = keys[: ends.stop // pool]
+        if not len(finished):
             continue
-        products = ((queries[chunk] @ block.float().T).relu_() for block in keys[ends].split(KEY_CHUNK))
+        products = ((queries[chunk] @ block.float().T).relu_() for block in finished.split(KEY_CHUNK))
         scores = torch.cat([einsum(block, weights[chunk], "t head key, t head -> t key") for block in products], 1)
         hidden = torch.arange(span.end, device=keys.device)[ends] > own
         if span.visible is not None:

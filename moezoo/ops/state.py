@@ -45,6 +45,7 @@ RowType = TypeVar("RowType", bound=Row)
 
 class State(ABC, Generic[RowType]):
     is_recurrent = False
+    rate = 1  # the tokens that one of its vectors stands for
 
     def __init__(self) -> None:
         self.rows: list[RowType] = []

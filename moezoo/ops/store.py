@@ -1,6 +1,7 @@
 """A state with a vector for each token and head, and the op that adds to it."""
 
 import copy
+from math import ceil
 from typing import Self
 
 import numpy as np
@@ -85,11 +86,15 @@ class TokenBuffer(State[TokenRow]):
 
     Capacity grows by half at a time, so a token is copied a few times in all, not at every step.
     With a `window`, older tokens are dropped, again in batches.
+    With a `rate`, only the last token of each run of so many is kept, and a row's positions count those runs.
     """
 
-    def __init__(self, window: int | None = None) -> None:
+    def __init__(self, window: int | None = None, rate: int = 1) -> None:
         super().__init__()
+        if rate < 1 or (rate > 1 and window is not None):
+            raise ValueError(f"a TokenBuffer takes a window or a positive rate, not window={window} and rate={rate}")
         self.window = window
+        self.rate = rate
 
     @property
     def keeps_every_token(self) -> bool:
@@ -120,14 +125,14 @@ class TokenBuffer(State[TokenRow]):
 
     def reserve(self, layout: Layout) -> None:
         for row, span in zip(self.rows_for(layout), layout.spans, strict=True):
-            self.make_room(row, span.past, span.end, torch.device("cpu"))
+            self.make_room(row, span.past // self.rate, span.end // self.rate, torch.device("cpu"))
             row.memory = row.memory or extension().Memory(row.held, row.first)
 
     def widen(self, layout: Layout) -> None:
         """After a store that overflowed, which must then be made again. Only the sequences at fault are widened."""
         for row, span in zip(self.rows, layout.spans, strict=True):
             if span.count:
-                row.widen_if_overflowed(span)
+                row.widen_if_overflowed(span.in_runs(self.rate))
         self.reserve(layout)
 
     def reaches(self, row: TokenRow, length: int) -> bool:
@@ -135,12 +140,16 @@ class TokenBuffer(State[TokenRow]):
 
     def row_at(self, row: TokenRow, length: int) -> TokenRow:
         twin = copy.copy(row)
+        length //= self.rate
         if row.held is not None:
             first = row.first if self.window is None else max(row.first, length - self.window)
             twin.move(first, length, length - first + (SPARE_SLOTS if self.window is None else 1))
         return twin
 
     def footprint(self, row: TokenRow, length: int) -> Footprint:
+        if self.rate > 1:  # its spare slots count runs
+            run = row.view(0, 1).nbytes
+            return Footprint(SPARE_SLOTS * run, per_slot=ceil(run / self.rate))
         token = row.view(length - 1, length).nbytes
         if self.window is None:
             return Footprint(per_slot=token)
@@ -169,7 +178,8 @@ def store(x: Tensor, buffer: TokenBuffer, step: Sequences, dtype: torch.dtype) -
         torch.is_grad_enabled() and (x.requires_grad or buffer.requires_grad)
     )
     for row, span, new in zip(buffer.rows_for(layout), layout.spans, layout.split(x), strict=True):
-        new = new.transpose(0, 1)
+        new = new[span.run_ends(buffer.rate)].transpose(0, 1)
+        span = span.in_runs(buffer.rate)
         if functional and not span.past:  # in float32: small gradients would vanish in float16
             row.replace(new.clone(memory_format=torch.contiguous_format), 0)
         elif functional:

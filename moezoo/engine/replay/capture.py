@@ -169,7 +169,8 @@ class Replayer:
             out = run_blocks([self.guards.blocks[i] for i in indices], own["x"], own_step, [caches[i] for i in indices])
             return [out] if own_step.selection is None else [out, own_step.selection]
 
-        variant = *indices, *inputs, step.rotation and step.rotation.interleaved, step.cache_dtype, step.quantizes_cache
+        pairing = step.rotation and (step.rotation.interleaved, step.rotation.trailing)
+        variant = *indices, *inputs, pairing, step.cache_dtype, step.quantizes_cache
         outputs = self._run(run, variant, list(inputs.values()), step.sequences, caches)
         if outputs is None:
             return None
