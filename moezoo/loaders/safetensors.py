@@ -8,6 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import GenerationConfig
 
 from moezoo.errors import CheckpointError
@@ -19,6 +20,7 @@ from moezoo.loaders.files import DRAFT_FILES, Entry, File, Opener, read_entries,
 from moezoo.loaders.names import DRAFT_RULE, Names, model_tensors, part_name, stored_rows
 from moezoo.loaders.overrides import NO_OVERRIDES, Overrides
 from moezoo.loaders.plan import BaseCheckpoint, Item, Packed
+from moezoo.loaders.tables import ID_TYPES, is_table
 from moezoo.models import Network
 
 LAYOUTS_KEY = "moezoo.layouts"  # in the metadata of a packed shard
@@ -124,7 +126,8 @@ class Checkpoint(BaseCheckpoint):
         if item.is_matrix:
             return find_encoded(self.stored, name, shape, transposed)
         if entry := self.entries.get(name):
-            return Encoded(dtype_name(entry.dtype), [entry.expect(shape, dtypes=FLOATS)], lambda *_: entry.read())
+            dtypes = ID_TYPES if is_table(item.module, item.attribute) else FLOATS
+            return Encoded(dtype_name(entry.dtype), [entry.expect(shape, dtypes=dtypes)], lambda *_: entry.read())
         return None
 
 
@@ -137,7 +140,8 @@ def packed_parts(item: Item, layout: Any, entries: dict[str, Entry]) -> Packed:
     """Checks a tensor of our own format against its declared layout."""
     try:
         format = layout["format"]
-        if not isinstance(format, str) or format not in FORMATS:
+        holds_ids = not item.is_matrix and is_table(item.module, item.attribute)
+        if not isinstance(format, str) or format not in (["int64"] if holds_ids else FORMATS):
             raise CheckpointError(f"{item.name} has the format {format!r}, which this moezoo does not know")
         height, width = layout["block"]
         if tuple(layout["shape"]) != item.shape:
@@ -147,7 +151,7 @@ def packed_parts(item: Item, layout: Any, entries: dict[str, Entry]) -> Packed:
         if item.is_matrix:
             expected = FORMATS[format].part_layouts(item.shape, (height, width))
         else:
-            expected = {"data": PartLayout(item.shape, FLOATS)}
+            expected = {"data": PartLayout(item.shape, (torch.int64,) if holds_ids else FLOATS)}
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{item.name} has a layout that this moezoo cannot read: {layout}") from error
     parts = {}

@@ -13,7 +13,7 @@ EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 
 
 def find_mxfp4(stored: Stored, name: str, shape: Shape) -> Encoded | None:
-    """OpenAI's blocks, compressed-tensors' bytes, or MLX's words."""
+    """OpenAI's blocks, compressed-tensors' bytes, MLX's words, or DeepSeek's signed bytes."""
     groups = ceil(shape[-1] / GROUP)
     base = name.removesuffix(".weight")
     for joint in "_.":
@@ -23,6 +23,7 @@ def find_mxfp4(stored: Stored, name: str, shape: Shape) -> Encoded | None:
     for codes, scales in (
         (stored.typed(f"{name}_packed", torch.uint8), stored.typed(f"{name}_scale", *EXPONENTS)),
         (stored.typed(name, torch.uint32), stored.typed(f"{base}.scales", *EXPONENTS)),
+        (stored.typed(name, torch.int8), stored.typed(f"{base}.scale", *EXPONENTS)),
     ):
         if codes and scales:
             codes.expect((*shape[:-1], groups * GROUP // 2 // codes.dtype.itemsize), dtypes=(codes.dtype,))

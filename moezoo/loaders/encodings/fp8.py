@@ -14,7 +14,8 @@ def find(stored: Stored, name: str, shape: Shape) -> Encoded | None:
     if not codes:
         return None
     codes.expect(shape, dtypes=(codes.dtype,))
-    scales = stored.partner(codes, f"{name}_scale_inv", f"{name}_scale")  # both multiply
+    base = name.removesuffix(".weight")
+    scales = stored.partner(codes, f"{name}_scale_inv", f"{name}_scale", f"{base}.scale")  # all multiply
     *stack, rows, cols = shape
     # The block size comes from the config: with a partial edge block, the ratio of the shapes would be wrong.
     sizes = [*stored.declared("weight_block_size"), *stored.declared("block_structure")] or [[128, 128]]
@@ -27,7 +28,7 @@ def find(stored: Stored, name: str, shape: Shape) -> Encoded | None:
     if not stored.declared("weight_block_size"):  # a scale for each row, or one for the matrix
         blocks |= {(*stack, *grid): (rows, cols) for grid in [(), (1,), (1, 1)]}
         blocks |= {(*stack, *grid): (1, cols) for grid in [(rows,), (rows, 1)]}
-    height, width = blocks[scales.expect(*blocks, dtypes=FLOATS).shape]
+    height, width = blocks[scales.expect(*blocks, dtypes=(*FLOATS, torch.float8_e8m0fnu)).shape]
 
     def read(index: int | None, span: slice) -> Codes:
         values = codes[index][span].read().view(torch.uint8)

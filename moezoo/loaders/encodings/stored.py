@@ -58,6 +58,8 @@ class Stored:
         """Of a block's matrix, or a stack of experts, going by the config alone. None stands for floats."""
         if self.word("quant_method") == "mxfp4":
             return "mxfp4" if is_stack else None
+        if is_stack and self.word("expert_dtype") == "fp4":
+            return "mxfp4"
         if "nvfp4" in self.word("quant_algo", "format"):
             return "nvfp4"
         widths = [bits for field in ("bits", "w_bit", "num_bits") for bits in self.declared(field)]

@@ -22,6 +22,7 @@ MOST_TENSORS = 1 << 16
 MOST_ITEMS = 1 << 23  # in all of a file's arrays
 MOST_SPLITS = 1 << 12
 LARGEST_HEADER = 128 << 20
+PLAIN_TYPES = FLOAT_TYPES | {26: torch.int32}  # the last is for tables of ids
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}  # by type
 STRING, ARRAY = 8, 9
 LENGTH = struct.Struct("<Q")
@@ -159,7 +160,7 @@ def read_file(file: File) -> tuple[dict[str, Value], dict[str, StoredTensor]]:
 
 
 def _tensor(file: File, name: str, shape: tuple[int, ...], kind: int, offset: int) -> StoredTensor:
-    if kind not in FLOAT_TYPES and kind not in BLOCK_TYPES:
+    if kind not in PLAIN_TYPES and kind not in BLOCK_TYPES:
         raise CheckpointError(
             f"{name} in {file.path.name} has type {type_name(kind)}, which moezoo does not read; "
             "choose another file, such as a Q4_K_M"
@@ -168,7 +169,7 @@ def _tensor(file: File, name: str, shape: tuple[int, ...], kind: int, offset: in
     if not shape or not prod(shape) or (blocks and shape[-1] % blocks.inputs):
         raise CheckpointError(f"{name} in {file.path} has the impossible shape {list(shape)}; download it again")
     if blocks is None:
-        return StoredTensor(shape, Entry(name, FLOAT_TYPES[kind], shape, file, offset), None)
+        return StoredTensor(shape, Entry(name, PLAIN_TYPES[kind], shape, file, offset), None)
     stored_shape = (*shape[:-1], shape[-1] // blocks.inputs, blocks.size)
     return StoredTensor(shape, Entry(name, torch.uint8, stored_shape, file, offset), blocks)
 

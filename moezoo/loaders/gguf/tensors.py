@@ -37,6 +37,8 @@ def shaped(tensor: StoredTensor, shape: tuple[int, ...], *others: tuple[int, ...
 
 def matrix(tensor: StoredTensor, reorder: Transform | None = None) -> Encoded:
     entry, blocks = tensor.entry, tensor.blocks
+    if entry.dtype == torch.int32:
+        raise CheckpointError(f"{entry.name} in {entry.file.path.name} has type I32, which no matrix of weights has")
 
     def read_rows(index: int | None, span: slice) -> Tensor:
         return reorder(entry[index].read())[span].contiguous() if reorder else entry[index][span].read()
@@ -68,7 +70,9 @@ def with_columns(stored: Encoded, columns: Tensor) -> Encoded:
 
 
 def floats(tensor: StoredTensor, transform: Transform | None) -> Encoded:
-    """A tensor that is no matrix."""
+    """A tensor that is no matrix. A table of ids stays whole numbers."""
+    if tensor.entry.dtype == torch.int32:
+        return Encoded("int32", [tensor.entry], lambda *_: tensor.entry.read())
 
     def read(*_: object) -> Tensor:
         stored = values(tensor)
