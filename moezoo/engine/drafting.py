@@ -1,4 +1,4 @@
-"""Sources of draft tokens: the prompt, an assistant model, or GLM's own draft layer. All draft greedily."""
+"""Sources of draft tokens: the prompt, an assistant model, or the model's own draft layer. All draft greedily."""
 
 from collections.abc import Callable
 from typing import Any
@@ -117,7 +117,7 @@ class DraftLayerDrafter:
         slots = prompt.slots_with(ids)
         mask = prompt.mask_until(slots)
         real = ids.shape[1] if mask is None else min(int(mask.sum()) - 1, ids.shape[1])
-        hidden = out.hidden_states[-1]
+        hidden = self.model.mtp.state_among(out.hidden_states)
         hidden = hidden[:, : hidden.shape[1] - rejected][:, -real:]
         tokens = ids[:, -hidden.shape[1] :].to(hidden.device)
         positions = prompt.positions_of(slots - hidden.shape[1], slots).to(hidden.device)
@@ -144,6 +144,7 @@ class DraftLayerDrafter:
     def choose(self, hidden: Tensor, vocabulary: int) -> Tensor:
         """The best of the first so many tokens. The whole head can cost more than the draft layer."""
         head = self.model.lm_head
+        hidden = self.model.mtp.head_input(hidden)
         if vocabulary < head.shape[0] and only_computes(head, "head"):
             logits = run_with(head.kernels, head_linear, hidden, head, 0, vocabulary)
         else:

@@ -21,8 +21,9 @@ class Sizes:
         caches = [model.new_cache(), *([model.mtp.new_cache()] if drafts else [])]
         ids = torch.zeros(1, 1 + MTP_DRAFTS, dtype=torch.long, device=model.device)
         for start in (0, ids.shape[1]):
-            hidden = model(ids, cache=caches[0], logits_to_keep=1, output_hidden_states=-1).hidden_states[-1]
+            out = model(ids, cache=caches[0], logits_to_keep=1, output_hidden_states=-1)
             if drafts:
+                hidden = model.mtp.state_among(out.hidden_states)
                 positions = start + 1 + torch.arange(ids.shape[1], device=ids.device)[None]
                 DraftLayerDrafter(model, MTP_DRAFTS, cache=caches[1]).advance(hidden, ids, positions)
                 for cache in caches:  # the second pass is like one that checks drafts, and must be able to go back

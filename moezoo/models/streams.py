@@ -1,4 +1,4 @@
-"""Blocks and a decoder whose residual is several streams, which hyper-connections read and write."""
+"""Blocks, a decoder and a draft layer whose residual is several streams, which hyper-connections read and write."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,9 @@ from einops import repeat
 from torch import Tensor, nn
 
 from moezoo import ops
-from moezoo.layers import Embedding, HyperConnection, RMSNorm, Step
+from moezoo.layers import Cache, Embedding, HyperConnection, HyperHead, Linear, RMSNorm, Step
 from moezoo.layers.cache import LayerCache
-from moezoo.models.decoder import Block, Decoder
+from moezoo.models.decoder import Block, Decoder, DraftLayer
 from moezoo.models.family import BaseConfig
 
 
@@ -35,10 +35,17 @@ class StreamBlock(Block):
         return connection.update(streams, self.feed_forward(connection.input, step))
 
 
+def hyper_head(c: StreamConfig) -> HyperHead:
+    return HyperHead(c.hidden_size, c.hc_mult, norm_eps=c.rms_norm_eps, eps=c.hc_eps)
+
+
 class StreamDecoder(Decoder):
-    def __init__(self, c: StreamConfig, blocks: list[Block]) -> None:
+    """Each stream starts as the embedding. The head gets their mean or, with `learnt_head`, a learnt mix."""
+
+    def __init__(self, c: StreamConfig, blocks: list[Block], *, learnt_head: bool = False) -> None:
         super().__init__(Embedding(c.vocab_size, c.hidden_size), blocks, RMSNorm(c.hidden_size, c.rms_norm_eps), None)
         self.streams = c.hc_mult
+        self.hc_head = hyper_head(c) if learnt_head else None
 
     @ops.replayable
     def enter(self, x: Tensor) -> Tensor:
@@ -46,5 +53,29 @@ class StreamDecoder(Decoder):
 
     @ops.replayable
     def leave(self, x: Tensor) -> Tensor:
+        if self.hc_head:
+            return self.hc_head(x)
         first, *others = x.unbind(2)
         return sum(others, first) * (1 / self.streams)
+
+
+class StreamDraftLayer(DraftLayer):
+    """Its state is the streams, before any head. Each is projected alone, and gets the projected embedding added."""
+
+    reads_residual = True
+
+    def __init__(self, c: StreamConfig, block: Block) -> None:
+        super().__init__(block, c.hidden_size, c.rms_norm_eps)
+        del self.eh_proj
+        self.e_proj = Linear(c.hidden_size, c.hidden_size)
+        self.h_proj = Linear(c.hidden_size, c.hidden_size)
+        self.hc_head = hyper_head(c)
+
+    @ops.replayable
+    def forward(self, hidden: Tensor, embeddings: Tensor, step: Step, cache: Cache | None = None) -> Tensor:
+        """hidden [batch, token, stream, width], embeddings [batch, token, width] -> like hidden"""
+        streams = self.h_proj(self.hnorm(hidden)) + self.e_proj(self.enorm(embeddings))[:, :, None]
+        return self.block(streams, step, self.block.new_cache() if cache is None else cache.layers[0])
+
+    def head_input(self, state: Tensor) -> Tensor:
+        return self.norm(self.hc_head(state))
