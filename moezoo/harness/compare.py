@@ -49,20 +49,31 @@ def exactly(kernels: Kernels | None, function: Callable[..., R], *args: Any) -> 
     return run_with(kernels and Kernels(True, kernels.isa), function, *args)
 
 
+def selection_rate(block: nn.Module) -> int:
+    """The tokens that one of the things which its indexer selects stands for. At 1 those are slots; else entries."""
+    indexers = [module for _, module in _parts(block, ("self_attn.indexer",))]
+    return getattr(indexers[0], "rate", 1) if indexers else 1
+
+
 class BlockChecker:
     """Checks the blocks in order. A sparse layer may use an earlier one's selection, which is kept between calls."""
 
-    def __init__(self, decoder: Any, declared: ReferenceModel, tokens: int, device: torch.device) -> None:
+    def __init__(self, decoder: Any, declared: ReferenceModel, ids: Tensor) -> None:
+        """ids [1, token], on the decoder's device"""
         self.decoder = decoder
         self.declared = declared
-        self.tokens = tokens
-        self.device = device
+        self.ids = ids
+        self.tokens = ids.shape[1]
+        self.device = ids.device
         self.selection: Tensor | None = None
+        self.rate = 1  # of that selection
         self.rounds = decoder.kernels is not None and not decoder.kernels.exact
 
     def plain_step(self, start: int, stop: int) -> Step:
         positions = torch.arange(start, stop, device=self.device)[None]
-        return self.decoder.new_step(positions, Layout.of(positions.shape, start))
+        step = self.decoder.new_step(positions, Layout.of(positions.shape, start))
+        step.token_ids = self.ids[:, start:stop]
+        return step
 
     def step(self, start: int, stop: int, exact: bool = True) -> Step:
         step = self.plain_step(start, stop)
@@ -71,7 +82,8 @@ class BlockChecker:
 
     def check(self, block: Any, name: str, trace: Trace) -> list[Check]:
         if (chosen := trace.outputs.get("self_attn.indexer")) is not None:
-            self.selection = _causal(chosen).to(self.device)
+            self.rate = selection_rate(block)
+            self.selection = _causal(chosen, self.rate).to(self.device)
         checks = exactly(self.decoder.kernels, self.exact_checks, block, name, trace)
         if self.rounds:
             checks += self.forced_pass(block, name, trace, exact=False)[0]
@@ -121,7 +133,7 @@ class BlockChecker:
                         return type(output)(*(x.to(self.device) for x in theirs))
                     return theirs.to(self.device).reshape(arguments[0].shape).clone()
                 if exact:
-                    checks.extend(_choice_checks(f"{name}.{part}", output, theirs, trace.fragile[part]))
+                    checks.extend(_choice_checks(f"{name}.{part}", output, theirs, trace.fragile[part], self.rate))
                 return tuple(x.to(self.device) for x in theirs) if part == "mlp.router" else self.selection
 
             return compare_and_replace
@@ -161,7 +173,8 @@ class BlockChecker:
         mask = torch.stack([slots >= PADDING, slots < self.tokens])
         step = _unrounded(self.decoder.new_step((mask.cumsum(1) - 1).clamp(min=0), Layout.of(mask.shape, 0, mask)))
         if (kept := self.selection) is not None:
-            moved = pad(torch.where(kept >= 0, kept + PADDING, -1), (0, 0, PADDING, 0), value=-1)
+            shift = PADDING if self.rate == 1 else 0  # entries are numbered within their sequence
+            moved = pad(torch.where(kept >= 0, kept + shift, -1), (0, 0, PADDING, 0), value=-1)
             step.selection = torch.cat([moved, pad(kept, (0, 0, 0, PADDING), value=-1)])
         batch = torch.cat([pad(x, (0, 0, PADDING, 0), value=1.0), pad(x, (0, 0, 0, PADDING), value=1.0)])
         out = keeping_selection(step, batch, block.new_cache())
@@ -180,12 +193,12 @@ def _worst(errors: list[float]) -> float:
     return float(torch.tensor(errors, dtype=torch.float64).max())  # unlike Python's max, it keeps a NaN
 
 
-def _causal(selection: Tensor) -> Tensor:
-    slots = torch.arange(selection.shape[1])[:, None]
-    return selection.int().masked_fill((selection > slots) | (selection < 0), -1)
+def _causal(selection: Tensor, rate: int) -> Tensor:
+    finished = (torch.arange(selection.shape[1])[:, None] + 1) // rate
+    return selection.int().masked_fill((selection >= finished) | (selection < 0), -1)
 
 
-def _choice_checks(name: str, ours: Any, theirs: Any, fragile: Tensor) -> list[Check]:
+def _choice_checks(name: str, ours: Any, theirs: Any, fragile: Tensor, rate: int) -> list[Check]:
     """The error of a choice is the share of tokens that chose otherwise without the excuse of a near tie."""
     is_router = isinstance(theirs, tuple)
     tokens = len(fragile)
@@ -193,7 +206,7 @@ def _choice_checks(name: str, ours: Any, theirs: Any, fragile: Tensor) -> list[C
         ids = [side[0].cpu().long() for side in (ours, theirs)]
     else:
         everything = torch.arange(tokens).expand(1, tokens, tokens)
-        ids = [_causal(everything if side is None else side.cpu())[0].long() for side in (ours, theirs)]
+        ids = [_causal(everything if side is None else side.cpu(), rate)[0].long() for side in (ours, theirs)]
     blank = torch.zeros(tokens, max(int(side.max()) for side in ids) + 2)  # column 0 takes the unused places
     chosen = [blank.scatter(1, side + 1, 1.0)[:, 1:] for side in ids]
     differs = (chosen[0] != chosen[1]).any(1)

@@ -48,9 +48,10 @@ def loader_checks(reference: StockReference) -> list[Check]:
 
 
 def _block_tensors(reference: StockReference, decoder: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
-    for index, block in enumerate(decoder.layers):
+    blocks = {f"layers.{index}": block for index, block in enumerate(decoder.layers)}
+    for start, block in (blocks | {name: reference.outer(decoder, name) for name in reference.weights.exits}).items():
         for path, theirs in block.state_dict().items():
-            name = reference.our_name(f"model.layers.{index}.{path}")
+            name = reference.our_name(f"model.{start}.{path}")
             owner, _, attribute = path.rpartition(".")
             if owner.rpartition(".")[2] != "experts":
                 yield name, reference.tensor(name), theirs
@@ -73,7 +74,7 @@ def _stock_start(weights: Weights) -> tuple[Any, float]:
     checkpoint = weights.checkpoint
     if not isinstance(checkpoint, Checkpoint) or checkpoint.layouts or not checkpoint.is_as_transformers_names_it:
         raise Unreadable("transformers does not read this kind of file")
-    formats = {item.format for item in weights.items.values()} - FLOAT_FORMATS.keys()
+    formats = {item.format for item in weights.items.values() if item.is_matrix} - FLOAT_FORMATS.keys()
     method = checkpoint.stored.word("quant_method")
     if (formats or method) and (method not in WIDENED_BY or formats - {method}):
         raise Unreadable("transformers needs other packages, or a GPU, for this quantisation")

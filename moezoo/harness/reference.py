@@ -60,6 +60,7 @@ class Reference:
 
     def logits(self, ids: Tensor) -> Tensor:
         step = self.decoder.new_step(torch.arange(ids.shape[1])[None])
+        step.token_ids = ids
         head = self.model.lm_head
         return head.capped(self.head(self.decoder(self.embed(ids), step, None) * head.scale))
 
@@ -131,6 +132,8 @@ class Reference:
         with ExitStack() as hooks:
             for index, block in enumerate(self.decoder.layers):
                 self._watch(block, f"model.layers.{index}", hooks, around, partial(inspect, index))
+            for name in self.weights.exits:
+                self._watch(self.outer(self.decoder, name), f"model.{name}", hooks, around, lambda _: None)
             traces: list[Trace] = []
             self._watch(self.outer(self.decoder, "norm"), "model.norm", hooks, around, traces.append)
             self.around = around

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,14 @@ from transformers.utils.logging import is_progress_bar_enabled
 from moezoo.engine.inputs import checked_ids
 from moezoo.errors import CheckpointError
 from moezoo.formats import FLOAT_FORMATS
-from moezoo.harness.compare import EXACT_TOLERANCE, ROUNDING_TOLERANCE, BlockChecker, exactly, relative_error
+from moezoo.harness.compare import (
+    EXACT_TOLERANCE,
+    ROUNDING_TOLERANCE,
+    BlockChecker,
+    exactly,
+    relative_error,
+    selection_rate,
+)
 from moezoo.harness.reading import Unreadable, loader_checks
 from moezoo.harness.reference import StockReference, Trace, make_reference
 from moezoo.harness.report import Check, Quality, Report
@@ -82,10 +89,10 @@ def verify(
         raise ValueError(f"the model has (layers, head shape) {shapes[0]}, but the reference has {shapes[1]}")
     ids, notes = _input(checkpoint, weights.network.lm_head.shape[0], text, input_ids, tokens)
     top_k = getattr(config.get_text_config(), "index_topk", None)
-    if top_k and ids.shape[1] <= top_k:
-        notes.append(f"the indexer selects every key up to {top_k} tokens; to test its choices, pass more tokens")
+    if top_k and ids.shape[1] <= (reach := top_k * max(map(selection_rate, weights.network.model.layers))):
+        notes.append(f"the indexer selects every key up to {reach} tokens; to test its choices, pass more tokens")
     is_own = path is not None and checkpoint.path.resolve() == path.resolve()
-    is_quantized = any(item.format not in FLOAT_FORMATS for item in weights.items.values())
+    is_quantized = any(item.is_matrix and item.format not in FLOAT_FORMATS for item in weights.items.values())
     if is_quantized and not is_own:
         notes.append("the reference's files are quantised; moezoo dequantised them for it")
     with torch.no_grad():
@@ -134,8 +141,9 @@ class _Run:
         self.ids = ids.to(self.device)
         self.checks: list[Check] = []
         self.bar: Any = None
-        self.checker = BlockChecker(self.decoder, weights.checkpoint.family.reference, ids.shape[1], self.device)
+        self.checker = BlockChecker(self.decoder, weights.checkpoint.family.reference, self.ids)
         self.step = self.decoder.new_step(torch.arange(ids.shape[1], device=self.device)[None])
+        self.step.token_ids = self.ids
 
     @contextmanager
     def holding(self, name: str) -> Iterator[None]:
@@ -182,7 +190,9 @@ class _Run:
         """Checks the final norm and the head, and returns the logits of the free run."""
         head = self.subject.network.lm_head
         hidden = norm_trace.block_output
-        with self.subject.holding("model.norm"), self.subject.holding("lm_head"):
+        with ExitStack() as held:
+            for name in (*(f"model.{name}" for name in self.weights.exits), "model.norm", "lm_head"):
+                held.enter_context(self.subject.holding(name))
             normed = self.decoder.norm(self.decoder.leave(self.last_output.to(self.device)))
             self.checks.append(Check("model.norm", "exact", relative_error(normed, hidden), EXACT_TOLERANCE))
             self.checks += self.weight_checks(["lm_head"])

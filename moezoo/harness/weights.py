@@ -25,6 +25,9 @@ class Weights:
         self.checkpoint = checkpoint
         self.network, items, _ = checkpoint.plan()
         self.items = {item.name: item for item in items}
+        # The decoder's modules with weights that run between the last block and the final norm, as `leave` may have.
+        children = dict.fromkeys(name.split(".")[1] for name in self.items if name.startswith("model."))
+        self.exits = [name for name in children if name not in ("embed_tokens", "layers", "norm")]
 
     def get(self, name: str, expert: int | None = None, rows: Tensor | None = None) -> Tensor:
         if self.is_split(name):
