@@ -2,6 +2,7 @@
 
 from moezoo.models import (
     deepseek_v3,
+    deepseek_v4,
     deepseek_v32,
     falcon_h1,
     gemma4,
@@ -47,7 +48,7 @@ BENCHMARK_CONFIG = granitemoe.BENCHMARK_CONFIG
 
 _MODULES = (
     deepseek_v3, deepseek_v32, falcon_h1, gemma4, glm4_moe, glm4_moe_lite, glm5_next, glm_moe_dsa, gpt_oss, granitemoe,
-    granitemoehybrid, minimax_m2, mixtral, nemotron_h, qwen3_5_moe, qwen3_moe, qwen3_next,
+    granitemoehybrid, minimax_m2, mixtral, nemotron_h, qwen3_5_moe, qwen3_moe, qwen3_next, deepseek_v4,
 )  # fmt: skip
 for _family in (
     *(module.FAMILY for module in _MODULES),

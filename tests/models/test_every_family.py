@@ -99,7 +99,8 @@ def test_an_adapter_gives_the_same_logits_in_transformers_and_merged(checkpoint,
     names = {
         name.rpartition(".")[2] for name, module in model.model.named_modules() if isinstance(module, torch.nn.Linear)
     }
-    ours = adapt(model, sorted(names - {"out_proj"}))  # PEFT refuses Mamba's
+    # PEFT refuses Mamba's out_proj. In transformers `fn` is no layer, and PEFT's LoRA does not fit o_a_proj's groups.
+    ours = adapt(model, sorted(names - {"out_proj", "fn", "o_a_proj"}))
     ours.save_pretrained(tmp_path)
     expected = peft.PeftModel.from_pretrained(load_stock(folder), tmp_path, strict_adapter_check="error")(ids).logits
     assert (expected - stock(folder)(ids).logits).abs().max() > 0.05
@@ -107,7 +108,9 @@ def test_an_adapter_gives_the_same_logits_in_transformers_and_merged(checkpoint,
     assert_close(load(tmp_path).merge_and_unload()(ids).logits, expected, 3e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe", "deepseek_v3", "deepseek_v32", "nemotron_h"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_next", "qwen3_5_moe", "deepseek_v3", "deepseek_v32", "deepseek_v4", "nemotron_h"]
+)
 def test_the_draft_layer_changes_no_token_and_survives_a_save(checkpoint, family, tmp_path):
     folder = checkpoint(family, mtp=True)
     model = load(folder, mtp=True)
@@ -160,6 +163,14 @@ def test_kimi_k2_opens_under_its_own_model_type(own_checkpoint, checkpoint, tmp_
         ("deepseek_v3", "scoring_func", "softmax"),
         ("deepseek_v3", "q_lora_rank", None),
         ("deepseek_v32", "mlp_bias", True),
+        ("deepseek_v4", "scoring_func", "sigmoid"),
+        ("deepseek_v4", "norm_topk_prob", False),
+        ("deepseek_v4", "n_shared_experts", 2),
+        ("deepseek_v4", "num_key_value_heads", 2),
+        ("deepseek_v4", "o_groups", 3),
+        ("deepseek_v4", "index_head_dim", 4),
+        ("deepseek_v4", "swiglu_limit", 0),
+        ("deepseek_v4", "compress_rates", {"compressed_sparse_attention": 4, "heavily_compressed_attention": 0}),
         ("minimax_m2", "qk_norm_type", "per_head"),
         ("minimax_m2", "attn_type_list", [1, 0, 1]),
         ("nemotron_h", "mlp_hidden_act", "silu"),
@@ -182,8 +193,6 @@ def test_published_configs_have_transformers_count_of_parameters(tmp_path):
     paths = sorted(Path(os.environ["MOEZOO_CONFIGS"]).glob("*.json"))
     ours, theirs = {}, {}
     for path in paths:
-        if "V4" in path.name:
-            continue
         fields = json.loads(path.read_text())
         _, config, _ = parse_config(fields, path)
         (tmp_path / "config.json").write_text(path.read_text())

@@ -56,6 +56,7 @@ SMALL = {
     | dict(layer_types=["sliding_attention", "full_attention"], num_experts=4, moe_intermediate_size=32),
     "deepseek_v3": LATENT,
     "deepseek_v32": LATENT | dict(mtp=True),
+    "deepseek_v4": dict(num_hidden_layers=3, moe_intermediate_size=32, n_routed_experts=4, q_lora_rank=32),
     "kimi_k25": LATENT,
     "minimax_m2": dict(num_local_experts=4, rotary_dim=12),
     "nemotron_h": GLM | dict(hybrid_override_pattern="ME*E", topk_group=1, n_group=1, mamba_num_heads=4, mtp=True),
@@ -81,7 +82,10 @@ def program(name, *arguments):
 def convert(folder, out, *options):
     model_type = json.loads((folder / "config.json").read_text())["model_type"]
     rule = next((rule for start, rule in RULES.items() if model_type.startswith(start)), "glm4")
-    run(sys.executable, "-c", CONVERTER, checkout(), rule, folder, "--outfile", out, "--outtype", "f32", *options)
+    with tempfile.TemporaryDirectory() as scratch:
+        if model_type == "deepseek_v4":  # the converter reads only the published form
+            folder = tiny.publish_deepseek_v4(folder, Path(scratch, folder.name))
+        run(sys.executable, "-c", CONVERTER, checkout(), rule, folder, "--outfile", out, "--outtype", "f32", *options)
     return out
 
 

@@ -12,6 +12,7 @@ Always pass `attention_mask` to `generate`: a random model also emits the pad id
 """
 
 import json
+import shutil
 import string
 import zlib
 from pathlib import Path
@@ -194,6 +195,54 @@ def deepseek_v32(folder, *, seed=0, dtype=torch.float32, mtp=False, **overrides)
     return _write(folder, "deepseek_v32", fields | overrides, seed, dtype, mtp)
 
 
+def deepseek_v4(folder, *, seed=0, dtype=torch.float32, mtp=False, **overrides) -> Path:
+    """DeepSeek-V4: a window beside compressed attention at two rates, hash routing, hyper-connections.
+
+    The tensors have the publisher's names. FP4 holds the routed experts exactly, if their sizes suit it.
+    """
+    sparse, heavy = "compressed_sparse_attention", "heavily_compressed_attention"
+    common = {key: value for key, value in _COMMON.items() if key != "intermediate_size"}
+    yarn = {key: value for key, value in _YARN.items() if not key.startswith("mscale")}
+    fields = common | _INDEXER | dict(
+        num_hidden_layers=4, layer_types=["sliding_attention", *[sparse, heavy] * 4], index_topk=3,
+        compress_rates={sparse: 4, heavy: 8}, sliding_window=8, num_hash_layers=1,
+        num_key_value_heads=1, head_dim=32, qk_rope_head_dim=8, q_lora_rank=48, o_groups=2, o_lora_rank=32,
+        moe_intermediate_size=64, n_routed_experts=8, num_experts_per_tok=3, swiglu_limit=1.5, hc_eps=1e-3,
+        rope_theta=500.0, compress_rope_theta=900.0, rope_parameters=yarn, num_nextn_predict_layers=int(mtp),
+    ) | overrides  # fmt: skip
+    tensors = {}
+    for name, tensor in read(_write(folder, "deepseek_v4", fields, seed, dtype, mtp)).items():
+        name = name.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
+        is_rounded = ".experts." in name and tensor.shape[-1] % 32 == 0
+        tensors[name.replace(".attn.norm.", ".attn.kv_norm.")] = (
+            _quantize_mxfp4(tensor)[2].to(dtype) if is_rounded else tensor
+        )
+    # `Trainer` cannot read mlp_layer_types back from a checkpoint, and the publisher does not write it.
+    return store(edit_config(folder, mlp_layer_types=None, num_hash_layers=fields["num_hash_layers"]), tensors)
+
+
+def publish_deepseek_v4(source, folder) -> Path:
+    """The same model with the publisher's config fields, and with its routed experts in FP4."""
+    shutil.copytree(source, folder)
+    tensors = read(source)
+    for name, tensor in list(tensors.items()):
+        if ".experts." in name:
+            blocks, exponents, values = _quantize_mxfp4(tensor)
+            assert torch.equal(values, tensor.float())
+            tensors[name] = blocks.flatten(1).view(torch.int8)
+            tensors[name.removesuffix("weight") + "scale"] = exponents.view(torch.float8_e8m0fnu)
+    fields = json.loads((Path(source) / "config.json").read_text())
+    rope = fields.pop("rope_parameters")["compress"]
+    unpublished = ("rope_theta", "partial_rotary_factor", "attention_factor")
+    fields["rope_scaling"] = {key.replace("rope_", ""): rope[key] for key in rope if key not in unpublished}
+    fields["compress_ratios"] = [fields["compress_rates"].get(kind, 0) for kind in fields["layer_types"]]
+    del fields["partial_rotary_factor"], fields["mlp_layer_types"]
+    if set(fields["compress_ratios"]) <= {0, 4, 128}:  # the ratios can say no more
+        del fields["layer_types"], fields["compress_rates"]
+    (Path(folder) / "config.json").write_text(json.dumps(fields | dict(expert_dtype="fp4")))
+    return store(folder, tensors)
+
+
 def minimax_m2(folder, *, seed=0, dtype=torch.float32, **overrides) -> Path:
     """MiniMax-M2: one QK norm over all heads, partial RoPE, sigmoid routing with a bias."""
     fields = _COMMON | dict(
@@ -262,7 +311,7 @@ FAMILIES = {
     f.__name__: f
     for f in (
         glm4_moe, glm4_moe_lite, glm_moe_dsa, glm5_next, falcon_h1, gpt_oss, granitemoe, mixtral, qwen3_moe, qwen3_next,
-        qwen3_5_moe, gemma4, deepseek_v3, deepseek_v32, kimi_k25, minimax_m2, nemotron_h, granitemoehybrid,
+        qwen3_5_moe, gemma4, deepseek_v3, deepseek_v32, kimi_k25, minimax_m2, nemotron_h, granitemoehybrid, deepseek_v4,
     )
 }  # fmt: skip
 
@@ -299,11 +348,11 @@ def draw(name: str, shape, seed: int, experts_have_inputs_first=False) -> torch.
         x = x - 0.5
     elif name.endswith("dt_bias"):
         x = x - 1.5  # slow decay: the recurrent state matters many tokens later
-    elif name.endswith("sinks"):
+    elif name.endswith(("sinks", "attn_sink")):
         x = x + 1.5
-    elif name.endswith("e_score_correction_bias"):
+    elif name.endswith(("e_score_correction_bias", "ffn.gate.bias")):
         x = 0.2 * x
-    elif name.endswith(("bias", "_base", "_ape")):
+    elif name.endswith(("bias", "_base", "_ape", ".ape")):
         x = 0.4 * x
     elif x.ndim == 1:  # norm weights, D, hyper-connection scales
         x = 1 + 0.5 * x
@@ -326,7 +375,11 @@ def _write(folder, model_type: str, fields: dict, seed: int, dtype: torch.dtype,
     if mtp:
         like |= _MTP_LAYERS.get(model_type, _mtp_layer)(like, config.get_text_config())
     values = {name: draw(name, t.shape, seed, inputs_first) for name, t in like.items()}
-    return store(folder, {name: _gain_near_one(model_type, name, t).to(like[name].dtype) for name, t in values.items()})
+    tensors = {name: _gain_near_one(model_type, name, t).to(like[name].dtype) for name, t in values.items()}
+    for name in [name for name in like if name.endswith("tid2eid")]:  # each token's experts
+        tokens, top_k = like[name].shape
+        tensors[name] = draw(name, (tokens, config.n_routed_experts), seed).argsort(stable=True)[:, :top_k]
+    return store(folder, tensors)
 
 
 def _gain_near_one(model_type: str, name: str, values: torch.Tensor) -> torch.Tensor:
@@ -369,7 +422,18 @@ def _nemotron_mtp_layer(tensors: dict, config) -> dict:
     return own | _layer(tensors, attention, "mtp.layers.0.") | _layer(tensors, moe, "mtp.layers.1.")
 
 
+def _deepseek_v4_mtp_layer(tensors: dict, config) -> dict:
+    width = config.hidden_size
+    own = {f"mtp.0.{name}.weight": torch.empty(width) for name in ("enorm", "hnorm", "norm")}
+    own |= {f"mtp.0.{name}_proj.weight": torch.empty(width, width) for name in "eh"}
+    own |= {f"mtp.0.hc_head_{name}": tensors[f"model.hc_head.hc_{name}"] for name in ("fn", "base", "scale")}
+    layer = _layer(tensors, config.mlp_layer_types.index("moe"), "mtp.0.")
+    block = {name: t for name, t in layer.items() if ".compressor." not in name and ".indexer." not in name}
+    return own | block
+
+
 _MTP_LAYERS = dict(qwen3_next=_qwen_mtp_layer, qwen3_5_moe=_qwen_mtp_layer, nemotron_h=_nemotron_mtp_layer)
+_MTP_LAYERS["deepseek_v4"] = _deepseek_v4_mtp_layer
 
 
 def _quantize_mxfp4(weight: torch.Tensor):
