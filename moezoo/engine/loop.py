@@ -233,7 +233,8 @@ class Engine:
             logits_to_keep=0 if kept == counts else torch.tensor(places),
             **NO_EXTRAS | dict(output_hidden_states=-1 if wants_states else False),
         )
-        states = [(own,) for own in out.hidden_states[-1].split(counts, 1)] if wants_states else [None] * len(feeds)
+        layers = [layer.split(counts, 1) for layer in out.hidden_states or ()]
+        states = [tuple(layer[index] for layer in layers) or None for index in range(len(feeds))]
         return {
             request: Output(logits, hidden)
             for request, logits, hidden in zip(feeds, out.logits.split(kept, 1), states, strict=True)

@@ -127,7 +127,7 @@ class SequenceRequest(Request):
         # The draft layer keeps up with the model, so that both can go on from the same lengths.
         stop = min(stop, self.slots - 1)
         if self.draft_layer and self.draft_layer.cache.length == start < stop:
-            hidden = out.hidden_states[-1][:, : stop - start]
+            hidden = self.model.mtp.state_among(out.hidden_states)[:, : stop - start]
             positions = self.prompt.positions_of(start + 1, stop + 1)
             self.draft_layer.advance(hidden, self.ids[:, start + 1 : stop + 1], positions)
         if stop in self._pauses:

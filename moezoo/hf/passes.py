@@ -110,6 +110,9 @@ class Passes:
         routing: list[Tensor] | None = [] if wanted.router_logits else None
         maps: list[list[Tensor]] | None = [] if wanted.attentions else None
 
+        draft = getattr(self, "mtp", None)
+        with_residual = draft is not None and draft.reads_residual
+
         def run(replay: "Replay | None", ids: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
             x = self.model.embed_tokens(ids) if embeds is None else embeds
             step = self.model.new_step(batch.to_layers(positions), batch.sequences)
@@ -120,11 +123,13 @@ class Passes:
             step.recomputes = recomputes
             hidden = batch.to_caller(self.model(batch.to_layers(x), step, batch.cache, trace, replay))
             last = hidden if self.lm_head is None else self.lm_head(hidden[:, wanted.kept])
+            if wanted.hidden_states and with_residual:
+                return last, batch.to_caller(step.residual), hidden
             return (last, hidden) if wanted.hidden_states else (last,)
 
         outputs = None
         if replayer and embeds is None and batch.source is None and wanted.is_brief:
-            variant = wanted.logits, bool(wanted.hidden_states)
+            variant = wanted.logits, bool(wanted.hidden_states) * (1 + with_residual)
             outputs = replayer.whole(run, variant, [ids, batch.positions], batch.layout, batch.cache.layers)
         last, *hidden = outputs or run(replayer.blocks if replayer else None, ids, batch.positions)
         by_row = [batch.to_caller(layer.unflatten(0, batch.sequences.shape)) for layer in routing or ()]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moezoo.layers import Experts, Linear, MoE, Router
+from moezoo.layers import Experts, HashMoE, Linear, MoE, Router
 from moezoo.loaders.plan import moe_layers
 
 COUNT_FIELDS = "n_routed_experts", "num_experts", "num_local_experts"
@@ -47,6 +47,8 @@ def _strongest(layers: Mapping[int, Any], count: int, contribution: Mapping[int,
     for layer, added in contribution.items():
         if counts.get(layer) != len(added):
             raise ValueError(f"routing has {len(added)} experts in layer {layer}, unlike this model; record it again")
+        if isinstance(layers[layer], HashMoE):  # it stays whole
+            continue
         router = layers[layer].router
         groups = router.groups if isinstance(router, Router) and router.top_groups < router.groups else 1
         if count % groups:
@@ -59,6 +61,8 @@ def _strongest(layers: Mapping[int, Any], count: int, contribution: Mapping[int,
 
 def _checked(mlp: Any, layer: int, given: Sequence[int]) -> list[int]:
     router, experts = mlp.router, mlp.experts
+    if isinstance(mlp, HashMoE):
+        raise ValueError(f"layer {layer} chooses its experts by token id, and needs them all; leave it out of keep")
     is_prunable = isinstance(mlp, MoE) and isinstance(router, Router) and type(experts) is Experts
     if not is_prunable or any(type(matrix) is not Linear for matrix in experts.projections().values()):
         raise ValueError(f"layer {layer}'s experts have been replaced, placed or adapted; prune before that")

@@ -19,6 +19,7 @@ from moezoo.loaders.encodings import Encoded
 from moezoo.loaders.files import Entry, File
 from moezoo.loaders.names import DRAFT_RULE, feed_forwards, listed_in, model_tensors, our_rows
 from moezoo.loaders.stacks import in_bytes
+from moezoo.loaders.tables import as_held
 from moezoo.models import Network
 from moezoo.models.family import Family, Source
 
@@ -114,10 +115,11 @@ class Item:
         return span if torch.equal(rows, torch.arange(start, stop)) else _take(span, rows - start)
 
     def read_floats(self) -> Tensor:
-        """A tensor that is no matrix."""
+        """A tensor that is no matrix. A table of ids stays whole numbers."""
+        owner = self.module, self.attribute, self.stored_name(0)
         if self.packed:
-            return self.packed.parts["data"].read().float()
-        values = [cast(Tensor, piece.read(None, slice(None))).float() for piece in self.pieces]
+            return as_held(self.packed.parts["data"].read(), *owner)
+        values = [as_held(cast(Tensor, piece.read(None, slice(None))), *owner) for piece in self.pieces]
         stacked = torch.stack(values) if "{expert}" in self.source.theirs else values[0]
         if len(self.source.shares) == 1:
             return stacked

@@ -16,7 +16,7 @@ def under_our_names(state: Mapping[str, Tensor], model: nn.Module, names: Names)
     used = set(names.skipped(rest))
     for item in model_items(model) if rest else ():
         present = own.get(item.name)
-        if present is None or item.name in found or not present.is_floating_point():
+        if present is None or item.name in found or (item.is_matrix and not present.is_floating_point()):
             continue
         source = next(source for source in names.sources(item.name) if source.saved)
         by_expert = "{expert}" in source.theirs

@@ -56,7 +56,7 @@ def read_model_info(location: Location, overrides: Overrides = NO_OVERRIDES) -> 
             if location.is_gguf:
                 raise
     family, config, fields = overrides.parse(read_fields(folder), folder / "config.json")
-    stored = Stored({}, fields.get("quantization_config"))
+    stored = Stored({}, getattr(config, "quantization_config", None) or fields.get("quantization_config"))
     network = build(family, config, folder / "config.json")
     items = [item for item in model_items(network) if not (network.tied and item.module is network.lm_head)]
     return ModelInfo(family, config, network, [(item, _likely_format(item, config, stored)) for item in items], False)

@@ -122,11 +122,13 @@ class Decoder(Layer):
         residual = self.enter(scaled(x, self.input_scale))
         caches = (cache or self.new_cache()).layers
         if replay and trace is None and (replayed := replay(self.layers, residual, step, caches)) is not None:
+            step.residual = replayed
             return self.norm(self.leave(replayed))
         for block, layer_cache in zip(self.layers, caches, strict=True):
             if trace is not None:
                 trace.append(residual)
             residual = recomputed(block, residual, step) if step.recomputes else block(residual, step, layer_cache)
+        step.residual = residual
         return self.norm(self.leave(residual))
 
     def enter(self, x: Tensor) -> Tensor:
@@ -153,6 +155,8 @@ def recomputed(block: Any, x: Tensor, step: Step) -> Tensor:
 class DraftLayer(Layer):
     """Multi-token prediction: from the state at token t and the embedding of token t + 1, the state at t + 1."""
 
+    reads_residual = False  # the model's state is what its last block gives; otherwise its head's input
+
     def __init__(self, block: Block, width: int, norm_eps: float, norm: type[RMSNorm] = RMSNorm) -> None:
         super().__init__()
         self.enorm = norm(width, norm_eps)
@@ -169,6 +173,12 @@ class DraftLayer(Layer):
         """Both inputs are [batch, token, width]. `hidden`, like the result, is taken after the final norm."""
         x = self.eh_proj(torch.cat([self.enorm(embeddings), self.hnorm(hidden)], -1))
         return self.norm(self.block(x, step, self.block.new_cache() if cache is None else cache.layers[0]))
+
+    def state_among(self, hidden_states: tuple[Tensor, ...]) -> Tensor:
+        return hidden_states[-2 if self.reads_residual else -1]
+
+    def head_input(self, state: Tensor) -> Tensor:
+        return state
 
 
 class Network(nn.Module):

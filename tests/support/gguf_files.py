@@ -10,7 +10,10 @@ def read(path):
     """{key: (value, its types)}, and {name: float32 values}"""
     reader = gguf.GGUFReader(path)
     keys = {name: (field.contents(), field.types) for name, field in reader.fields.items() if name[:5] != "GGUF."}
-    return keys, {t.name: np.array(gguf.quants.dequantize(t.data, t.tensor_type)) for t in reader.tensors}
+    return keys, {
+        t.name: np.array(t.data if t.tensor_type == Type.I32 else gguf.quants.dequantize(t.data, t.tensor_type))
+        for t in reader.tensors
+    }
 
 
 def write(path, keys, tensors, **options):
@@ -42,6 +45,8 @@ def rewrite(source, path, type_of, twin=None, **options):
     for name, matrix in values.items():
         type = type_of(name)
         if matrix.ndim < 2 or name.endswith(".bias") or matrix.shape[-1] % gguf.GGML_QUANT_SIZES[Type[type]][0]:
+            continue
+        if matrix.dtype == np.int32:  # a table of ids
             continue
         if type == "I8":
             tensors[name] = matrix.astype(np.int8), Type.I8
