@@ -50,6 +50,11 @@ class Overrides:
         for name, value in self.fields.items():
             if name in ROPE_FIELDS:
                 given = {name: value} if name == "rope_theta" else dict(value or dict(rope_type="default"))
+                kinds = [key for key, own in text_fields["rope_parameters"].items() if isinstance(own, dict)]
+                if kinds and not given.keys() <= set(kinds):
+                    raise ValueError(
+                        f"this model has a RoPE for each of {', '.join(kinds)}; give rope_parameters by those"
+                    )
                 text_fields["rope_parameters"] |= {"rope_type" if key == "type" else key: given[key] for key in given}
                 continue
             owners = [own for own, of in ((fields, config), (text_fields, text)) if _is_setting(of, name)]

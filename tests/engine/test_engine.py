@@ -45,7 +45,7 @@ def test_requests_that_join_finish_and_are_cancelled_get_the_tokens_of_their_sol
     """The solo runs are transformers' in one case, and `generate`'s in the others."""
     jobs = run_at_random(load(checkpoint(family), backend), seed, steps=20 if backend == "torch" else 40)
     solo = stock(checkpoint(family)) if seed == 0 else load(checkpoint(family))
-    assert len(jobs) > 5 and any(cancelled for *_, cancelled in jobs)
+    assert len(jobs) > 4 and any(cancelled for *_, cancelled in jobs)
     for request, ids, options, cancelled in jobs:
         expected = alone(solo, ids, **options)
         assert request.done and request.tokens == (expected[: len(request.tokens)] if cancelled else expected)

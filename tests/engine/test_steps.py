@@ -8,7 +8,18 @@ import os
 import pytest
 import torch
 from generating import with_draft
-from helpers import CORE, EXACT_BACKENDS, FAMILIES, assert_close, decode, left_padded, load, prompt, python, stock
+from helpers import (
+    CORE,
+    EXACT_BACKENDS,
+    WITHOUT_COMPRESSION,
+    assert_close,
+    decode,
+    left_padded,
+    load,
+    prompt,
+    python,
+    stock,
+)
 from stepping import SMALL, at_every_line
 
 import moezoo
@@ -217,7 +228,7 @@ def test_generating_with_the_cycle_collector_off_keeps_memory_flat(checkpoint, c
         gc.enable()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", WITHOUT_COMPRESSION)
 def test_gradients_reach_an_earlier_pass_through_the_cache(checkpoint, family):
     """Only the first pass's input asks for one, and a pass without gradients writes to the cache before backward."""
     ids = prompt(2, 16)

@@ -98,7 +98,7 @@ def test_five_percent_in_one_tensor_is_named(checkpoint, family):
         tensor.copy_(original)
 
 
-@pytest.mark.parametrize("family", CORE[:-1])
+@pytest.mark.parametrize("family", [family for family in CORE if family != "glm5_next"])  # which has no RoPE
 def test_a_wrong_rope_pairing_is_named(checkpoint, family):
     model = moezoo.from_pretrained(checkpoint(family))
     model.model.rope.interleaved ^= True

@@ -3,7 +3,17 @@
 import pytest
 import torch
 import transformers
-from helpers import EXACT_BACKENDS, FAMILIES, assert_close, left_padded, load, load_stock, prompt, stock
+from helpers import (
+    EXACT_BACKENDS,
+    FAMILIES,
+    WITHOUT_COMPRESSION,
+    assert_close,
+    left_padded,
+    load,
+    load_stock,
+    prompt,
+    stock,
+)
 
 import moezoo
 
@@ -119,7 +129,7 @@ def test_the_backbone_takes_ids(checkpoint, family):
 
 
 @pytest.mark.parametrize("backend", EXACT_BACKENDS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", WITHOUT_COMPRESSION)
 def test_attention_maps_are_transformers(checkpoint, family, backend):
     ids, mask = left_padded()
     models = load(checkpoint(family), backend), load_stock(checkpoint(family), attn_implementation="eager")

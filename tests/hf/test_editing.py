@@ -9,7 +9,7 @@ from numpy.random import default_rng
 import moezoo
 from moezoo.layers import Linear
 
-WITH_EXPERTS = [family for family in FAMILIES if family != "falcon_h1"]
+WITH_EXPERTS = [family for family in FAMILIES if family not in ("falcon_h1", "deepseek_v4")]  # which routes by id
 
 
 @pytest.mark.filterwarnings("ignore:moezoo cannot quantise")

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from generating import NEW, assert_same, run
-from helpers import EXACT_BACKENDS, FAMILIES, assert_close, left_padded, load, prompt, stock
+from helpers import EXACT_BACKENDS, FAMILIES, OTHERS, assert_close, left_padded, load, prompt, stock
 
 from moezoo.engine.sampling import Sampler
 from moezoo.ops.dispatch import Kernels
@@ -16,7 +16,10 @@ from moezoo.ops.dispatch import Kernels
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param((family, backend), marks=pytest.mark.extended if backend == "torch" and "glm" in family else [])
+        pytest.param(
+            (family, backend),
+            marks=pytest.mark.extended if family in OTHERS or (backend == "torch" and "glm" in family) else [],
+        )
         for family in FAMILIES
         for backend in EXACT_BACKENDS
     ],
@@ -126,6 +129,8 @@ def test_hidden_states_and_router_logits_of_each_step(pair):
 
 def test_from_embeddings(pair):
     model, ids = pair[0], prompt(2, 9)
+    if model.config.model_type == "deepseek_v4":
+        pytest.skip("hash routing refuses embeddings")
     new = model.generate(inputs_embeds=model.get_input_embeddings()(ids), max_new_tokens=NEW)
     assert torch.equal(new, run(model, ids).sequences[:, 9:])
 

@@ -72,7 +72,9 @@ def test_the_converters_file_gives_the_logits_of_its_source(small, family, tmp_p
     assert_close(logits(model), expected)
     assert_close(logits(pickle.loads(pickle.dumps(copy.deepcopy(model)))), expected)
     model.save_pretrained(tmp_path)
-    assert_close((exact if family == "gpt_oss" else load_stock)(tmp_path)(prompt(2, 20)).logits, expected)  # in MXFP4
+    assert_close(
+        (exact if family in ("gpt_oss", "deepseek_v4") else load_stock)(tmp_path)(prompt(2, 20)).logits, expected
+    )  # in MXFP4
     assert moezoo.load_tokenizer(tmp_path).encode(TEXT) == moezoo.load_tokenizer(file).encode(TEXT)
     if llama_cpp_tools.SMALL[family].get("mtp"):
         for source in (file, tmp_path):

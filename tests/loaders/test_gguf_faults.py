@@ -47,7 +47,7 @@ def after(data, text):
         (lambda d: patched(d, after(d, "token_embd.weight") + 20, "<I", 144), "one of ik_llama.cpp's own"),
         (lambda d: patched(d, after(d, "token_embd.weight") + 20, "<I", 1), "does not start where"),
         (lambda d: patched(d, after(d, "token_embd.weight") + 20, "<I", 12), "impossible shape"),
-        (lambda d: d.replace(b"deepseek2", b"qwen35moe"), "architecture 'qwen35moe'; moezoo runs .*granitemoe"),
+        (lambda d: d.replace(b"deepseek2", b"starcoder"), "architecture 'starcoder'; moezoo runs .*granitemoe"),
         (lambda d: d.replace(b"q_lora_rank", b"q_lora_rang"), "deepseek2.attention.q_lora_rank' is missing"),
         (lambda d: d.replace(b"blk.1.attn_norm", b"blk.1.attn_nurm"), "blk.1.attn_norm.weight is missing"),
         (lambda d: d.replace(b"nextn.eh_proj", b"nextn.he_proj"), "blk.2.* belongs to no part"),

@@ -51,7 +51,7 @@ def test_every_real_valued_key_must_be_finite_and_not_zero(contents, edited, fam
     reals = [name for name, (_, kinds) in contents[family][0].items() if kinds[-1] == Kind.FLOAT32]
     assert len(reals) >= 2
     for name in set(reals) - UNUSED_KEYS:
-        for value in (math.inf, math.nan, 0.0):
+        for value in (math.inf, math.nan, -1.0 if name.endswith("log_multiplier") else 0.0):  # its 0 means none
             with pytest.raises(CheckpointError, match=f"{name} must be"):
                 moezoo.from_pretrained(edited(family, {name.partition(".")[2]: value}))
 
@@ -99,7 +99,7 @@ def test_a_tied_falcon_says_what_its_file_has_lost(edited):
 
 
 @pytest.mark.parametrize("tokenizer", ["deepseek-v3", "llama-bpe"])
-def test_a_deepseek2_file_is_judged_by_its_routing_and_not_its_tokenizer(contents, edited, tmp_path, tokenizer):
+def test_a_deepseek2_file_that_is_not_glms_opens_if_it_routes_as_deepseek_v3(contents, edited, tmp_path, tokenizer):
     yarn = dict(type="yarn", factor=40.0, original_context_length=16, yarn_log_multiplier=0.1)
     keys = {f"rope.scaling.{name}": value for name, value in yarn.items()}
     keys |= {"tokenizer.ggml.pre": tokenizer, "expert_gating_func": 2}
@@ -108,7 +108,7 @@ def test_a_deepseek2_file_is_judged_by_its_routing_and_not_its_tokenizer(content
             edited("glm4_moe_lite", keys | dict(expert_group_count=None, expert_group_used_count=None))
         )
     no_biases = {name: None for name in contents["glm4_moe_lite"][1] if "exp_probs_b" in name}
-    with pytest.raises(CheckpointError, match="route as GLM"):
+    with pytest.raises(CheckpointError, match="route as V3"):
         moezoo.from_pretrained(edited("glm4_moe_lite", keys | dict(expert_gating_func=None), no_biases))
 
     folder = llama_cpp_tools.small_checkpoint("glm4_moe_lite", tmp_path / "source")
@@ -117,7 +117,8 @@ def test_a_deepseek2_file_is_judged_by_its_routing_and_not_its_tokenizer(content
     tiny.edit_config(folder, model_type="deepseek_v3", first_k_dense_replace=1, rope_parameters=rope)
     deepseek = load_stock(folder)
     assert type(deepseek).__name__ == "DeepseekV3ForCausalLM"
-    model = moezoo.from_pretrained(edited("glm4_moe_lite", keys), exact=True, latent_norm_eps=1e-6)
+    model = moezoo.from_pretrained(edited("glm4_moe_lite", keys), exact=True)
+    assert model.config.model_type == "deepseek_v3"
     assert_close(model(prompt()).logits, deepseek(prompt()).logits)
 
 

@@ -202,3 +202,17 @@ def test_published_configs_have_transformers_count_of_parameters(tmp_path):
         decoder = getattr(model.model, "language_model", model.model)
         theirs[path.name] = sum(p.numel() for p in {*decoder.parameters(), *model.lm_head.parameters()})
     assert paths and ours == theirs
+
+
+@pytest.mark.parametrize(("family", "kind"), [("gemma4", "sliding_attention"), ("deepseek_v4", "compress")])
+def test_a_model_with_two_ropes_takes_a_change_only_to_a_named_one(checkpoint, family, kind):
+    folder = checkpoint(family)
+    for change in (dict(rope_theta=77.0), dict(rope_scaling=dict(rope_type="linear", factor=2.0))):
+        with pytest.raises(ValueError, match=f"a RoPE for each of .*{kind}"):
+            load(folder, **change)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    changed = config.get_text_config().rope_parameters[kind]
+    changed["rope_theta"] = 77.0
+    expected = load_stock(folder, config=config)(prompt()).logits
+    assert (expected - stock(folder)(prompt()).logits).abs().max() > 0.01
+    assert_close(load(folder, rope_parameters={kind: changed})(prompt()).logits, expected)

@@ -12,10 +12,10 @@ ATTENTION = r".*layers\.\d+\.self_attn\.(q|k|v|o|q_a|q_b|kv_b)_proj"
 
 
 def targets(model):
-    """Every projection in the blocks, but Mamba's last, which PEFT refuses."""
+    """Every projection in the blocks, but Mamba's last, which PEFT refuses, and a grouped one, which it cannot run."""
     refused = [f"{name}.out_proj" for name, module in model.named_modules() if isinstance(module, Mamba2)]
     names = [name for name, _ in model.named_modules() if name.endswith("_proj") or ".in_proj_" in name]
-    return [name for name in names if ".indexer." not in name and name not in refused]
+    return [name for name in names if ".indexer." not in name and name not in refused and "o_a_proj" not in name]
 
 
 def adapt(model, modules, seed=0, **options):

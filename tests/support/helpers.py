@@ -21,6 +21,8 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CORE = ["granitemoe", "gpt_oss", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "falcon_h1", "glm5_next"]
 OTHERS = [family for family in tiny.FAMILIES if family not in CORE]
 FAMILIES = CORE + OTHERS
+# DeepSeek-V4 takes no embeddings, and its maps leave out the entries. Its own file has such tests for it.
+WITHOUT_COMPRESSION = [family for family in FAMILIES if family != "deepseek_v4"]
 EXACT_BACKENDS = ["torch", "native"]
 
 

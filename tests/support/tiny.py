@@ -296,7 +296,7 @@ def kimi_k25(folder, *, seed=0, dtype=torch.float32, **overrides) -> Path:
     """Kimi K2.5: DeepSeek-V3 beside a vision tower."""
     text = _COMMON | _GLM_MOE | _MLA | dict(first_k_dense_replace=1, rope_parameters=_YARN) | overrides
     vision = dict(num_hidden_layers=1, hidden_size=16, intermediate_size=16, num_attention_heads=2, patch_size=2)
-    ids = _last_ids(text, "image", "video", "vision_start", "vision_end")
+    ids = _last_ids(text, "vision_start", "vision_end")  # with no placeholder, as for Gemma
     outer = dict(projection_hidden_size=16, tie_word_embeddings=False, **ids)
     _write(folder, "kimi_k25", dict(text_config=text, vision_config=vision, **outer), seed, dtype)
     # `save_pretrained` gives the text model's layers the tower's name for them, which the publisher does not.
