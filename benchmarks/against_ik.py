@@ -63,6 +63,7 @@ def prepare(name: str, options: argparse.Namespace) -> None:
 
 def ours(model: Any, work: str) -> Speeds:
     prompt = partial(random_prompt, model.config.vocab_size)
+    time_generate(model, prompt(PROMPT, 1), 4)  # as the peers warm up: weights that lay idle may have been paged out
     if work == "short":
         prefill = time_generate(model, prompt(PROMPT), 1).prefill_speed
         return dict(prefill=prefill, decode=time_generate(model, prompt(1), NEW + 1).decode_speed)
@@ -95,7 +96,6 @@ def theirs(binaries: Path, gguf: Path, repack: int, work: str) -> Speeds:
 def compare(name: str, options: argparse.Namespace) -> dict[str, tuple[float, float]]:
     """Prints a row, and returns each column's two speeds."""
     model = moezoo.from_pretrained(options.keep / name)
-    time_generate(model, random_prompt(30000, 64), 4)  # touches the weights
     cells = []
     columns = {}
     for work in options.works:
@@ -113,7 +113,7 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, tuple[float, fl
             print(f"{name}, {column}: {peers}", file=sys.stderr)
             columns[column] = mine, max(others)
             share = f", {mine * bytes_per_token(model) / bandwidth:.0%}" if column == "decode" else ""
-            cells.append(f"{mine:.3g} / {max(others):.3g} / {mine / max(others):.2f}{share}")
+            cells.append(f"{mine:.1f} / {max(others):.1f} / {mine / max(others):.2f}{share}")
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
     return columns
 
