@@ -167,13 +167,22 @@ INLINE int is_centred(mz_format format, const mz_matrix *w) {
     return format == MZ_MXFP4 ? (int)FP4_ZERO == MIDDLE_CODE : MZ_LAYOUTS[format].levels == MZ_NONLINEAR;
 }
 
+/* Zen 5 decodes 2 to 3% faster with them in L1. */
+INLINE void prefetch_factor(const uint8_t *line) {
+#if defined(HAS_BYTE_DOT) && LANES == 16
+    if (mz_is_zen5) __builtin_prefetch(line, 0, 3);
+    else
+#endif
+        prefetch(line, 1);
+}
+
 INLINE void prefetch_factors(mz_format format, const mz_matrix *w, group_place at) {
     const int has_subscales = MZ_LAYOUTS[format].subscale_bytes;
     const size_t ahead = (at.scale + (has_subscales ? SCALE_LEAD / 4 : SCALE_LEAD)) * scale_bytes(w);
-    prefetch(w->scales + ahead, 1);
-    if (MZ_LAYOUTS[format].has_mins) prefetch(w->mins + ahead, 1);
-    if (has_subscales) prefetch(w->subscales + at.subscale + 2 * SCALE_LEAD, 1);
-    if (format < MZ_MXFP4 && w->zeros) prefetch(w->zeros + at.scale + SCALE_LEAD, 1);
+    prefetch_factor(w->scales + ahead);
+    if (MZ_LAYOUTS[format].has_mins) prefetch_factor(w->mins + ahead);
+    if (has_subscales) prefetch_factor(w->subscales + at.subscale + 2 * SCALE_LEAD);
+    if (format < MZ_MXFP4 && w->zeros) prefetch_factor(w->zeros + at.scale + SCALE_LEAD);
 }
 
 /* out[t][r] = tokens[t] . w[row + r], for t < count and r < MZ_STRIP. */
