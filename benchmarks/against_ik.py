@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ MODELS = {  # our format, theirs, and for random weights the changes to the publ
     "Gemma-4-26B-A4B": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=3, layer_types=GEMMA_LAYERS)),
 }
 PROMPT, LONG, NEW, SEQUENCES = 512, 8192, 64, 16
+SAMPLES = 4  # of a short work in each turn, of which llama-bench gives the mean. One lasts well under a second
 WORKS = {"short": ["prefill", "decode"], "batch": ["16 sequences"], "long": ["prefill 8k", "decode at 8k"]}
 Speeds = dict[str, float]  # tokens a second
 
@@ -65,8 +66,9 @@ def ours(model: Any, work: str) -> Speeds:
     prompt = partial(random_prompt, model.config.vocab_size)
     time_generate(model, prompt(PROMPT, 1), 4)  # as the peers warm up: weights that lay idle may have been paged out
     if work == "short":
-        prefill = time_generate(model, prompt(PROMPT), 1).prefill_speed
-        return dict(prefill=prefill, decode=time_generate(model, prompt(1), NEW + 1).decode_speed)
+        prefill = mean(time_generate(model, prompt(PROMPT), 1).prefill_speed for _ in range(SAMPLES))
+        decode = mean(time_generate(model, prompt(1), NEW + 1).decode_speed for _ in range(SAMPLES))
+        return dict(prefill=prefill, decode=decode)
     if work == "long":
         clock = time_generate(model, prompt(LONG), NEW + 1)
         return {"prefill 8k": clock.prefill_speed, "decode at 8k": clock.decode_speed}
@@ -84,7 +86,8 @@ def theirs(binaries: Path, gguf: Path, repack: int, work: str) -> Speeds:
         text = run(binaries / "llama-batched-bench", *common, *sizes, *["-rtr"] * repack)
         return {"16 sequences": float(re.findall(r"^\| +16 \|.*", text, re.MULTILINE)[-1].split("|")[8])}
     sizes = f"-p {PROMPT} -n {NEW}" if work == "short" else f"-p 0 -n 0 -gp {LONG},{NEW} -ub 2048 -w 0 -v"
-    text = run(binaries / "llama-bench", *common, *sizes.split(), "-rtr", repack, "-r", 1, "-o", "csv")
+    samples = SAMPLES if work == "short" else 1
+    text = run(binaries / "llama-bench", *common, *sizes.split(), "-rtr", repack, "-r", samples, "-o", "csv")
     rows = csv.DictReader(line for line in text.splitlines() if line.startswith(("build_commit,", '"')))
     speeds = [float(row["avg_ts"]) for row in rows]
     if work == "long":  # its log has the time of the prompt that it read first
@@ -103,7 +106,9 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, tuple[float, fl
         for repack in (0, 1):
             runs[f"rtr {repack}"] = partial(theirs, options.binaries, options.keep / f"{name}.gguf", repack, work)
         for flash in (0, 1) if options.llama_cpp and work == "short" else ():
-            runs[f"llama.cpp {flash}"] = partial(llama_bench, options.llama_cpp, options.keep / f"{name}.gguf", flash)
+            runs[f"llama.cpp {flash}"] = partial(
+                llama_bench, options.llama_cpp, options.keep / f"{name}.gguf", flash, SAMPLES
+            )
         runs["bandwidth"] = Limits(model.model.kernels).memory_bandwidth
         results = alternate(runs, 1 if work == "long" else options.repeats)
         bandwidth = median(results.pop("bandwidth"))

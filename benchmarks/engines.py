@@ -34,8 +34,8 @@ def through_generate(model: Any) -> Run:
     )
 
 
-def llama_bench(program: Path, gguf: Path, flash_attention: int) -> dict[str, float]:
-    sizes = f"-p {PROMPT} -n {NEW} -r 1 -t {torch.get_num_threads()} -fa {flash_attention} -o jsonl".split()
+def llama_bench(program: Path, gguf: Path, flash_attention: int, samples: int = 1) -> dict[str, float]:
+    sizes = f"-p {PROMPT} -n {NEW} -r {samples} -t {torch.get_num_threads()} -fa {flash_attention} -o jsonl".split()
     rows = [json.loads(line) for line in run(program, "-m", gguf, *sizes).splitlines() if line.startswith("{")]
     return {"decode" if row["n_gen"] else "prefill": row["avg_ts"] for row in rows}
 
