@@ -47,7 +47,7 @@ class GgufKeys:
         """The one value that the key has in the layers where it is not 0."""
         values = set(self.per_layer(name, must_be="0 or more")) - {0}
         if len(values) != 1:
-            raise ValueError(f"{self.prefix}{name} must have one value besides 0, not {sorted(values)}")
+            raise ValueError(f"{self.prefix}{name} {'differs between layers' if values else 'must be positive'}")
         return values.pop()
 
     def has(self, tensor: str, layer: int = 0) -> bool:

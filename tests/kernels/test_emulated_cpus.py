@@ -11,7 +11,7 @@ import kernel_cases as cases
 import pytest
 from emulator import Guest
 from emulator.machines import Bochs, Qemu
-from helpers import need
+from helpers import need, quick_for
 
 from moezoo.kernels.isas import ARM_ISAS, ISAS
 
@@ -29,6 +29,7 @@ FIRST_CPU_WITH = {
     "neon_i8mm": "max",
 }
 EACH_ISA = pytest.mark.parametrize("isa", FIRST_CPU_WITH)
+ONLY_NEW_PRODUCTS = "avx_vnni", "avx512_vnni", "neon_dotprod", "neon_i8mm"
 LATER_FORMATS = cases.FORMATS[len(cases.FIRST_FORMATS) :]
 
 
@@ -56,13 +57,24 @@ def test_no_instruction_set_is_left_out():
     assert {*FIRST_CPU_WITH, "portable", "avx2"} == set(ISAS)  # those two run in test_kernels.py
 
 
-@EACH_ISA
+@pytest.mark.parametrize("isa", quick_for(*FIRST_CPU_WITH.keys() - {"neon_dotprod"}, among=list(FIRST_CPU_WITH)))
 def test_every_op_and_format(tmp_path, machine, isa):
+    """neon_i8mm has neon_dotprod's instructions too, for one or two tokens."""
     guest = Guest()
     modes = (True, False) if isa in ("avx512", "neon") else (False,)  # the others' exact paths are the same source
     results = add_cases(guest, cases.FIRST_FORMATS, cases.format_cases, modes)
     results += add_cases(guest, LATER_FORMATS, cases.brief_format_cases)
-    results += [case for make in cases.OTHER_CASES for case in make(guest, guest.handle)]
+    others = [cases.saturation_cases] if isa in ONLY_NEW_PRODUCTS else cases.OTHER_CASES
+    results += [case for make in others for case in make(guest, guest.handle)]
+    run_and_check(guest, results, tmp_path, machine, isa)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("isa", ONLY_NEW_PRODUCTS)
+def test_the_ops_that_an_instruction_set_takes_from_an_older_one(tmp_path, machine, isa):
+    guest = Guest()
+    guest.exact = False
+    results = [case for make in cases.OTHER_CASES for case in make(guest, guest.handle)]
     run_and_check(guest, results, tmp_path, machine, isa)
 
 
@@ -82,7 +94,7 @@ def test_every_edge_of_every_format(tmp_path, machine, isa, quarter):
         ("corei7_skylake_x", "avx512", "avx512_vnni", "int8"),
         ("tigerlake", "avx512_vnni", "avx512_bf16", "bfloat16"),
         ("tigerlake", "avx512_vnni", "amx", "int8"),
-        ("cortex-a53", "neon", "neon_dotprod", "int8"),
+        pytest.param("cortex-a53", "neon", "neon_dotprod", "int8", marks=pytest.mark.extended),
         ("neoverse-n1", "neon_dotprod", "neon_i8mm", "int8"),
     ],
 )

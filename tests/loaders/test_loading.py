@@ -91,7 +91,7 @@ def keep_only(folder, name):
         (lambda f: (f / INDEX).write_text("{}"), "has no weight_map"),
         (lambda f: keep_only(f, "model.gguf"), "model.gguf is not a GGUF file"),
         (lambda f: keep_only(f, "pytorch_model.bin"), "pickled weights"),
-        (lambda f: tiny.edit_config(f, model_type="llama"), "model_type 'llama'; moezoo runs falcon_h1"),
+        (lambda f: tiny.edit_config(f, model_type="llama"), "model_type 'llama'; moezoo runs .*falcon_h1"),
         (lambda f: tiny.edit_config(f, quantization_config=dict(rotation="hadamard")), "has a rotation"),
         (lambda f: (f / "adapter_config.json").write_text("{}"), "adapter_config.json"),
         (lambda f: tiny.edit_config(f, rope_theta=7), "rope_theta as both 500.0 and 7|rope_theta as both 7 and 500"),

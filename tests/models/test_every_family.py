@@ -57,7 +57,7 @@ def test_a_decode_step_is_one_native_call(checkpoint, family, monkeypatch):
 @pytest.mark.parametrize("source", quick_for("fp8-ragged", among=["fp8-ragged", "fp8-128", "gptq", "compressed-int4"]))
 @every_family
 def test_a_quantised_checkpoint_equals_its_twin_in_floats(checkpoint, family, source, tmp_path):
-    matrices = re.compile(r"(?<!vision_tower)\.layers\.\d.*(_proj(_qkvz?|_z)?|\.w\d|shared_mlp\.\w+)\.weight$")
+    matrices = re.compile(r"(?<!vision_tower\.)layers\.\d.*(_proj(_qkvz?|_z)?|\.w\d|shared_mlp\.\w+)\.weight$")
     folder, twin = quantized_pair(source, checkpoint(family), tmp_path, matrices)
     model = load(folder)
     assert any(getattr(module, "format", "float32") != "float32" for module in model.modules())

@@ -59,6 +59,12 @@ def every_mixer(checkpoint, tmp_path_factory):
         (checkpoint("glm_moe_dsa", mtp=True, **latent), dict(mtp=True, gpu_experts=3)),
         (checkpoint("glm5_next", linear_head_dim=32, **latent), {}),
         *((checkpoint("falcon_h1", mamba_n_groups=groups, **mamba), {}) for groups in (1, 4)),
+    ]
+
+
+def other_mixers(checkpoint):
+    latent = dict(num_attention_heads=4, num_key_value_heads=4, v_head_dim=32)
+    return [
         (checkpoint("qwen3_5_moe", head_dim=32, moe_intermediate_size=96, mtp=True), dict(mtp=True, gpu_experts=3)),
         (
             checkpoint("qwen3_next", head_dim=32, linear_num_key_heads=3, moe_intermediate_size=96),
@@ -67,13 +73,15 @@ def every_mixer(checkpoint, tmp_path_factory):
         (checkpoint("gemma4", head_dim=32, moe_intermediate_size=96), {}),
         (checkpoint("minimax_m2", head_dim=32), {}),
         (checkpoint("nemotron_h", head_dim=32, mamba_head_dim=32, moe_latent_size=32, moe_intermediate_size=96), {}),
-        (checkpoint("granitemoehybrid", intermediate_size=96), {}),
+        (checkpoint("granitemoehybrid", hidden_size=128, intermediate_size=96), {}),
         (checkpoint("deepseek_v32", **latent), {}),
     ]
 
 
 @pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.extended), 3])
 def test_ranks_give_one_process_logits_and_agree_on_samples(every_mixer, every_format, checkpoint, tmp_path, count):
+    if count == 2:  # the extended run
+        every_mixer = every_mixer + other_mixers(checkpoint)
     jobs = [*every_mixer, *every_format, (checkpoint("falcon_h1"), {})]
     listed = json.dumps([(str(folder), options) for folder, options in jobs])
     for status, errors in run_ranks(count, ROOT / "tests/support/rank_worker.py", listed, tmp_path):
