@@ -56,7 +56,8 @@ def read_model_info(location: Location, overrides: Overrides = NO_OVERRIDES) -> 
             if location.is_gguf:
                 raise
     family, config, fields = overrides.parse(read_fields(folder), folder / "config.json")
-    stored = Stored({}, getattr(config, "quantization_config", None) or fields.get("quantization_config"))
+    settings = (getattr(level, "quantization_config", None) for level in (config, config.get_text_config()))
+    stored = Stored({}, next(filter(None, settings), fields.get("quantization_config")))
     network = build(family, config, folder / "config.json")
     items = [item for item in model_items(network) if not (network.tied and item.module is network.lm_head)]
     return ModelInfo(family, config, network, [(item, _likely_format(item, config, stored)) for item in items], False)

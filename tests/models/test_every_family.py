@@ -216,3 +216,19 @@ def test_a_model_with_two_ropes_takes_a_change_only_to_a_named_one(checkpoint, f
     expected = load_stock(folder, config=config)(prompt()).logits
     assert (expected - stock(folder)(prompt()).logits).abs().max() > 0.01
     assert_close(load(folder, rope_parameters={kind: changed})(prompt()).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "schemes", "bits"),
+    [("kimi_k25", [(4, "int")], 4.75), ("qwen3_5_moe", [(8, "float"), (4, "float")], 4.5)],
+)
+def test_a_config_alone_gives_the_size_of_quantised_experts(checkpoint, tmp_path, family, schemes, bits):
+    """Kimi K2.5 states its quantisation inside `text_config`, and NVIDIA's Qwen3.6 mixes FP8 with NVFP4."""
+    fields = json.loads((checkpoint(family) / "config.json").read_text())
+    groups = {f"group_{n}": dict(weights=dict(num_bits=width, type=kind)) for n, (width, kind) in enumerate(schemes)}
+    (fields["text_config"] if family == "kimi_k25" else fields)["quantization_config"] = dict(config_groups=groups)
+    fields["text_config"]["moe_intermediate_size"] = 1 << 16  # so that little else counts
+    fields["text_config"]["n_shared_experts"] = 0
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    facts = summarize(tmp_path)
+    assert 8 * facts["memory_bytes"]["as stored"] / facts["total_parameters"] == pytest.approx(bits, rel=0.05)

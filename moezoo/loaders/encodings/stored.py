@@ -63,6 +63,8 @@ class Stored:
         if "nvfp4" in self.word("quant_algo", "format"):
             return "nvfp4"
         widths = [bits for field in ("bits", "w_bit", "num_bits") for bits in self.declared(field)]
+        if is_stack and 4 in widths:  # of several widths, the experts have the narrowest
+            return "nvfp4" if "float" in self.declared("type") else "int4"
         return None if not self.settings else "int4" if widths[:1] == [4] else "fp8"
 
     def hint(self) -> str:
