@@ -55,6 +55,7 @@ def answer(folder, text):
 
 
 @pytest.mark.parametrize("is_marked", [True, False])
+@pytest.mark.extended
 def test_pasted_lines_are_one_message(running, enter, saved, checkpoint, is_marked):
     keys = PASTE.replace("\n", "\r")
     shown = enter(f"\x1b[200~{keys}\r\x1b[201~" if is_marked and running.marks_pastes else keys)

@@ -252,6 +252,7 @@ def test_moezoo_no_kernels_needs_no_compiler(without_kernels):
     assert not list(without_kernels.rglob("*.so"))
 
 
+@pytest.mark.extended
 def test_two_ranks_on_loopback(folder, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

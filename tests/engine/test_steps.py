@@ -317,6 +317,7 @@ def test_gradients_follow_the_weights_of_a_functional_call(checkpoint):
     assert_close(*gradients)
 
 
+@pytest.mark.extended
 def test_a_forked_process_goes_on(checkpoint):
     program = f"""
 import os, signal, torch, moezoo

@@ -30,6 +30,7 @@ def trained(model, folder, resume=None):
         ("glm4_moe_lite", "lora"),
     ],
 )
+@pytest.mark.extended
 def test_a_resumed_run_equals_an_unbroken_one(checkpoint, family, way, tmp_path):
     def model():
         if way == "whole":
@@ -86,6 +87,7 @@ def supervised(model, folder, output, **settings):
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "falcon_h1"])
+@pytest.mark.extended
 def test_sft_gives_the_losses_that_it_gives_in_transformers(checkpoint, family, tmp_path):
     folder = checkpoint(family)
     fields = {} if family == "falcon_h1" else dict(output_router_logits=True, router_aux_loss_coef=0.3)

@@ -106,6 +106,7 @@ def test_the_kernels_under_the_sanitizers(source):
     )
 
 
+@pytest.mark.extended
 def test_generate_needs_nothing_that_only_linux_has(checkpoint):
     arguments = ["generate", checkpoint("gpt_oss"), "--quantize", "int8", "--prompt", "Hi", "--max-new-tokens", 4]
     result = python("-c", AS_ON_A_MAC, *arguments)

@@ -13,7 +13,7 @@ from emulator import Guest
 from emulator.machines import Bochs, Qemu
 from helpers import need, quick_for
 
-from moezoo.kernels.isas import ARM_ISAS, ISAS
+from moezoo.kernels.isas import ARM_ISAS, ISAS, extension
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the x86 kernels are not built here")
 
@@ -30,6 +30,8 @@ FIRST_CPU_WITH = {
 }
 EACH_ISA = pytest.mark.parametrize("isa", FIRST_CPU_WITH)
 ONLY_NEW_PRODUCTS = "avx_vnni", "avx512_vnni", "neon_dotprod", "neon_i8mm"
+# test_kernels.py runs the sets that this CPU has. neon_i8mm also uses neon_dotprod's instructions.
+QUICK_ISAS = FIRST_CPU_WITH.keys() - {*extension().usable_isas(), "neon_dotprod"}
 LATER_FORMATS = cases.FORMATS[len(cases.FIRST_FORMATS) :]
 
 
@@ -57,9 +59,8 @@ def test_no_instruction_set_is_left_out():
     assert {*FIRST_CPU_WITH, "portable", "avx2"} == set(ISAS)  # those two run in test_kernels.py
 
 
-@pytest.mark.parametrize("isa", quick_for(*FIRST_CPU_WITH.keys() - {"neon_dotprod"}, among=list(FIRST_CPU_WITH)))
+@pytest.mark.parametrize("isa", quick_for(*QUICK_ISAS, among=list(FIRST_CPU_WITH)))
 def test_every_op_and_format(tmp_path, machine, isa):
-    """neon_i8mm has neon_dotprod's instructions too, for one or two tokens."""
     guest = Guest()
     modes = (True, False) if isa in ("avx512", "neon") else (False,)  # the others' exact paths are the same source
     results = add_cases(guest, cases.FIRST_FORMATS, cases.format_cases, modes)

@@ -40,6 +40,7 @@ def test_other_ops(make_ops, case):
 
 
 @pytest.mark.parametrize("format", quick_for("bfloat16", "int4", among=cases.FORMATS))
+@pytest.mark.extended
 def test_odd_widths_give_the_same_bits_on_any_number_of_threads(make_ops, format):
     shapes = [(0, 96, 360), (1, 2880, 96), (33, 96, 1408), (33, 360, 96), (1, 96, 2880)]
     runs = [list(cases.expert_cases(make_ops(False, threads), handle, format, False, shapes)) for threads in (1, 3, 8)]

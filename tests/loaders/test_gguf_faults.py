@@ -133,6 +133,7 @@ print(json.dumps(outcomes))
 
 
 @pytest.mark.parametrize("rounds", [60, pytest.param(1000, marks=pytest.mark.extended)])
+@pytest.mark.extended
 def test_fuzzed_headers_load_or_are_refused_within_a_cap_on_memory_and_time(tmp_path, rounds):
     files = [llama_cpp_tools.stored(family, tmp_path) for family in llama_cpp_tools.SMALL]
     result = python("-c", FUZZ, rounds, *files, env=dict(TQDM_DISABLE="1", RAYON_NUM_THREADS="1"))

@@ -251,6 +251,7 @@ def mutated_shard(rng, data):
 @pytest.mark.parametrize(
     "kind", [*quick_for("gpt_oss"), "converted", "fp8-ragged", "gptq-ordered", "awq", "compressed-int4"]
 )
+@pytest.mark.extended
 def test_fuzzed_files_load_and_run_or_raise_checkpoint_error(own_checkpoint, tmp_path, kind, rounds=80):
     rng = random.Random(kind)
     folder = own_checkpoint(kind if kind in FAMILIES else "falcon_h1")
@@ -331,6 +332,7 @@ def test_the_theta_survives_an_old_style_rope_scaling(own_checkpoint):
         assert_close(load(folder)(prompt()).logits, expected)
 
 
+@pytest.mark.extended
 def test_more_shards_than_the_process_may_open(own_checkpoint):
     folder = own_checkpoint("glm4_moe")
     expected = load(folder)(prompt()).logits

@@ -29,6 +29,7 @@ def made_by(maker, source, out):
         ("compressed_tensors", ["mxfp4", "nvfp4"]),
     ],
 )
+@pytest.mark.extended
 def test_matrices_have_the_makers_values_and_stay_packed(checkpoint, tmp_path, maker, formats):
     source = checkpoint("glm4_moe", **WIDE)
     for folder, format in zip(made_by(maker, source, tmp_path / "made"), formats, strict=True):

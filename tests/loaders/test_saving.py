@@ -148,6 +148,7 @@ def test_conversion_holds_one_layer(checkpoint, tmp_path, monkeypatch):
     assert len(most) == 1 + 16 * 8 and max(most) <= 9
 
 
+@pytest.mark.extended
 def test_the_bytes_do_not_depend_on_the_cpu_or_the_threads(checkpoint, tmp_path):
     convert(checkpoint("glm4_moe"), tmp_path / "here", Storage("int4"))
     other = dict(MOEZOO_ISA="portable", ATEN_CPU_CAPABILITY="default", OMP_NUM_THREADS="3")

@@ -15,6 +15,7 @@ from helpers import (
     load,
     load_stock,
     prompt,
+    quick_for,
     rounding_errors,
     stock,
 )
@@ -95,7 +96,9 @@ def test_rare_settings(tmp_path, family, overrides):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("format", ["float32", "bfloat16", "float16", "int8", "int4"])
+@pytest.mark.parametrize(
+    "format", quick_for("bfloat16", "int4", among=["float32", "bfloat16", "float16", "int8", "int4"])
+)
 def test_rounding_paths_stay_near_the_exact_ones(checkpoint, family, format):
     """The bounds of docs/accuracy.md. They are on the median token and, with no flipped choice, on the worst."""
     options = dict(quantize=format) if "int" in format else dict(dtype=format)

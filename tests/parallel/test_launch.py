@@ -37,6 +37,7 @@ def started(command, **pipes):
                 own.kill()
 
 
+@pytest.mark.extended
 def test_the_advised_command_listens_on_loopback_alone_and_stops_cleanly(checkpoint, tmp_path):
     with started(advised("serve", tmp_path, checkpoint("granitemoe"), "--port", 0), stderr=subprocess.PIPE) as server:
         url = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+/v1", line)))

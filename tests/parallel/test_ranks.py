@@ -122,6 +122,7 @@ def test_every_head_goes_to_one_rank_with_its_keys():
     ("shared", "fate", "message"),
     [("1", "die", "rank 1 has stopped"), ("1", "stall", "within 1.5 s"), ("0", "die", "another rank has stopped")],
 )
+@pytest.mark.extended
 def test_the_others_stop_when_a_rank_fails(shared, fate, message):
     timeout = "1.5" if fate == "stall" else "60"
     (status, errors), _ = run_ranks(

@@ -42,6 +42,7 @@ def replies(live, **fields):
     return [choice for choice in choices if choice.finish_reason != "length"]
 
 
+@pytest.mark.extended
 def test_fifty_replies_fit_their_schemas_or_end_with_length(live):
     ended = 0
     for index, schema in enumerate(SCHEMAS):

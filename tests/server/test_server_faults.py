@@ -131,6 +131,7 @@ def test_without_a_key_a_web_page_cannot_use_it(model):
         assert [live.raw("/v1/models", host=host)[0] for host in hosts] == [403, 403, 200, 200]
 
 
+@pytest.mark.extended
 def test_sigterm_lets_a_running_reply_finish(folder):
     with command(folder, "--served-model-name", "small", "--context-length", 2048) as (clients, process):
         stream = clients.complete(**ENDLESS, stream=True)
