@@ -287,7 +287,7 @@ def test_the_torch_backend_exports_and_compiles_as_one_graph(checkpoint, family)
     model = load(folder, "torch")
     example = left_padded((12, 12))
     ids, mask = left_padded((9, 12))
-    expected = stock(folder)(ids, mask).logits[mask.bool()]
+    expected = stock(folder)(ids, attention_mask=mask).logits[mask.bool()]
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     compiled(*example)
