@@ -6,7 +6,6 @@ import random
 import signal
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import dialects
@@ -14,6 +13,7 @@ import pytest
 import tiny
 import transformers
 from fuzzing import chain, holding, nested
+from helpers import cpu_seconds
 from serving import command, model_for, serving, wait_until
 
 import moezoo
@@ -167,10 +167,7 @@ def test_stop_strings_agree_with_a_search_of_the_whole_text():
 def test_long_stop_strings_cost_little_more_than_short_ones():
     def seconds(length):
         stops = Stops(["ab" * (length // 2)] + [f"a{i}".ljust(length, "x") for i in range(63)])
-        start = time.process_time()
-        for _ in range(length // 2 - 1):
-            stops.feed("ab")
-        return (time.process_time() - start) / length
+        return cpu_seconds(lambda: [stops.feed("ab") for _ in range(length // 2 - 1)], repeats=1) / length
 
     assert min(seconds(1024) for _ in range(3)) < 4 * min(seconds(32) for _ in range(3))
 
@@ -178,10 +175,9 @@ def test_long_stop_strings_cost_little_more_than_short_ones():
 def test_typing_an_argument_takes_bounded_time():
     listed = dict(allOf=[dict(enum=list(range(5000))), dict(enum=list(range(5000, 10_000)))])
     tools = [dict(name="f", parameters=dict(properties=dict(a=listed | dict(anyOf=[{}] * 20))))]
-    start = time.process_time()
-    reply = moezoo.parse_reply("<tool_call>f<arg_key>a</arg_key><arg_value>7</arg_value></tool_call>", tools=tools)
-    assert reply.tool_calls == [("f", dict(a=7))]
-    assert time.process_time() - start < 1
+    text = "<tool_call>f<arg_key>a</arg_key><arg_value>7</arg_value></tool_call>"
+    assert moezoo.parse_reply(text, tools=tools).tool_calls == [("f", dict(a=7))]
+    assert cpu_seconds(lambda: moezoo.parse_reply(text, tools=tools), repeats=1) < 1
 
 
 @contextlib.contextmanager

@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import time
+import timeit
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,11 @@ def quick_for(*kept, among=FAMILIES):
     """Parameters, of which all but those kept are left to the extended tests."""
     assert all(value in among for value in kept)
     return [pytest.param(value, marks=[] if value in kept else pytest.mark.extended) for value in among]
+
+
+def cpu_seconds(work, repeats=3):
+    """The least of a few runs. `timeit` holds off the garbage collector, which can take a second late in a test run."""
+    return min(timeit.repeat(work, timer=time.thread_time, number=1, repeat=repeats))
 
 
 def model_type(folder):

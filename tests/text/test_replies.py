@@ -1,10 +1,10 @@
 """Reasoning, content and tool calls, from GLM's tags and harmony's channels."""
 
 import random
-import time
 import warnings
 
 import pytest
+from helpers import cpu_seconds
 
 import moezoo
 
@@ -273,10 +273,7 @@ def test_a_piece_costs_no_more_after_four_megabytes(opening):
     def seconds(before):
         parser = moezoo.ReplyParser()
         parser.feed(opening + "word " * before)
-        start = time.process_time()
-        for _ in range(2000):
-            parser.feed("word ")
-        return time.process_time() - start
+        return cpu_seconds(lambda: [parser.feed("word ") for _ in range(2000)])
 
     assert seconds(800_000) < 5 * seconds(1) + 0.05
 
@@ -293,13 +290,11 @@ def test_a_piece_costs_no_more_after_four_megabytes(opening):
     ],
 )
 def test_a_call_of_many_markers_takes_linear_time(opening, piece, closing):
-    def seconds(count):
-        start = time.process_time()
+    def parse(count):
         parser = moezoo.ReplyParser()
         for text in (opening, *[piece] * count, closing):
             parser.feed(text)
         parser.finish()
         assert [call.name for call in parser.reply.tool_calls] == ["f"]
-        return time.process_time() - start
 
-    assert seconds(8000) < 24 * seconds(1000) + 0.05
+    assert cpu_seconds(lambda: parse(8000)) < 24 * cpu_seconds(lambda: parse(1000)) + 0.05
