@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from common import GRANITE, alternate, print_machine
 from engines import llama_bench
-from peers import convert_to_gguf, convertible_checkpoint, run
+from peers import check_answers, convert_to_gguf, convertible_checkpoint, run
 
 import moezoo
 from moezoo.harness.speed import Limits, bytes_per_token, random_prompt, seconds, time_generate
@@ -79,11 +79,11 @@ def ours(model: Any, work: str) -> Speeds:
     return {"16 sequences": SEQUENCES * NEW / seconds(lambda: [engine.step() for _ in range(NEW)])}
 
 
-def theirs(binaries: Path, gguf: Path, repack: int, work: str) -> Speeds:
+def theirs(binaries: Path, gguf: Path, repack: int, work: str, batched_bench: Path | None = None) -> Speeds:
     common = ["-m", gguf, "-t", torch.get_num_threads()]
     if work == "batch":
         sizes = f"-tb {torch.get_num_threads()} -c 2048 -npp 16 -ntg {NEW} -npl {SEQUENCES}".split()
-        text = run(binaries / "llama-batched-bench", *common, *sizes, *["-rtr"] * repack)
+        text = run(batched_bench or binaries / "llama-batched-bench", *common, *sizes, *["-rtr"] * repack)
         return {"16 sequences": float(re.findall(r"^\| +16 \|.*", text, re.MULTILINE)[-1].split("|")[8])}
     sizes = f"-p {PROMPT} -n {NEW}" if work == "short" else f"-p 0 -n 0 -gp {LONG},{NEW} -ub 2048 -w 0 -v"
     samples = SAMPLES if work == "short" else 1
@@ -99,6 +99,8 @@ def theirs(binaries: Path, gguf: Path, repack: int, work: str) -> Speeds:
 def compare(name: str, options: argparse.Namespace) -> dict[str, tuple[float, float]]:
     """Prints a row, and returns each column's two speeds."""
     model = moezoo.from_pretrained(options.keep / name)
+    divergence = check_answers(model, options.binaries, options.keep / f"{name}.gguf")
+    print(f"{name}: the engines' answers agree, with a KL divergence of {divergence:.2g}", file=sys.stderr)
     cells = []
     columns = {}
     for work in options.works:
@@ -109,16 +111,21 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, tuple[float, fl
             runs[f"llama.cpp {flash}"] = partial(
                 llama_bench, options.llama_cpp, options.keep / f"{name}.gguf", flash, SAMPLES
             )
+        for repack in (0, 1) if options.varied_batches and work == "batch" else ():
+            runs[f"varied, rtr {repack}"] = partial(runs[f"rtr {repack}"], batched_bench=options.varied_batches)
         runs["bandwidth"] = Limits(model.model.kernels).memory_bandwidth
         results = alternate(runs, 1 if work == "long" else options.repeats)
         bandwidth = median(results.pop("bandwidth"))
         for column in WORKS[work]:
-            mine, *others = (median(speeds[column] for speeds in rounds) for rounds in results.values())
-            peers = {peer: round(speed, 1) for peer, speed in zip(list(results)[1:], others, strict=True)}
-            print(f"{name}, {column}: {peers}", file=sys.stderr)
-            columns[column] = mine, max(others)
-            share = f", {mine * bytes_per_token(model) / bandwidth:.0%}" if column == "decode" else ""
-            cells.append(f"{mine:.1f} / {max(others):.1f} / {mine / max(others):.2f}{share}")
+            speeds = {engine: median(own[column] for own in rounds) for engine, rounds in results.items()}
+            print(f"{name}, {column}:", {engine: round(own, 1) for engine, own in speeds.items()}, file=sys.stderr)
+            mine = speeds.pop("ours")
+            varied = [speeds.pop(engine) for engine in list(speeds) if engine.startswith("varied")]
+            best = max(speeds.values())
+            columns[column] = mine, best
+            more = f", {mine * bytes_per_token(model) / bandwidth:.0%}" if column == "decode" else ""
+            more += f"; varied {max(varied):.1f} / {mine / max(varied):.2f}" if varied else ""
+            cells.append(f"{mine:.1f} / {best:.1f} / {mine / best:.2f}{more}")
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
     return columns
 
@@ -130,6 +137,9 @@ if __name__ == "__main__":
     parser.add_argument("keep", type=Path, help="a folder for both engines' files, which take 30 GB")
     parser.add_argument(
         "--llama-cpp", type=Path, help="llama.cpp's llama-bench; in the short works the faster peer counts"
+    )
+    parser.add_argument(
+        "--varied-batches", type=Path, help="also time this llama-batched-bench, changed to feed random tokens"
     )
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--works", nargs="*", choices=WORKS, default=list(WORKS))

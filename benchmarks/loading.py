@@ -1,5 +1,7 @@
 """Time and peak memory in loading, the peak in converting, and opening a converted model. Each in a new process."""
 
+import subprocess
+import sys
 import tempfile
 import time
 from functools import partial
@@ -8,7 +10,8 @@ from pathlib import Path
 from common import GRANITE, alternate, in_new_process, memory, print_machine, random_checkpoint, reset_peak, spread
 
 from moezoo import from_pretrained
-from moezoo.harness.speed import random_prompt, time_generate
+from moezoo.harness.speed import random_prompt, seconds, time_generate
+from moezoo.kernels.threads import usable_cpus
 from moezoo.loaders.convert import convert
 from moezoo.loaders.hub import locate
 from moezoo.loaders.load import Storage
@@ -34,6 +37,16 @@ def load(folder: Path, quantize: str | None) -> str:
     return f"{took:.2f} s, {sizes}; after generating, {private >> 20} MiB private ({private / weights:.1%})"
 
 
+def load_on_busy_cores(folder: Path, quantize: str) -> str:
+    """Beside a process for each core, so that a fair share is half of the machine."""
+    busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in usable_cpus()]
+    try:
+        return f"{seconds(lambda: from_pretrained(folder, quantize=quantize)):.2f} s"
+    finally:
+        for process in busy:
+            process.kill()
+
+
 def conversion(folder: Path, out: Path) -> str:
     before = reset_peak()
     convert(folder, out, Storage("int8"))
@@ -45,6 +58,7 @@ if __name__ == "__main__":
     granite = locate(GRANITE)
     for quantize in (None, "int8", "int4"):
         print(f"load Granite, quantize={quantize}:", in_new_process(load, granite, quantize), flush=True)
+    print("load it in int8 on busy cores:", in_new_process(load_on_busy_cores, granite, "int8"), flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         for layers in (4, 40):
             folder = random_checkpoint(Path(scratch, str(layers)), "Granite-3.1-1B", num_hidden_layers=layers)

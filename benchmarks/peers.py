@@ -4,15 +4,23 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
+from math import inf
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
+import numpy as np
+import torch
 import transformers
 from common import GRANITE, random_checkpoint
+from torch import Tensor
 
 from moezoo.loaders.config import read_config
 
 SMALL_VOCABULARY = dict(vocab_size=49216, pad_token_id=0, eos_token_id=0, num_nextn_predict_layers=0)
+CHECKED_TOKENS = 256
+MOST_DIVERGENCE = 0.25  # unrelated answers give about 1 with random weights, and several with trained ones
 
 
 def convertible_checkpoint(folder: Path, shape: str, **overrides: Any) -> Path:
@@ -40,6 +48,33 @@ runpy.run_path({str(converter)!r}, run_name="__main__")
 """
     no_draft = ["--no-mtp"] * ("qwen3_5" in (source / "config.json").read_text())
     run(sys.executable, "-c", program, source, "--outfile", out, "--outtype", kind, *no_draft)
+
+
+def check_answers(model: Any, binaries: Path, gguf: Path) -> float:
+    """Exits unless moezoo and ik_llama.cpp predict alike. Returns the median token's KL divergence between them."""
+    worst = 0.0
+    for repack in ([], ["-rtr"]):
+        tokens, theirs = peer_predictions(binaries, gguf, repack)
+        ours = model(tokens[None]).logits[0, CHECKED_TOKENS // 2 : -1].log_softmax(-1)
+        worst = max(worst, float((theirs.exp() * (theirs - ours)).sum(-1).median().nan_to_num(inf)))
+    if worst > MOST_DIVERGENCE:
+        sys.exit(f"moezoo and the peer disagree on {gguf.name}, with a KL divergence of {worst:.2f}: one is wrong")
+    return worst
+
+
+def peer_predictions(binaries: Path, gguf: Path, options: list[str]) -> tuple[Tensor, Tensor]:
+    """A text's tokens, and the log-probabilities [token, vocabulary] after each but the last of its second half."""
+    with tempfile.TemporaryDirectory() as scratch:
+        text, out = Path(scratch, "text"), Path(scratch, "predictions")
+        text.write_text(" ".join(topics["exceptions"].split() + topics["naming"].split()))
+        sizes = f"-c {CHECKED_TOKENS} -b {CHECKED_TOKENS} --chunks 1 -t {torch.get_num_threads()}".split()
+        run(binaries / "llama-perplexity", "-m", gguf, "-f", text, *sizes, *options, "--kl-divergence-base", out)
+        data = bytearray(out.read_bytes())
+    # After a header and the tokens, each row has a float32 scale and offset, and then 16-bit codes.
+    _, vocabulary, _, *tokens = np.frombuffer(data, np.int32, 3 + CHECKED_TOKENS, offset=8).tolist()
+    rows = np.frombuffer(data, np.uint16, offset=20 + 4 * CHECKED_TOKENS).reshape(CHECKED_TOKENS // 2 - 1, -1)
+    scales, offsets = np.split(rows[:, :4].copy().view(np.float32), 2, axis=1)
+    return torch.tensor(tokens), torch.from_numpy(rows[:, 4 : 4 + vocabulary] * scales + offsets)
 
 
 def run(*command: object) -> str:

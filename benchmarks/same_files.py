@@ -11,10 +11,9 @@ from statistics import median
 import torch
 from against_ik import ours, theirs
 from common import alternate, print_machine
-from peers import run
+from peers import check_answers, run
 
 import moezoo
-from moezoo.harness.speed import random_prompt, time_generate
 
 # In a new process, after the imports.
 LOAD = """
@@ -43,7 +42,10 @@ def compare(path: Path, binaries: Path, repeats: int) -> None:
     loads = alternate(dict(ours=partial(our_load, path), theirs=partial(their_load, binaries, path)), repeats)
     seconds, memory = map(median, zip(*loads["ours"], strict=True))
     model = moezoo.from_pretrained(path)
-    time_generate(model, random_prompt(30000, 64), 4)
+    print(
+        f"{path.stem}: the KL divergence between the engines is {check_answers(model, binaries, path):.2g}",
+        file=sys.stderr,
+    )
     runs = {f"rtr {repack}": partial(theirs, binaries, path, repack, "short") for repack in (0, 1)}
     results = alternate({"ours": partial(ours, model, "short")} | runs, repeats)
     pairs = []

@@ -33,6 +33,6 @@ for name, warpers in SETTINGS.items():
     sampler, times = Sampler(warpers, sample=True, keep_scores=False, kernels=model.model.kernels), []
     for row in (rows := 3 * torch.randn(61, 1, 200_000)):
         decode(1)  # as in real use, a step has just emptied the CPU's caches, and the scores are fresh
-        times.append(seconds(partial(sampler, None, row.clone())))
+        times.append(seconds(partial(sampler, torch.empty(1, len(times)), row.clone())))
     ours, stock = mean(times[1:]), median(seconds(partial(stock_sample, warpers, row)) for row in rows[:9])
     print(f"{name:38}{1e3 * ours:.2f} ms, {ours / step:.1%} of a step; transformers {1e3 * stock:.1f} ms")

@@ -1,7 +1,6 @@
 """Chooses the next token with transformers' distribution, but without sorting the vocabulary."""
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,9 +18,8 @@ from transformers import (
 from moezoo.engine.inputs import checked_number, checked_whole
 from moezoo.errors import CheckpointError
 from moezoo.ops.dispatch import Kernels
-from moezoo.ops.probabilities import probabilities
+from moezoo.ops.sample import SamplingRule, sample
 
-BLOCK, TOP_K_GROUP = 512, 64  # tokens summarised by one sum, and by one maximum
 SMALL_VOCABULARY = 4096  # up to here transformers' way is cheap, and a seed then gives the same text in both
 WARPERS = TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper  # in transformers' order
 NAN_LOGITS = "the model's logits are nan for this prompt; `moezoo verify` finds the layer at which that starts"
@@ -48,10 +46,13 @@ class Sampler:
             settings = getattr(last, "min_tokens_to_keep", 1), getattr(last, "filter_value", -torch.inf)
             if type(last) is kind and settings == (1, -torch.inf):
                 self.warpers = {kind: self.processors.pop()} | self.warpers
-        self.temperature = getattr(self.warpers.get(TemperatureLogitsWarper), "temperature", 1)
-        self.top_k = getattr(self.warpers.get(TopKLogitsWarper), "top_k", 0)
-        self.top_p = getattr(self.warpers.get(TopPLogitsWarper), "top_p", 1)
-        self.min_p = getattr(self.warpers.get(MinPLogitsWarper), "min_p", 0)
+        temperature = getattr(self.warpers.get(TemperatureLogitsWarper), "temperature", 1)
+        self.rule = SamplingRule(
+            sharpness=min(max(1 / temperature, 1e-30), 1e30),
+            top_k=min(getattr(self.warpers.get(TopKLogitsWarper), "top_k", 0), 1 << 31),
+            top_p=getattr(self.warpers.get(TopPLogitsWarper), "top_p", 1),
+            min_p=getattr(self.warpers.get(MinPLogitsWarper), "min_p", 0),
+        )
 
     def __call__(self, ids: Tensor, logits: Tensor | np.ndarray) -> tuple[list[int], Tensor | None]:
         """logits [batch, vocabulary] -> a token for each row, and the processed scores if they are kept"""
@@ -89,39 +90,11 @@ class Sampler:
         return scores
 
     def pick(self, scores: np.ndarray) -> int:
-        """Draws a token, then tests the draw: it is in the nucleus if the likelier tokens sum to under top_p.
-
-        If it is not, neither is any token as unlikely, so the next draw is among the likelier ones.
-        This is in NumPy, whose calls cost less than torch's when a step has just emptied the CPU's caches.
-        """
-        best = scores.max()
-        _refuse_unless_finite(best)
-        tokens = _top_k(scores, self.top_k) if self.top_k else None
-        if tokens is not None:
-            scores = scores[tokens]
-        sharpness = min(1 / self.temperature, 1e30)  # finite in float32
-        weigh = partial(probabilities, self.kernels, best=best, sharpness=sharpness)
-        floor = -np.inf
-        sums = weigh(scores, BLOCK, floor=floor)
-        nucleus = self.top_p * sums.sum()
-        while True:
-            start = BLOCK * self.draw(sums)
-            weights = weigh(scores[start : start + BLOCK], 1, floor=floor)  # the best token's is 1
-            offset = self.draw(weights)
-            floor = scores[start + offset]
-            likely = weights[offset] >= self.min_p
-            if floor == best or (likely and self.top_p == 1):
-                break
-            sums = weigh(scores, BLOCK, floor=floor)
-            if likely and sums.sum() < nucleus:
-                break
-        return start + offset if tokens is None else int(tokens[start + offset])
-
-    def draw(self, weights: np.ndarray) -> int:
-        """A place, with a probability in proportion to its weight."""
-        sums = weights.cumsum(dtype=np.float64)
         uniform = torch.rand((), dtype=torch.float64, device="cpu", generator=self.generator).item()
-        return int(sums.searchsorted(uniform * sums[-1], "right"))
+        token = sample(self.kernels, scores, self.rule, uniform)
+        if token < 0:
+            _refuse_unless_finite(scores.max())
+        return token
 
 
 def make_warpers(
@@ -183,12 +156,3 @@ def _argmax(scores: Tensor | np.ndarray) -> list[int]:
         if math.isnan(scores[row, token]):
             raise ValueError(NAN_LOGITS)
     return tokens
-
-
-def _top_k(scores: np.ndarray, k: int) -> np.ndarray:
-    """The places of the k best, and of any that tie with the last. The k-th best of some groups' maxima bounds them."""
-    maxima = scores[: len(scores) // TOP_K_GROUP * TOP_K_GROUP].reshape(TOP_K_GROUP, -1).max(0)
-    places = np.flatnonzero(scores >= (np.partition(maxima, -k)[-k] if k <= len(maxima) else -np.inf))
-    kept = scores[places]
-    k = min(k, len(places))
-    return places[kept >= np.partition(kept, -k)[-k]]

@@ -99,8 +99,9 @@ def _kernel_table(name: str, has_offsets: bool) -> np.ndarray:
     eight = np.resize(magnitudes, 8)
     levels = np.concatenate([8 * eight + 1, 8 * eight - 1] if has_offsets else [eight, -eight]) + MIDDLE_CODE
     quads = ranks.reshape(len(entries(name)), -1, 4)
-    words = sum(quads[:, half] << 4 * half for half in range(quads.shape[1]))
-    return np.concatenate([levels, np.ravel(words)]).astype(np.uint8).view(np.int32)
+    nibbles = quads[:, 0] if quads.shape[1] == 1 else quads[:, 0] | quads[:, 1] << 2
+    pairs = nibbles[:, :2] | nibbles[:, 2:] << 4
+    return np.concatenate([levels, pairs.ravel()]).astype(np.uint8).view(np.int32)
 
 
 register(Codebook("iq3_s", code_bits=3, index_bits=9, spans=1, subscale_bytes=2, unit=1))

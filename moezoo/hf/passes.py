@@ -12,7 +12,7 @@ from moezoo.engine.batch import Batch, Documents, Unfilled, admit, traceable, wi
 from moezoo.engine.images import PlacedImage, with_embeddings, with_keys
 from moezoo.engine.inputs import checked_ids, refuse_other_arguments
 from moezoo.engine.maps import placed_maps
-from moezoo.engine.replay.capture import Replayer
+from moezoo.engine.replay.capture import FEW_TOKENS, Replayer
 from moezoo.layers import Cache
 from moezoo.layers.cache import UNKNOWN
 from moezoo.layers.linear import vocabulary_of
@@ -40,6 +40,11 @@ class Wanted(NamedTuple):
         """Whether it is only the last logits, and perhaps the head's input."""
         has_extras = self.hidden_states not in (None, False, -1) or self.router_logits or self.attentions
         return isinstance(self.logits, int) and not has_extras
+
+    @property
+    def is_only_some_logits(self) -> bool:
+        is_every_token = isinstance(self.logits, int) and not self.logits
+        return not (is_every_token or self.hidden_states or self.router_logits or self.attentions)
 
 
 class Results(NamedTuple):
@@ -112,6 +117,8 @@ class Passes:
 
         draft = getattr(self, "mtp", None)
         with_residual = draft is not None and draft.reads_residual
+        is_prompt = batch.source is None and batch.layout.tokens > FEW_TOKENS and wanted.is_only_some_logits
+        drops_tokens = is_prompt and replayer and replayer.guards.is_untouched and self.model.can_drop_tokens()
 
         def run(replay: "Replay | None", ids: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
             x = self.model.embed_tokens(ids) if embeds is None else embeds
@@ -121,6 +128,8 @@ class Passes:
             step.attentions = maps
             step.is_training = self.model.training
             step.recomputes = recomputes
+            if drops_tokens:
+                return (self.lm_head(self.model(x, step, batch.cache, kept=wanted.kept)),)
             hidden = batch.to_caller(self.model(batch.to_layers(x), step, batch.cache, trace, replay))
             last = hidden if self.lm_head is None else self.lm_head(hidden[:, wanted.kept])
             if wanted.hidden_states and with_residual:

@@ -20,7 +20,7 @@ from moezoo.layers.base import use_kernels
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.adapters import Adapter, Base, fingerprint, need_peft
 from moezoo.loaders.hub import Location
-from moezoo.loaders.load import Storage, load_item, progress
+from moezoo.loaders.load import Storage, load_items
 from moezoo.loaders.memory import check_fits
 from moezoo.loaders.opening import (
     Opened,
@@ -159,8 +159,7 @@ def from_pretrained(
     in_memory = [item for item in items if on_cpu or item.on_cpu] * (ranks.on_this_host if ranks else 1)
     smaller = {name: sum(map(replace(storage, quantize=name).private_bytes, in_memory)) for name in QUANTIZERS}
     check_fits(sum(map(storage.private_bytes, in_memory)), smaller)
-    for item in progress(items, "Loading", show=not ranks or ranks.rank == 0):
-        load_item(item, storage, torch.device("cpu") if item.on_cpu else target)
+    load_items(items, storage, target, show_progress=not ranks or ranks.rank == 0)
     network.tie()
     placement.start(network, target)
     use_kernels(network, kernels)

@@ -207,4 +207,4 @@ cdef class Matrix:
         if layout.subscale_bytes:
             self.subscales = stack_part(subscales, "subscales", "B", (*grid[:2], self.c.row_subscales, MZ_PANEL))
         if layout.index_bits:
-            self.codebook = array(codebook, "codebook", "i").expect((4 + (1 << layout.index_bits),))
+            self.codebook = array(codebook, "codebook", "i").expect((4 + (1 << layout.index_bits) // 2,))

@@ -29,7 +29,7 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct mz_linear:
         mz_matrix weight
         size_t tokens, heads, first_row, head_rows, head_step
-        int transposed, exact, precise, joined
+        int transposed, is_gradient, exact, precise, joined
         const float *x
         float *out
     ctypedef enum mz_activation_kind: MZ_SWIGLU, MZ_GEGLU, MZ_RELU2
@@ -47,7 +47,7 @@ cdef extern from "kernels.h" nogil:
         float *out
     ctypedef struct mz_routed:
         mz_matrix stack
-        size_t count, choices, share
+        size_t count, choices, share, summed
         int transposed, exact
         const float *x
         const int64_t *ids
@@ -134,6 +134,17 @@ cdef extern from "kernels.h" nogil:
         const float *queries
         const float *sinks
         float *out
+    ctypedef struct mz_attention_gradient:
+        size_t tokens, heads, kv_heads, width, value_width
+        float scale
+        const float *queries
+        const float *of_outputs
+        const float *keys
+        const float *values
+        const float *key_channels
+        float *of_queries
+        float *of_keys
+        float *of_values
     ctypedef struct mz_select:
         const mz_batch *keys
         size_t heads, width, pool, best, tail
@@ -175,11 +186,12 @@ cdef extern from "kernels.h" nogil:
         const float *v
         const float *beta
         float *out
-    ctypedef struct mz_probabilities:
-        size_t count, block
-        float best, sharpness, floor
+    ctypedef struct mz_sample:
+        size_t count, top_k
+        float sharpness, top_p, min_p
+        double uniform
         const float *scores
-        float *out
+        int64_t *out
     ctypedef struct mz_quantize:
         mz_format source, format
         size_t rows, cols
@@ -218,13 +230,14 @@ cdef extern from "kernels.h" nogil:
         mz_status (*route)(mz_host *, const mz_route *) noexcept nogil
         mz_status (*store)(mz_host *, const mz_store *) noexcept nogil
         mz_status (*attention)(mz_host *, const mz_attention *) noexcept nogil
+        mz_status (*attention_gradient)(mz_host *, const mz_attention_gradient *) noexcept nogil
         mz_status (*select)(mz_host *, const mz_select *) noexcept nogil
         mz_status (*pool)(mz_host *, const mz_pool *) noexcept nogil
         mz_status (*compress)(mz_host *, const mz_compress *) noexcept nogil
         mz_status (*convolution)(mz_host *, const mz_convolution *) noexcept nogil
         mz_status (*mamba)(mz_host *, const mz_mamba *) noexcept nogil
         mz_status (*delta)(mz_host *, const mz_delta *) noexcept nogil
-        mz_status (*probabilities)(mz_host *, const mz_probabilities *) noexcept nogil
+        mz_status (*sample)(mz_host *, const mz_sample *) noexcept nogil
         mz_status (*quantize)(mz_host *, const mz_quantize *) noexcept nogil
         mz_status (*pack)(mz_host *, const mz_pack *) noexcept nogil
         mz_status (*repack)(mz_host *, const mz_repack *) noexcept nogil

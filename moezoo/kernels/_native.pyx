@@ -104,6 +104,16 @@ cdef class Ops:
         call.exact, call.x, call.out = self.exact, inputs.floats(), out.floats()
         return self.run(<any_op>self.isa.linear, &call, sizeof(call), out, (inputs, weight))
 
+    def linear_gradient(self, gradient, Matrix weight not None):
+        """The gradient [..., rows] of a product's result -> that of its input [..., cols]."""
+        cdef Array inputs = array(gradient, "gradient", FLOAT32)
+        cdef mz_linear call = linear_call(weight, 0, 1, 0, weight.c.rows)
+        call.tokens = inputs.rows_of(weight.c.rows)
+        cdef Array out = output(inputs.shape()[:-1] + (weight.c.cols,))
+        call.transposed = call.is_gradient = True
+        call.exact, call.x, call.out = self.exact, inputs.floats(), out.floats()
+        return self.run(<any_op>self.isa.linear, &call, sizeof(call), out, (inputs, weight))
+
     def head_linear(self, x, Matrix weight not None, Py_ssize_t start, Py_ssize_t stop, bint transposed):
         """x [..., heads, cols] -> [..., heads, stop - start], or the reverse: each head has its share of the rows."""
         cdef Array inputs = array(x, "x", FLOAT32)
@@ -137,16 +147,20 @@ cdef class Ops:
         call.x, call.weights, call.out = inputs.floats(), shares.floats(), out.floats()
         return self.run(<any_op>self.isa.experts, &call, sizeof(call), out, (inputs, given, shares, gate, up, down))
 
-    def routed(self, x, ids, Matrix stack not None, bint transposed):
-        """x [tokens, 1 or top_k, cols], ids [tokens, top_k] -> [tokens, top_k, rows], or from rows to cols."""
+    def routed(self, x, ids, Matrix stack not None, bint transposed, bint summed=False):
+        """x [tokens, 1 or top_k, cols], ids [tokens, top_k] -> [tokens, top_k, rows], or from rows to cols.
+
+        If `summed`, each token's results are added, and the middle axis is 1.
+        """
         cdef Array inputs = array(x, "x", FLOAT32), given = array(ids, "ids", INT64)
         tokens, top_k = given.expect((given.size(0), given.size(1) or 1)).shape()
         depth, width = (stack.c.rows, stack.c.cols) if transposed else (stack.c.cols, stack.c.rows)
         inputs.expect((tokens, 1 if inputs.size(1) == 1 else top_k, depth))
-        cdef Array out = output((tokens, top_k, width))
+        cdef Array out = output((tokens, 1 if summed else top_k, width))
         cdef mz_routed call = mz_routed(
             stack=stack.c, count=stack.count, choices=tokens * top_k, share=top_k // inputs.size(1),
-            transposed=transposed, exact=self.exact, x=inputs.floats(), ids=<int64_t *>given.view.buf, out=out.floats(),
+            summed=top_k if summed else 1, transposed=transposed, exact=self.exact, x=inputs.floats(),
+            ids=<int64_t *>given.view.buf, out=out.floats(),
         )
         return self.run(<any_op>self.isa.routed, &call, sizeof(call), out, (inputs, given, stack))
 
@@ -313,6 +327,29 @@ cdef class Ops:
         held = keys, values, entries, q, chosen, sink_logits
         return self.run(<any_op>self.isa.attention, &call, sizeof(call), out, held)
 
+    def attention_gradient(self, queries, keys, values, key_channels, of_outputs, float scale):
+        """-> the gradients of queries, keys and values. All shapes are those of mz_attention_gradient."""
+        cdef Array q = array(queries, "queries", FLOAT32), given = array(of_outputs, "of_outputs", FLOAT32)
+        cdef Array k = array(keys, "keys", FLOAT32), v = array(values, "values", FLOAT32)
+        cdef Array channels = array(key_channels, "key_channels", FLOAT32)
+        tokens, heads, width = q.expect((q.size(0) or 1, q.size(1) or 1, q.size(2) or 1)).shape()
+        value_width, kv_heads = given.expect((tokens, heads, given.size(2) or 1)).size(2), k.size(0) or 1
+        padded, key_row, value_row = [ceil_div(size, MZ_STRIP) * MZ_STRIP for size in (tokens, width, value_width)]
+        if heads % kv_heads:
+            raise ValueError(f"{heads} heads cannot share {kv_heads} key heads evenly")
+        k.expect((kv_heads, tokens, key_row)), v.expect((kv_heads, tokens, value_row))
+        channels.expect((kv_heads, width, padded))
+        cdef Array of_q = output((heads, width, padded))
+        cdef Array of_k = array(zeros((heads, tokens, key_row), float32), "out", FLOAT32)
+        cdef Array of_v = array(zeros((heads, tokens, value_row), float32), "out", FLOAT32)
+        cdef mz_attention_gradient call = mz_attention_gradient(
+            tokens, heads, kv_heads, width, value_width, scale, q.floats(), given.floats(), k.floats(), v.floats(),
+            channels.floats(), of_q.floats(), of_k.floats(), of_v.floats(),
+        )
+        held = q, given, k, v, channels, of_k, of_v
+        result = self.run(<any_op>self.isa.attention_gradient, &call, sizeof(call), of_q, held)
+        return result, <object>of_k.view.obj, <object>of_v.view.obj
+
     def select(self, Batch keys not None, queries, weights, Py_ssize_t top_k, Py_ssize_t pool, bint with_tail):
         """queries [tokens, heads, width], weights [tokens, heads] -> int32 [tokens, places]."""
         cdef Array q = array(queries, "queries", FLOAT32)
@@ -401,17 +438,16 @@ cdef class Ops:
         )
         return self.run(<any_op>self.isa.delta, &call, sizeof(call), out, (batch, queries, keys, values, decays, rates))
 
-    def probabilities(self, scores, Py_ssize_t block, float best, float sharpness, float floor):
-        """scores [vocabulary] -> [blocks], as in `engine.sampling.probabilities`."""
-        cdef Array inputs = array(scores, "scores", FLOAT32)
-        cdef Py_ssize_t count = inputs.expect((inputs.size(0),)).size(0)
-        if not 1 <= block <= LONGEST_AXIS:
-            raise ValueError(f"cannot sum blocks of {block} scores")
-        cdef Array out = output((ceil_div(count, block),))
-        cdef mz_probabilities call = mz_probabilities(
-            count, block, best, sharpness, floor, inputs.floats(), out.floats()
+    def sample(self, scores, float sharpness, size_t top_k, float top_p, float min_p, double uniform):
+        """scores [vocabulary] -> int64 [1], as in `ops.sample.sample`."""
+        cdef Array inputs = array(scores, "scores", FLOAT32), out = array(empty(1, int64), "out", INT64)
+        cdef Py_ssize_t count = inputs.expect((inputs.size(0) or 1,)).size(0)
+        if not (0 < sharpness < INFINITY and 0 <= top_p <= 1 and 0 <= min_p <= 1 and 0 <= uniform < 1):
+            raise ValueError(f"cannot sample at {uniform} with sharpness {sharpness}, top_p {top_p} and min_p {min_p}")
+        cdef mz_sample call = mz_sample(
+            count, top_k, sharpness, top_p, min_p, uniform, inputs.floats(), <int64_t *>out.view.buf
         )
-        return self.run(<any_op>self.isa.probabilities, &call, sizeof(call), out, (inputs,))
+        return self.run(<any_op>self.isa.sample, &call, sizeof(call), out, (inputs,))
 
     def quantize(self, values, str source, str format, data, scales, zeros=None):
         """Fills the parts of a packed matrix from values [rows, cols] in the float format `source`."""
@@ -449,7 +485,8 @@ cdef mz_linear linear_call(
         raise ValueError(f"matrix {index} is outside 0 to {weight.count - 1}")
     if heads < 1 or rows % heads or not 0 <= start < stop <= rows // heads:
         raise ValueError(f"cannot take rows {start} to {stop} of each of {heads} heads from {rows} rows")
-    call.weight, call.transposed, call.precise, call.joined = weight.c, False, False, False
+    call.weight = weight.c
+    call.transposed = call.is_gradient = call.precise = call.joined = False
     call.heads, call.first_row, call.head_rows, call.head_step = heads, start, stop - start, rows // heads
     call.weight.data += index * weight.c.data_step
     if call.weight.scales:

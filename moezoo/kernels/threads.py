@@ -1,13 +1,17 @@
 """How many threads the kernels use."""
 
+import ctypes
 import os
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from math import ceil
 from pathlib import Path
 
 import torch
 
 MAX_THREADS = 1024  # as in csrc/kernels.h
+_pooled = threading.local()  # `threads` is set in a thread of `worker_pool`
 
 
 def thread_counter() -> Callable[[], int]:
@@ -15,9 +19,27 @@ def thread_counter() -> Callable[[], int]:
     if forced := os.environ.get("MOEZOO_THREADS", "").strip():
         if not (forced.isdecimal() and 1 <= int(forced) <= MAX_THREADS):
             raise ValueError(f"MOEZOO_THREADS must be a whole number from 1 to {MAX_THREADS}, not {forced!r}")
-        return lambda: int(forced)
+        return lambda: getattr(_pooled, "threads", int(forced))
     most = min(cpu_quota() or MAX_THREADS, MAX_THREADS)
     return lambda: min(torch.get_num_threads(), most)
+
+
+def worker_pool(most: int) -> ThreadPoolExecutor:
+    """Workers that divide the threads among them, for jobs of many short ops.
+
+    An op on all threads ends only when each has had a turn on a core. While other work fills the cores, that wait is
+    many times the op. A worker with one thread waits for nobody.
+    """
+    threads = thread_counter()()
+    workers = min(most, threads)
+
+    def take_share() -> None:
+        _pooled.threads = threads // workers
+        torch.get_num_threads()  # a thread's first call sets its count, which would undo the next line
+        # torch.set_num_threads would also change the count of threads that start later.
+        ctypes.CDLL(torch._C.__file__).omp_set_num_threads(_pooled.threads)
+
+    return ThreadPoolExecutor(workers, initializer=take_share)
 
 
 def limit_torch_threads(local_ranks: int = 1) -> None:

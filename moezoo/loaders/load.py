@@ -1,4 +1,4 @@
-"""Streams a plan's tensors into its model, quantising on the way. At most one matrix is held beside the model."""
+"""Streams a plan's tensors into its model, quantising on the way. A worker holds one matrix beside the model."""
 
 import warnings
 from collections.abc import Iterator
@@ -16,12 +16,14 @@ from moezoo.formats.floats import FLOAT_FORMATS, FLOATS
 from moezoo.formats.panels import STRIP
 from moezoo.formats.quantize import QUANTIZERS, NotFinite, quantize_packed
 from moezoo.formats.weights import Codes, MixedLayouts, Weight, allocate_lasting
+from moezoo.kernels.threads import worker_pool
 from moezoo.layers.linear import Embedding, Head, Matrix
 from moezoo.loaders.memory import release_free_heap
 from moezoo.loaders.plan import Item
 from moezoo.loaders.stacks import CommonForm
 
 BAND_VALUES = 1 << 21  # of a large matrix, read at a time
+QUANTIZING_WORKERS = 16  # at most
 
 
 def is_quantization(quantize: str) -> bool:
@@ -87,6 +89,23 @@ def progress(items: list[Item], description: str, show: bool = True) -> Iterator
         for item, size in zip(items, sizes, strict=True):
             yield item
             bar.update(size)
+
+
+def load_items(items: list[Item], storage: Storage, device: torch.device, show_progress: bool) -> None:
+    def load(item: Item) -> None:
+        load_item(item, storage, torch.device("cpu") if item.on_cpu else device)
+
+    if not storage.quantize or device.type != "cpu":  # each worker would hold a whole stack on its way to a device
+        for item in progress(items, "Loading", show_progress):
+            load(item)
+        return
+    with worker_pool(QUANTIZING_WORKERS) as pool:
+        try:
+            loaded = pool.map(load, items)
+            for _ in progress(items, "Loading", show_progress):
+                next(loaded)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def load_item(item: Item, storage: Storage, device: torch.device) -> None:

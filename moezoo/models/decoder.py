@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from inspect import signature
 from typing import Any, ClassVar
 from uuid import uuid4
 
@@ -18,6 +19,8 @@ from moezoo.ops.dispatch import active_kernels, run_with
 from moezoo.ops.layout import Layout
 
 Replay = Callable[[nn.ModuleList, Tensor, Step, list[LayerCache]], Tensor | None]  # see engine/replay/capture.py
+Kept = slice | Tensor  # of a pass's tokens, those whose outputs are wanted
+EVERY_TOKEN = slice(None)
 
 
 class Block(Layer):
@@ -50,10 +53,11 @@ class Block(Layer):
         return {} if self.self_attn is None else self.self_attn.new_cache()
 
     @ops.replayable
-    def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
-        """x [batch, token, width] -> the same"""
+    def forward(self, x: Tensor, step: Step, cache: LayerCache, kept: Kept = EVERY_TOKEN) -> Tensor:
+        """x [batch, token, width] -> the same. The last block may be asked for only the `kept` tokens."""
         if self.self_attn is not None:
             x = x + scaled(self.mix(x, step, cache), self.residual_scale)
+        x = x[:, kept]
         if self.mlp is not None:
             x = x + scaled(self.feed_forward(x, step), self.residual_scale)
         return x
@@ -117,6 +121,7 @@ class Decoder(Layer):
         cache: Cache | None,
         trace: list[Tensor] | None = None,  # collects each block's input
         replay: Replay | None = None,  # may stand in for the loop below, with a record of that very loop
+        kept: Kept | None = None,  # only if it `can_drop_tokens`, and with no trace or replay
     ) -> Tensor:
         """-> the head's input"""
         residual = self.enter(scaled(x, self.input_scale))
@@ -127,9 +132,18 @@ class Decoder(Layer):
         for block, layer_cache in zip(self.layers, caches, strict=True):
             if trace is not None:
                 trace.append(residual)
-            residual = recomputed(block, residual, step) if step.recomputes else block(residual, step, layer_cache)
+            if kept is not None and layer_cache is caches[-1]:  # the mixer needs every token, but the MLP does not
+                residual = block(residual, step, layer_cache, kept)
+            else:
+                residual = recomputed(block, residual, step) if step.recomputes else block(residual, step, layer_cache)
         step.residual = residual
         return self.norm(self.leave(residual))
+
+    def can_drop_tokens(self) -> bool:
+        """Whether the last block takes `kept`, with no code around it that may count on seeing every token."""
+        last = type(self.layers[-1])
+        has_plain_mlp = getattr(last, "feed_forward", None) is Block.feed_forward
+        return type(self).forward is Decoder.forward and has_plain_mlp and "kept" in signature(last.forward).parameters
 
     def enter(self, x: Tensor) -> Tensor:
         """From embeddings to the form of the residual that the blocks pass on."""

@@ -23,7 +23,7 @@ from moezoo.layers import Attention, Embedding, GatedMLP, Mamba2, RMSNorm, Rope,
 from moezoo.layers.base import scaled
 from moezoo.layers.cache import LayerCache
 from moezoo.layers.step import Step
-from moezoo.models.decoder import Block, Decoder, Network
+from moezoo.models.decoder import EVERY_TOKEN, Block, Decoder, Kept, Network
 from moezoo.models.family import AttentionConfig, Family, ReferenceModel, Source
 from moezoo.models.gguf import Gguf, mamba_sources
 from moezoo.models.gguf_keys import Fields, GgufKeys, attention_fields, mamba_fields
@@ -95,11 +95,11 @@ class HybridBlock(Block):
         return self.self_attn.new_cache() | self.mamba.new_cache()
 
     @ops.replayable
-    def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
+    def forward(self, x: Tensor, step: Step, cache: LayerCache, kept: Kept = EVERY_TOKEN) -> Tensor:
         normed = self.input_layernorm(x)
         x = x + scaled(self.self_attn(scaled(normed, self.attention_in), step, cache), self.attention_out)
         x = x + scaled(self.mamba(scaled(normed, self.ssm_in), step, cache), self.ssm_out)
-        return x + self.feed_forward(x, step)
+        return x[:, kept] + self.feed_forward(x[:, kept], step)
 
 
 def build(config: PreTrainedConfig) -> Network:

@@ -22,7 +22,7 @@ from moezoo import ops
 from moezoo.layers import Attention, Embedding, Experts, GatedMLP, GeGLU, MoE, RMSNorm, Rope, Router, Step
 from moezoo.layers.base import parameter
 from moezoo.layers.cache import LayerCache
-from moezoo.models.decoder import Block, Decoder, Network
+from moezoo.models.decoder import EVERY_TOKEN, Block, Decoder, Kept, Network
 from moezoo.models.family import BaseConfig, Family, ReferenceModel, Source, require, stacked_experts
 from moezoo.models.gguf import Gguf, GgufSource
 from moezoo.models.gguf_keys import Fields, GgufKeys
@@ -119,8 +119,8 @@ class SandwichBlock(Block):
         self.register_buffer("layer_scalar", parameter(1, fill=1.0).detach())
 
     @ops.replayable
-    def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
-        x = x + self.post_attention_layernorm(self.mix(x, step, cache))
+    def forward(self, x: Tensor, step: Step, cache: LayerCache, kept: Kept = EVERY_TOKEN) -> Tensor:
+        x = x[:, kept] + self.post_attention_layernorm(self.mix(x, step, cache)[:, kept])
         if step.router_logits is not None:
             step.router_logits.append(self.mlp.router_logits(x))
         dense = self.post_feedforward_layernorm_1(self.dense_mlp(self.pre_feedforward_layernorm(x)))

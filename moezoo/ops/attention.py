@@ -8,9 +8,10 @@ from einops import einsum, rearrange
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from moezoo.formats.panels import STRIP
 from moezoo.ops.dispatch import Kernels, Op, array
-from moezoo.ops.layout import Sequences, Span
-from moezoo.ops.store import TokenBuffer
+from moezoo.ops.layout import Layout, Sequences, Span
+from moezoo.ops.store import TokenBuffer, store
 
 QUERY_CHUNK = 128  # tokens scored at a time, so that memory grows linearly with the prompt
 GATHER_VALUES = 1 << 22  # of selected keys, copied at a time
@@ -161,7 +162,7 @@ def _fused(
 def _(
     kernels: Kernels, q: Tensor, keys: TokenBuffer, values: TokenBuffer, step: Sequences, scale: float, **others: object
 ) -> object:
-    """torch's fused attention keeps no scores. It needs whole sequences, and has no second derivative."""
+    """It keeps no scores. It needs whole sequences, and has no second derivative."""
     layout = step.layout(q)
     if any(value is not None for value in others.values()) or not getattr(step, "is_training", False):
         return NotImplemented
@@ -169,7 +170,30 @@ def _(
     if wants_maps(step) or not _are_whole(layout.spans, held):
         return NotImplemented
     sequences = zip(layout.split(q), held, strict=True)
-    return layout.join([_causal(own, _kept(k), _kept(v), scale) for own, (k, v) in sequences])
+    return layout.join([_CausalAttention.apply(own, _kept(k), _kept(v), scale, kernels) for own, (k, v) in sequences])
+
+
+class _CausalAttention(torch.autograd.Function):
+    """As `_causal` in float32, with both directions on the kernels."""
+
+    @staticmethod
+    def forward(ctx, q, k, v, scale, kernels):  # type: ignore[no-untyped-def]
+        ctx.save_for_backward(q, k, v)
+        ctx.call = scale, kernels
+        layout, keys, values = Layout.of((1, len(q))), TokenBuffer(), TokenBuffer()
+        store(k.transpose(0, 1)[None], keys, layout, torch.float32)
+        store(v.transpose(0, 1)[None], values, layout, torch.float32)
+        return attention(q[None], keys, values, layout, scale)[0].clone()  # a caller may not write to a view
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):  # type: ignore[no-untyped-def]
+        (q, k, v), (scale, kernels) = ctx.saved_tensors, ctx.call
+        padded = [pad(x, (0, -x.shape[2] % STRIP)) for x in (k, v, k.mT)]
+        results = kernels.ops.attention_gradient(*map(array, (q, *padded, gradient)), scale)
+        of_q, of_k, of_v = map(torch.from_numpy, results)
+        of_k, of_v = (of.unflatten(0, (len(k), -1)).sum(1)[..., : x.shape[2]] for of, x in ((of_k, k), (of_v, v)))
+        return of_q.permute(2, 0, 1)[: len(q)], of_k, of_v, None, None
 
 
 def attention_map(

@@ -67,8 +67,7 @@ class FrozenProduct(torch.autograd.Function):
         ctx.call = kernels, weight, None, not transposed, precise  # no handle: the weight may move before backward
         matrix = handle(weight, bias)
         if transposed:
-            rows = x.shape[-1]
-            return torch.from_numpy(kernels.ops.head_linear(array(x[..., None, :]), matrix, 0, rows, True)[..., 0, :])
+            return torch.from_numpy(kernels.ops.linear_gradient(array(x), matrix))
         return torch.from_numpy(kernels.ops.linear(array(x), matrix, 0, precise))
 
     @staticmethod

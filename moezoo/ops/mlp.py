@@ -14,6 +14,7 @@ from moezoo.ops.activations import Activation, kernel_form
 from moezoo.ops.dispatch import Kernels, Op, array, needs_torch
 from moezoo.ops.grouped import Groups
 from moezoo.ops.matrices import handle_of, is_bare, is_composable, is_fusable
+from moezoo.ops.routed import trainable_product
 from moezoo.ops.streams import mix_streams
 
 Projection = Any  # a `layers.Linear`, or whatever a user has put in its place
@@ -93,6 +94,9 @@ def _unfused(kernels: Kernels, x: Tensor, ids: Tensor, weights: Tensor, count: i
     products = [projection.routed(x[:, None], ids) for projection in _present(gate, up)]  # [token, top_k, inner]
     # Our activations' steps would keep up to six tensors for the backward pass, where two will do.
     recomputes = kernel_form(activation) and needs_torch(*products)
+    if recomputes and is_fusable(down) and down.bias is None:  # then no choice's result is ever stored
+        hidden = checkpoint(lambda *own: activation(*own) * weights[..., None], *products, use_reentrant=False)
+        return trainable_product(kernels, hidden, ids, down.stored, summed=True)[:, 0]
     hidden = checkpoint(activation, *products, use_reentrant=False) if recomputes else activation(*products)
     return mix_streams(weights.float()[None, :, :, None], down.routed(hidden, ids)[None])[0, :, 0]
 

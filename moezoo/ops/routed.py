@@ -27,34 +27,38 @@ def _(kernels: Kernels, x: Tensor, ids: Tensor, stack: Weight, bias: Tensor | No
 
 @routed_linear.with_gradients
 def _(kernels: Kernels, x: Tensor, ids: Tensor, stack: Weight, bias: Tensor | None = None) -> Tensor:
-    trained = stack.data if stack.data.requires_grad else None
-    out = RoutedProduct.apply(x, trained, ids.long(), kernels, stack, False)
+    out = trainable_product(kernels, x, ids, stack, summed=False)
     return out if bias is None else out + bias[ids]
+
+
+def trainable_product(kernels: Kernels, x: Tensor, ids: Tensor, stack: Weight, *, summed: bool) -> Tensor:
+    """As `routed_linear` with no bias. If `summed`, each token's results are added: -> [token, 1, out]"""
+    trained = stack.data if stack.data.requires_grad else None
+    return RoutedProduct.apply(x, trained, ids.long(), kernels, stack, False, summed)
 
 
 class RoutedProduct(torch.autograd.Function):
     """Both directions run on the kernels. Only for a stack that is `trained` does it keep its input."""
 
     @staticmethod
-    def forward(ctx, x, trained, ids, kernels, stack, transposed):  # type: ignore[no-untyped-def]
+    def forward(ctx, x, trained, ids, kernels, stack, transposed, summed):  # type: ignore[no-untyped-def]
         ctx.save_for_backward(ids, None if trained is None else x, trained)
         ctx.call = kernels, stack, not transposed
         ctx.is_shared = x.shape[1] == 1
-        return torch.from_numpy(kernels.ops.routed(array(x), array(ids), handle(stack), transposed))
+        return torch.from_numpy(kernels.ops.routed(array(x), array(ids), handle(stack), transposed, summed))
 
     @staticmethod
     def backward(ctx, gradient):  # type: ignore[no-untyped-def]
         ids, x, trained = ctx.saved_tensors
         of_x = of_stack = None
         if ctx.needs_input_grad[0]:
-            of_x = RoutedProduct.apply(gradient, None, ids, *ctx.call)
-            of_x = of_x.sum(1, keepdim=True) if ctx.is_shared else of_x
+            of_x = RoutedProduct.apply(gradient, None, ids, *ctx.call, ctx.is_shared)
         if trained is not None:
             if needs_torch(trained):
                 raise NotImplementedError('second derivatives of trained experts need backend="torch"')
             choices = ids.flatten().argsort()
             counts = ids.flatten().bincount(minlength=len(trained)).tolist()
-            outputs = gradient.flatten(0, 1)[choices].split(counts)
+            outputs = gradient.expand(*ids.shape, -1).flatten(0, 1)[choices].split(counts)
             inputs = x.flatten(0, 1)[choices // ids.shape[1] if ctx.is_shared else choices].split(counts)
             of_stack = torch.stack([out.T @ given for out, given in zip(outputs, inputs, strict=True)]).to(trained)
-        return of_x, of_stack, None, None, None, None
+        return of_x, of_stack, None, None, None, None, None

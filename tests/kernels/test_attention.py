@@ -1,6 +1,7 @@
 """Attention's choices of form: when it may round, and when latent attention expands its keys."""
 
 import importlib
+import itertools
 
 import kernel_cases as cases
 import numpy as np
@@ -44,6 +45,36 @@ def test_a_float32_cache_keeps_float32_arithmetic(isa):
 def test_rounded_attention_gives_the_same_bits_on_any_number_of_threads(isa, tokens):
     inputs = random_inputs(tokens, 1100)
     assert np.array_equal(attend(isa, False, *inputs, threads=1), attend(isa, False, *inputs, threads=7))
+
+
+@pytest.mark.parametrize("isa", [isa for isa in _native.usable_isas() if isa != "amx"])
+@pytest.mark.parametrize(
+    ("heads", "past", "window"), [(2, 200, None), (9, 700, 301), (3, 16350, None), (4, 33000, 700)]
+)
+def test_a_query_gets_the_same_bits_in_a_pass_of_any_size(isa, heads, past, window):
+    """The keys cross segments, of each length. A window's state starts at the first key that the pass needs."""
+    rng, ops = np.random.default_rng(0), _native.Ops(isa, False, lambda: 2)
+    q, sinks = cases.floats(rng, 70, heads, 64, scale=2), cases.floats(rng, heads)
+    k, v = cases.floats(rng, 2, 1, past + 70, 64).astype(np.float16)
+
+    def run(start, stop):
+        first = past + start + 1 - window if window else 0
+        spans = [(stop - start, past + start, 0)]
+        batches = (cases.bind(ops, spans, [x[:, first : past + stop]], [first])[0] for x in (k, v))
+        return ops.attention(*batches, q[start:stop], 64, 0.125, sinks, window)
+
+    whole, cuts = run(0, 70), [0, 1, 2, 6, 22, 33, 34, 35, 69, 70]
+    assert np.array_equal(np.concatenate([run(*span) for span in itertools.pairwise(cuts)]), whole)
+    inputs = q[-1], k[:, -(window or 99999) :], v[:, -(window or 99999) :], 0.125, sinks
+    assert (np.abs(whole[-1] - cases.attended(*inputs)) <= cases.rounded_attention_bound(*inputs, 2**-8)).all()
+
+
+@every_isa
+@pytest.mark.parametrize("size", [1e3, 1e7, 1e20])
+def test_huge_scores_pick_the_best_key(isa, size):
+    q, k, v = random_inputs(1, 600, np.float32)
+    best = np.einsum("hw,hkw->hk", q[0], k.repeat(8, 0)).argmax(1)
+    np.testing.assert_allclose(attend(isa, True, q * size * 100, k, v)[0], v[np.arange(16) // 8, best], rtol=1e-6)
 
 
 @every_isa

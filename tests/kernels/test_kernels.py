@@ -19,6 +19,7 @@ from moezoo.formats.weights import Weight
 from moezoo.kernels import _native
 from moezoo.kernels.isas import ISAS
 from moezoo.ops.matrices import handle
+from moezoo.ops.sample import SamplingRule, sample
 
 
 @pytest.fixture(params=ISAS)
@@ -54,6 +55,24 @@ def test_odd_widths_give_the_same_bits_on_any_number_of_threads(make_ops, format
 def test_attention_gives_the_same_bits_on_any_number_of_threads(make_ops, case):
     runs = [case(make_ops(threads=threads), handle) for threads in (1, 64)]
     assert all(np.array_equal(a[1], b[1]) for a, b in zip(*runs, strict=True))
+
+
+@pytest.mark.parametrize("format", ["float32", "bfloat16", "int8", "int5", "mxfp4", "Q4_K", "Q2_K", "IQ2_XXS", "IQ3_S"])
+@pytest.mark.parametrize("precise", [False, True])
+def test_a_product_gives_a_token_the_same_bits_beside_any_others(make_ops, request, format, precise):
+    isa, ops, rng = request.node.callspec.params["make_ops"], make_ops(exact=False), np.random.default_rng(0)
+    matrix, x = handle(cases.random_matrix(rng, format, 70, 546, variant=3)[0]), cases.floats(rng, 200, 546)
+    most = 2 if isa == "amx" else 16 if format == "bfloat16" and isa != "avx512_bf16" else 200
+    alone = np.concatenate([ops.linear(row[None], matrix, 0, precise) for row in x[:most]])
+    for count in (count for count in (2, 3, 4, 5, 7, 16, 17, 49, 97, 200) if count <= most):
+        assert np.array_equal(ops.linear(x[:count], matrix, 0, precise), alone[:count]), count
+
+
+def test_sampling_without_the_kernels_draws_the_same_tokens():
+    ops = SimpleNamespace(
+        sample=lambda scores, *rule: np.array([sample(None, scores, SamplingRule(*rule[:4]), rule[4])])
+    )
+    cases.check(list(cases.sampling_cases(ops, None)))
 
 
 def test_random_shapes(make_ops):
@@ -176,6 +195,7 @@ def good_calls():
 
     return {
         "linear": [x, stack, 1],
+        "linear_gradient": [x, square],
         "head_linear": [heads, square, 0, 4, False],
         "experts": [x, np.array([[0, 2], [1, 2]]), x[:, :2].copy(), stack, stack, stack, (1, 1, 7, 0)],
         "routed": [x[:, None], np.array([[0, 2], [1, 2]]), stack, False],
@@ -188,9 +208,10 @@ def good_calls():
         "sinkhorn": [heads[..., :2].copy(), 3, 0.1],
         "mix": [heads, heads],
         "attention": [one, one, heads, 8, 1.0, x[0, :2], None, np.int32([[0, 4], [-1, 2]])],
+        "attention_gradient": [heads, *(cases.floats(rng, 1, rows, 32) for rows in (2, 2, 8)), heads, 1.0],
         "select": [one, heads, x[:, :2].copy(), 2, 1, True],
         "pool": [two, x],
-        "probabilities": [x[0], 3, 1.0, 1.0, 0.0],
+        "sample": [x[0], 1.0, 3, 0.9, 0.1, 0.5],
         "store": [two, heads],
         "combine": [heads, x[0], x, "silu", -1.0, 1.0, heads.copy()],
         "convolution": [one, cases.floats(rng, 8, 1, 4), x[0]],

@@ -12,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import transformers
 from blocks import TYPES, dequantized
 from blocks import random_blocks as random_gguf
 
@@ -123,6 +124,19 @@ def product_bound(x, values, format, exact):
     return 10 * bound + 6 * np.sqrt((2 * largest / 127) ** 2 / 12 @ (values**2).T)
 
 
+def gradient_bound(x, values, format, exact):
+    """`values` is a transposed matrix, whose rows may be rounded as the inputs are."""
+    return product_bound(x, values, format, exact) + (0 if exact else product_bound(values, x, format, exact).T)
+
+
+def gradient_cases(ops, handle, format, exact):
+    rng = np.random.default_rng(22)
+    for variant, (tokens, rows, cols) in enumerate([(3, 33, 70), (24, 290, 33), (41, 31, 64), (193, 32, 5)]):
+        (weight, values), x = random_matrix(rng, format, rows, cols, variant), floats(rng, tokens, rows)
+        bound = gradient_bound(x, values.T, format, exact)
+        yield f"gradient {tokens} x {rows} x {cols}", ops.linear_gradient(x, handle(weight)), x @ values, bound
+
+
 def linear_cases(ops, handle, format, exact, shapes):
     rng = np.random.default_rng(1)
     for variant, (tokens, rows, cols) in enumerate(shapes):
@@ -226,11 +240,12 @@ def routed_cases(ops, handle, format, exact, shapes):
         for transposed in (False, True):
             matrices = [own.T if transposed else own for own in values]
             x = floats(rng, tokens, inputs, matrices[0].shape[1])
+            flat, find_bound = x.reshape(-1, x.shape[-1]), gradient_bound if transposed else product_bound
             expected, bound = (
                 np.where(ids[..., None] == 0, *pair)
                 for pair in (
                     [x @ own.T for own in matrices[::2]],
-                    [product_bound(x, own, format, exact or transposed) for own in matrices[::2]],
+                    [find_bound(flat, own, format, exact).reshape(tokens, inputs, len(own)) for own in matrices[::2]],
                 )
             )
             yield (
@@ -239,6 +254,13 @@ def routed_cases(ops, handle, format, exact, shapes):
                 expected,
                 bound,
             )
+            if inputs > 1:
+                out = ops.routed(x, ids, stack, transposed, True)
+                yield (
+                    f"summed {tokens} x {rows} x {cols}",
+                    out,
+                    *(own.sum(1, keepdims=True) for own in (expected, bound)),
+                )
 
 
 def saturation_cases(ops, handle):
@@ -389,6 +411,25 @@ def attention_cases(ops, handle):
         batches = bind(ops, spans, held_keys, key_firsts)[0], bind(ops, spans, held_values, value_firsts)[0]
         out = ops.attention(*batches, q, value_width, 0.3, sinks, window)
         yield f"attention {variant}", out, np.array(expected), 1e-5
+
+
+def attention_gradient_cases(ops, handle):
+    """Against autograd through torch's own attention, in float64."""
+    rng = np.random.default_rng(23)
+    for tokens, heads, kv_heads, width, value_width in [(1, 1, 1, 5, 3), (32, 2, 2, 32, 32), (75, 4, 2, 41, 70)]:
+        q, given = floats(rng, tokens, heads, width), floats(rng, tokens, heads, value_width)
+        k, v = floats(rng, kv_heads, tokens, width), floats(rng, kv_heads, tokens, value_width)
+        by_head = q.swapaxes(0, 1), *(x.repeat(heads // kv_heads, 0) for x in (k, v))
+        leaves = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in by_head]
+        with torch.enable_grad():
+            out = torch.nn.functional.scaled_dot_product_attention(*leaves, is_causal=True, scale=0.3)
+            expected = [
+                x.numpy() for x in torch.autograd.grad(out, leaves, torch.tensor(given).swapaxes(0, 1).double())
+            ]
+        padded = [np.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % 32)]).copy() for x in (k, v, k.swapaxes(1, 2))]
+        results = ops.attention_gradient(q, *padded, given, 0.3)
+        for result, right in zip(results, [expected[0].swapaxes(1, 2), *expected[1:]], strict=True):
+            yield f"attention's gradient, {tokens} tokens", result[..., : right.shape[2]], right, 2e-5
 
 
 def rounded_attention_bound(q, k, v, scale, sinks, input_error):
@@ -677,13 +718,24 @@ def combine_cases(ops, handle):
     yield "gelu", out, expected, 1e-6 * abs(expected) + 1e-7
 
 
-def probability_cases(ops, handle):
-    scores = floats(np.random.default_rng(9), 150, scale=3) - 20
-    scores[7] = -np.inf
-    for block, floor in [(1, -21.0), (37, float(scores[3])), (64, -99.0)]:
-        weights = np.exp(1.5 * (scores.astype(float) + 12)) * (scores > floor)
-        sums = np.array([weights[start : start + block].sum() for start in range(0, 150, block)])
-        yield "probabilities", ops.probabilities(scores, block, -12.0, 1.5, floor), sums, 1e-5 * sums
+def sampling_cases(ops, handle):
+    """transformers' warpers give the probabilities. Each draw is aimed at the middle of one token's share."""
+    rng = np.random.default_rng(9)
+    rules = [(1, 0, 1, 0), (0.7, 7, 1, 0), (1.5, 0, 0.8, 0), (1, 0, 1, 0.05), (2, 300, 0.9, 0.01), (1, 9999, 0, 0)]
+    for count, (temperature, top_k, top_p, min_p) in zip(itertools.cycle([1300, 1, 513, 1024, 37]), rules * 2):
+        scores = floats(rng, count, scale=3) - 20
+        scores[7:8] = -np.inf
+        warpers = [transformers.TopKLogitsWarper(top_k or count), transformers.TopPLogitsWarper(top_p)]
+        warped = torch.from_numpy(scores).double()[None] / temperature
+        for warper in (*warpers, transformers.MinPLogitsWarper(min_p)):
+            warped = warper(None, warped)
+        shares = warped[0].softmax(-1).numpy()
+        likely = np.flatnonzero(shares > 1e-4)
+        for token in (likely[0], likely[-1], likely[shares[likely].argmin()]):
+            uniform = float(shares[:token].sum() + shares[token] / 2)
+            yield "sample", ops.sample(scores, 1 / temperature, top_k, top_p, min_p, uniform), np.array([token]), 0
+    for bad in (np.nan, np.inf):
+        yield "no sample", ops.sample(np.float32([0, bad, 1]), 1.0, 0, 1, 0, 0.5), np.array([-1]), 0
 
 
 def hard_values(rng, rows, cols, dtype):
@@ -793,6 +845,7 @@ def format_cases(ops, handle, format, exact):
     yield from linear_cases(ops, handle, format, exact, [(1, 33, 546), (48, 70, 161), (2, 70, 1001), (13, 33, 96)])
     yield from linear_cases(ops, handle, format, exact, [(1, 1, 2100), (48, 1, 2100)])  # widened in two pieces
     yield from precise_cases(ops, handle, format)
+    yield from gradient_cases(ops, handle, format, exact)
     yield from lookup_cases(ops, handle, format)
     yield from head_cases(ops, handle, format, exact)
     yield from routed_cases(
@@ -816,6 +869,7 @@ OTHER_CASES = [
     silu_cases,
     attention_cases,
     wide_attention_cases,
+    attention_gradient_cases,
     sparse_attention_cases,
     indexer_cases,
     store_cases,
@@ -825,7 +879,7 @@ OTHER_CASES = [
     stream_cases,
     small_op_cases,
     combine_cases,
-    probability_cases,
+    sampling_cases,
     packing_cases,
     recurrent_cases,
 ]

@@ -1,18 +1,33 @@
 /* Causal grouped-query attention with a running softmax: the score matrix is never stored.
 
    A "query" is one head of one token. Queries that share a key head go through together, so the cache is read
-   once for all of them. This file shares out the work, and attention_block.h does the arithmetic. */
+   once for all of them. This file shares out the work, and attention_block.h does the arithmetic.
+
+   Keys are summed in segments that start at fixed positions, and the segments are then added in order. So a query
+   gets the same bits whether one task or many go through its keys, and whatever other tokens are in the pass. */
 #pragma once
 #include "attention_block.h"
 #include "sequences.h"
 
-/* With few queries, as in decode, the keys are shared out too. The shares depend on the sizes alone. */
-enum { TASKS_WANTED = 128, LEAST_KEY_SHARE = 256 };
 enum {
+    SHARED_TOKENS = 16,   /* up to here, as in decode, each segment of a sequence may be a task of its own, */
+    TASKS_WANTED = 128,   /* unless there are so many tasks already */
     SHORT_KEY_BLOCK = 32, /* for one tile of queries, so that converted keys stay in L1 */
-    ROUNDING_QUERIES = 5, /* to a key head; fewer wait for memory even in float32 */
     ROUNDING_WIDTH = 64,  /* narrower heads spend their time on the softmax */
 };
+
+/* The first 64 segments have 256 keys. Each later 32 are twice as long, which bounds the partial sums. */
+enum { SEGMENT_BITS = 8, LEVEL_BITS = 5 };
+
+INLINE size_t segment_of(size_t key) {
+    const size_t level = 31 - __builtin_clz((uint32_t)(key >> (SEGMENT_BITS + LEVEL_BITS)) | 1);
+    return (key >> (SEGMENT_BITS + level)) + (level << LEVEL_BITS);
+}
+
+INLINE size_t segment_start(size_t segment) {
+    const size_t level = max_size(segment >> LEVEL_BITS, 1) - 1;
+    return (segment - (level << LEVEL_BITS)) << (SEGMENT_BITS + level);
+}
 
 #define LOG2_E 1.44269504f
 
@@ -23,7 +38,8 @@ typedef struct {
     /* With entries, a token's places are its `recent` keys, then from `first_entry` on its entries. That is a whole
        number of blocks, since the two states may differ in format. */
     size_t recent, first_entry, places;
-    size_t blocks, shares, share_keys;
+    size_t blocks, shares; /* with more than one share, each is a segment, */
+    size_t first_segment;  /* from this one on */
     size_t first_task, first_partial;
 } attention_part;
 
@@ -31,7 +47,7 @@ typedef struct {
     const mz_attention *call;
     size_t group, sum_stride, space_bytes, part_count;
     attention_part *parts;
-    float *partials; /* with several shares, for each query and share: its largest score, its total and its sums */
+    float *partials; /* with several shares, one for each query and share */
     uint8_t *spaces;
 } attention_job;
 
@@ -39,16 +55,39 @@ INLINE int lists_keys(const mz_attention *call) { return call->selection || call
 
 INLINE size_t window_start(size_t end, size_t window) { return end > window ? end - window : 0; }
 
+/* A partial result is a query's largest score, its total and its sums, over some of its keys. */
+INLINE size_t partial_floats(const attention_job *job) { return job->sum_stride + 2; }
+
 INLINE float *partial(const attention_job *job, const attention_part *part, size_t query, size_t share) {
     const size_t own = query - part->start * job->call->heads;
-    return job->partials + (part->first_partial + own * part->shares + share) * (job->sum_stride + 2);
+    return job->partials + (part->first_partial + own * part->shares + share) * partial_floats(job);
 }
 
-INLINE void store_output(const mz_attention *call, size_t query, const float *sums, float total) {
+/* Adds the next segment's result to a partial one, which it replaces if it `is_first`. */
+INLINE void add_segment(const attention_job *job, float *kept, int is_first, float largest, float total,
+                        const float *sums) {
+    if (is_first) {
+        kept[0] = largest, kept[1] = total;
+        for (size_t c = 0; c < job->sum_stride; c += LANES) vf_store(kept + 2 + c, vf_load(sums + c));
+        return;
+    }
+    const vf top = vf_max(vf_set(kept[0]), vf_set(largest));
+    const vf old_fade = vf_power_of_two(kept[0] - top), fade = vf_power_of_two(largest - top);
+    kept[0] = top[0], kept[1] = kept[1] * old_fade[0] + total * fade[0];
+    for (size_t c = 0; c < job->sum_stride; c += LANES)
+        vf_store(kept + 2 + c, vf_fma(vf_load(sums + c), fade, vf_load(kept + 2 + c) * old_fade));
+}
+
+INLINE void store_output(const mz_attention *call, size_t query, const float *kept) {
     const size_t width = call->value_width;
+    float total = kept[1];
+    if (call->sinks) { /* a key with no value. One that outweighs the others by 2^126 leaves nothing of them */
+        const vf sink = vf_max(vf_set(-__FLT_MAX__), vf_set(call->sinks[query % call->heads] * LOG2_E));
+        total += weight_of(0, vf_min(vf_set(kept[0] + 126), sink), vf_set(kept[0]))[0];
+    }
     const float inverse = total == 0 ? 0 : 1 / total; /* a selection may be empty */
     for (size_t c = 0; c < width; c += LANES)
-        vf_store_upto(call->out + query * width + c, vf_load(sums + c) * inverse, width - c);
+        vf_store_upto(call->out + query * width + c, vf_load(kept + 2 + c) * inverse, width - c);
 }
 
 INLINE const attention_part *part_of_task(const attention_job *job, size_t task) {
@@ -91,6 +130,7 @@ INLINE attention_space *open_space(const int rounded, const attention_job *job, 
     space->sums = space->queries + round_up(count, ROUNDS_ON_TILES ? 16 : VECTOR_QUERIES) * space->words;
     space->keys = space->sums + count * job->sum_stride;
     space->values = space->keys + KEY_BLOCK * space->words;
+    space->partials = space->values + (KEY_BLOCK + 1) * job->sum_stride;
     return space;
 }
 
@@ -100,19 +140,13 @@ INLINE void load_queries(const int rounded, const attention_job *job, const atte
     const mz_attention *call = job->call;
     for (size_t i = 0; i < round_up(work->count, VECTOR_QUERIES); i++) {
         const size_t place = query_place(job, work->part, work->kv_head, work->first + min_size(i, work->count - 1));
-        const size_t token = quotient(place, call->heads), head = place - token * call->heads;
-        const size_t end = position_of(work->part->keys, token) + 1 - work->origin;
+        const size_t end = position_of(work->part->keys, quotient(place, call->heads)) + 1;
         place_query(rounded, space, i, call->queries + place * call->width, call->scale * LOG2_E);
-        /* A sink is a key with no value that has already been seen. Without one, start low but finite. */
-        const float sink = work->share == 0 && call->sinks ? call->sinks[head] * LOG2_E : MINUS_INFINITY;
         for (size_t lane = i * QUAD; lane < (i + 1) * QUAD; lane++) {
-            space->largest[lane] = sink == MINUS_INFINITY ? -__FLT_MAX__ : sink;
-            space->totals[lane] = sink == MINUS_INFINITY ? 0 : 1.f / QUAD;
-            space->starts[lane] = (int32_t)window_start(end, call->window);
+            space->starts[lane] = (int32_t)max_size(work->origin, window_start(end, call->window));
             space->ends[lane] = (int32_t)end;
         }
     }
-    for (size_t i = 0; i < work->count * job->sum_stride; i += LANES) vf_store(space->sums + i, vf_set(0));
 }
 
 /* Lists the rows that places `first` to `end` name, which every query sees. Without `names`, a place names itself.
@@ -151,27 +185,25 @@ static size_t list_keys(const mz_attention *call, const attention_work *work, si
     return list_rows(&held, selection, 0, place - part->first_entry, place - part->first_entry + count, space);
 }
 
-INLINE block_rows held_block(const mz_matrix *held, size_t key, size_t depth, size_t next_depth) {
-    const uint8_t *data = held->data + key * held->row_bytes;
+INLINE block_rows held_block(const mz_matrix *held, size_t row, size_t depth, size_t next_depth) {
+    const uint8_t *data = held->data + row * held->row_bytes;
     return (block_rows){data, held->row_bytes, SUM_STRIP * float_bytes(held->format), data + depth * held->row_bytes,
                         next_depth * held->row_bytes};
 }
 
-INLINE void attend_share(const int rounded, const attention_job *job, const attention_work *work, int thread) {
-    const mz_attention *call = job->call;
-    const attention_part *part = work->part;
+/* The keys from `start` to `stop`, of those up to `end`. Without a list, a key's number is its position. */
+INLINE void attend_segment(const int rounded, const mz_attention *call, const attention_work *work,
+                           attention_space *space, size_t start, size_t stop, size_t end) {
     const mz_matrix keys = work->keys, values = work->values;
-    attention_space *space = open_space(rounded, job, thread, work->count);
-    load_queries(rounded, job, work, space);
     const size_t block = work->count <= QUERY_TILE ? SHORT_KEY_BLOCK : KEY_BLOCK;
     const int listed = lists_keys(call);
-    const size_t start = (listed ? 0 : space->starts[0]) + work->share * part->share_keys;
-    const size_t end = listed ? part->places : (size_t)space->ends[(work->count - 1) * QUAD];
-    const size_t stop = min_size(end, start + part->share_keys);
     /* One tile of queries would not reuse a converted block, so the float32 form widens the cache as it goes. */
     const int in_place = !rounded && work->count <= QUERY_TILE && keys.format == MZ_FLOAT16 &&
                          values.format == MZ_FLOAT16 && space->words == call->width &&
                          space->sum_stride == call->value_width;
+    for (size_t lane = 0; lane < work->count * QUAD; lane += LANES)
+        vf_store(space->largest + lane, vf_set(NO_SCORE)), vf_store(space->totals + lane, vf_set(0));
+    for (size_t i = 0; i < work->count * space->sum_stride; i += LANES) vf_store(space->sums + i, vf_set(0));
     for (size_t key = start; key < stop; key += block) {
         size_t depth = min_size(block, stop - key);
         block_rows k = {.ahead = keys.data}, v = k;
@@ -180,33 +212,54 @@ INLINE void attend_share(const int rounded, const attention_job *job, const atte
             depth = list_keys(call, work, key, depth, space, &format);
             if (!depth) continue;
         } else {
-            const size_t next_depth = min_size(block, stop - key - depth);
-            k = held_block(&keys, key, depth, next_depth), v = held_block(&values, key, depth, next_depth);
+            /* A step may start before the keys that are held. No query sees those, and the first row stands for them. */
+            const size_t missing = work->origin - min_size(key, work->origin), row = key + missing - work->origin;
+            const size_t next_depth = min_size(block, end - key - depth);
+            k = held_block(&keys, row, depth - missing, next_depth);
+            v = held_block(&values, row, depth - missing, next_depth);
             if (keys.data == values.data) v.ahead_bytes = k.ahead_bytes /= 2, v.ahead += k.ahead_bytes;
-            if (in_place && depth % KEY_STEP == 0) {
+            if (in_place && !missing && depth % KEY_STEP == 0) {
                 attend_block(MZ_FLOAT16, space, (int32_t)key, depth, k, v);
                 continue;
             }
-            for (size_t i = 0; i < depth; i++)
-                space->key_rows[i] = skip_rows(k, i).data, space->value_rows[i] = skip_rows(v, i).data;
+            for (size_t i = 0; i < depth; i++) {
+                space->key_rows[i] = skip_rows(k, max_size(i, missing) - missing).data;
+                space->value_rows[i] = skip_rows(v, max_size(i, missing) - missing).data;
+            }
         }
         convert_block(rounded, space, format, listed ? format : values.format, depth, &k, &v);
         attend_block(rounded ? MZ_BFLOAT16 : MZ_FLOAT32, space, listed ? 0 : (int32_t)key, depth, k, v);
     }
 }
 
-static void finish_share(const attention_job *job, const attention_work *work, const attention_space *space) {
+/* After the last segment of a query that has no other share, also gives its output. */
+static void keep_segment(const attention_job *job, const attention_work *work, const attention_space *space,
+                         int is_first, int is_last) {
+    const int is_shared = work->part->shares > 1;
     for (size_t i = 0; i < work->count; i++) {
-        const size_t place = query_place(job, work->part, work->kv_head, work->first + i);
-        const float *sums = space->sums + i * job->sum_stride, *totals = space->totals + i * QUAD;
-        const float total = (totals[0] + totals[1]) + (totals[2] + totals[3]);
-        if (work->part->shares == 1) {
-            store_output(job->call, place, sums, total);
-            continue;
-        }
-        float *kept = partial(job, work->part, place, work->share);
-        kept[0] = space->largest[i * QUAD], kept[1] = total;
-        for (size_t c = 0; c < job->sum_stride; c += LANES) vf_store(kept + 2 + c, vf_load(sums + c));
+        const size_t place = is_last ? query_place(job, work->part, work->kv_head, work->first + i) : 0;
+        const float *totals = space->totals + i * QUAD;
+        float *kept =
+            is_shared ? partial(job, work->part, place, work->share) : space->partials + i * partial_floats(job);
+        add_segment(job, kept, is_first, space->largest[i * QUAD], (totals[0] + totals[1]) + (totals[2] + totals[3]),
+                    space->sums + i * job->sum_stride);
+        if (is_last && !is_shared) store_output(job->call, place, kept);
+    }
+}
+
+INLINE void attend_share(const int rounded, const attention_job *job, const attention_work *work, int thread) {
+    const attention_part *part = work->part;
+    attention_space *space = open_space(rounded, job, thread, work->count);
+    load_queries(rounded, job, work, space);
+    const int listed = lists_keys(job->call);
+    const size_t start = listed ? 0 : space->starts[0] / key_padding(rounded) * key_padding(rounded);
+    const size_t end = listed ? part->places : (size_t)space->ends[(work->count - 1) * QUAD];
+    const size_t first = part->shares > 1 ? part->first_segment + work->share : segment_of(start);
+    const size_t last = part->shares > 1 ? first : segment_of(max_size(end, 1) - 1);
+    for (size_t segment = first; segment <= last; segment++) {
+        attend_segment(rounded, job->call, work, space, max_size(start, segment_start(segment)),
+                       min_size(end, segment_start(segment + 1)), end);
+        keep_segment(job, work, space, segment == first, segment == last);
     }
 }
 
@@ -216,8 +269,8 @@ INLINE int rounds_to_bf16(const attention_job *job, const attention_part *part) 
     if (part->keys->count < TILE_TOKENS) return 0;
 #endif
     return CAN_ROUND && !job->call->exact && job->call->width >= ROUNDING_WIDTH &&
-           part->count * job->group >= ROUNDING_QUERIES && part->keys->held.format != MZ_FLOAT32 &&
-           part->values->held.format != MZ_FLOAT32 && !(part->entries && part->entries->held.format == MZ_FLOAT32);
+           part->keys->held.format != MZ_FLOAT32 && part->values->held.format != MZ_FLOAT32 &&
+           !(part->entries && part->entries->held.format == MZ_FLOAT32);
 }
 
 /* One block of a part's queries of one key head, by one share of the keys. Later blocks see more, and go first. */
@@ -234,7 +287,7 @@ static void attention_task(const void *context, size_t index, int thread) {
     work.values = rows_from(part->values, work.kv_head, work.origin);
     if (rounds_to_bf16(job, part)) {
 #ifdef HAS_TILES
-        open_tiles(TILE_ROW_BYTES);
+        open_tiles();
         attend_share(1, job, &work, thread);
         close_tiles();
 #else
@@ -243,7 +296,6 @@ static void attention_task(const void *context, size_t index, int thread) {
     } else {
         attend_share(0, job, &work, thread);
     }
-    finish_share(job, &work, (const attention_space *)(job->spaces + thread * job->space_bytes));
 }
 
 static void merge_task(const void *context, size_t query, int thread) {
@@ -253,17 +305,12 @@ static void merge_task(const void *context, size_t query, int thread) {
     const attention_part *part = job->parts + (lists_keys(call) ? token : sequence_index(call->keys, token));
     (void)thread;
     if (part->shares == 1) return;
-    float *sums = partial(job, part, query, 0) + 2, largest = sums[-2], total = 0;
-    for (size_t share = 1; share < part->shares; share++)
-        if (partial(job, part, query, share)[0] > largest) largest = partial(job, part, query, share)[0];
-    for (size_t share = 0; share < part->shares; share++) {
-        const float *kept = partial(job, part, query, share);
-        const vf fade = vf_exp2(0, vf_set(kept[0] - largest));
-        total += kept[1] * fade[0];
-        for (size_t c = 0; c < job->sum_stride; c += LANES)
-            vf_store(sums + c, vf_fma(vf_load(kept + 2 + c), fade, share ? vf_load(sums + c) : vf_set(0)));
+    float *kept = partial(job, part, query, 0);
+    for (size_t share = 1; share < part->shares; share++) {
+        const float *next = kept + share * partial_floats(job);
+        add_segment(job, kept, 0, next[0], next[1], next + 2);
     }
-    store_output(call, query, sums, total);
+    store_output(call, query, kept);
 }
 
 INLINE void plan_entries(const mz_attention *call, attention_part *part, size_t sequence) {
@@ -287,11 +334,10 @@ static attention_part plan_attention(const attention_job *job) {
         if (call->entries) plan_entries(call, &part, sequence);
         part.blocks = ceil_div(part.count * job->group, QUERY_BLOCK);
         const size_t tasks = call->kv_heads * part.blocks;
-        /* the most that a block sees */
-        const size_t keys = lists_keys(call) ? part.places : min_size(part.keys->held.rows, call->window + part.count);
-        const size_t shares_wanted = part.count <= 16 ? max_size(1, TASKS_WANTED / (tasks * job->part_count)) : 1;
-        part.share_keys = max_size(LEAST_KEY_SHARE, round_up(ceil_div(keys, shares_wanted), KEY_BLOCK));
-        part.shares = ceil_div(keys, part.share_keys);
+        const size_t past = part.keys->past, end = lists_keys(call) ? max_size(part.places, 1) : past + part.count;
+        part.first_segment = lists_keys(call) ? 0 : segment_of(window_start(past + 1, call->window));
+        const int is_shared = part.count <= SHARED_TOKENS && tasks * job->part_count < TASKS_WANTED;
+        part.shares = is_shared ? segment_of(end - 1) + 1 - part.first_segment : 1;
         if (job->parts) job->parts[index] = part;
         part.start += part.count;
         part.first_task += tasks * part.shares;
@@ -303,7 +349,7 @@ static attention_part plan_attention(const attention_job *job) {
 static void carve_attention(attention_job *job, arena *memory, int threads, size_t partials) {
     job->spaces = carve(memory, threads * job->space_bytes);
     job->parts = carve(memory, job->part_count * sizeof(attention_part));
-    job->partials = carve(memory, partials * (job->sum_stride + 2) * sizeof(float));
+    job->partials = carve(memory, partials * partial_floats(job) * sizeof(float));
 }
 
 static mz_status attention(mz_host *host, const mz_attention *call) {
@@ -315,7 +361,8 @@ static mz_status attention(mz_host *host, const mz_attention *call) {
     job.part_count = lists_keys(call) ? call->keys->tokens : call->keys->count;
     job.sum_stride = round_up(call->value_width, SUM_STRIP);
     const size_t row_bytes = (round_up(call->width, LANES) + job.sum_stride) * sizeof(float);
-    job.space_bytes = round_up(sizeof(attention_space) + (QUERY_BLOCK + KEY_BLOCK + 1) * row_bytes, 64);
+    const size_t partial_bytes = QUERY_BLOCK * partial_floats(&job) * sizeof(float);
+    job.space_bytes = round_up(sizeof(attention_space) + (QUERY_BLOCK + KEY_BLOCK + 1) * row_bytes + partial_bytes, 64);
     const attention_part end = plan_attention(&job);
     arena memory = {0};
     carve_attention(&job, &memory, host->threads, end.first_partial);

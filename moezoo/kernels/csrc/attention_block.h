@@ -2,7 +2,9 @@
 
    A quad of a query meets a quad of a key, so four queries fill the widest vector, and neither keys nor values are
    transposed. The scores come out as four keys to a query's quad, where the softmax needs no sum across a vector.
-   Scores count in powers of two. */
+
+   Scores count in powers of two, and weights are relative to a whole power near the largest score so far. Fading a sum
+   then changes only its exponent. As each sum also goes on from key to key, the size of a block changes no bit. */
 #pragma once
 #include "attention_quads.h"
 #include "attention_tiles.h"
@@ -26,6 +28,7 @@ typedef struct {
     float *keys;              /* words [key][word] */
     float *values;            /* words [strip][key, and one spare][channel]; a pair is keys k and k + 4 */
     float *sums;              /* [query][channel] */
+    float *partials;          /* for each query, of the segments before this one; see attention.h */
 } attention_space;
 
 /* A block's keys or values, as the tiles read them: words of float32 or bfloat16, or float16 in place.
@@ -47,16 +50,20 @@ INLINE size_t key_padding(const int rounded) { return rounded && ROUNDS_ON_TILES
 
 INLINE size_t word_bytes(mz_format format) { return format == MZ_FLOAT16 ? 2 : 4; }
 
-/* 2^x for x <= 0, and exactly 0 below -126.5. The relative error is below 3e-7 or, if `rough`, 6e-5. */
-INLINE vf vf_exp2(const int rough, vf x) {
+#define NO_SCORE (-__FLT_MAX__ / 2) /* the largest before any key: finite, and above that of a hidden key */
+
+/* 2^n for a whole n up to 127, and exactly 0 below -126. */
+INLINE vf vf_power_of_two(vf n) { return (vf)((vu)(vf_max(vf_set(-127.f), n) + (ROUNDER + 127)) << 23); }
+
+/* 2^(score - largest), whose digits do not depend on `largest`. The relative error is below 3e-7 or, if `rough`, 6e-5. */
+INLINE vf weight_of(const int rough, vf score, vf largest) {
     static const float TAYLOR[] = {
         1.f, 6.93147181e-1f, 2.40226507e-1f, 5.55041087e-2f, 9.61812911e-3f, 1.33335581e-3f, 1.54035304e-4f};
     const int degree = rough ? 4 : 6;
-    x = vf_max(vf_set(-127.f), x);
-    const vf exponent = x + (ROUNDER + 127), fraction = x - (exponent - (ROUNDER + 127));
+    const vf whole = vf_nearest(score), fraction = score - whole;
     vf series = vf_set(TAYLOR[degree]);
     UNROLLED (int i = degree - 1; i >= 0; i--) series = vf_fma(series, fraction, vf_set(TAYLOR[i]));
-    return series * (vf)((vu)exponent << 23);
+    return series * vf_power_of_two(whole - largest);
 }
 
 INLINE void place_query(const int rounded, attention_space *space, size_t index, const float *query, float scale) {
@@ -83,11 +90,24 @@ INLINE vf load_channels(mz_format format, const int ragged, const uint8_t *row, 
     return ragged ? load_floats_upto(format, row, c, width) : load_floats(format, row, c);
 }
 
-INLINE void convert_keys(const int rounded, mz_format format, const int ragged, attention_space *space, size_t depth) {
+/* Converting takes about as long as one tile of queries, and so prefetches half of the next block: `pace` a row. */
+typedef struct {
+    const uint8_t *ahead;
+    size_t pace;
+} prefetching;
+
+INLINE prefetching take_half(block_rows *rows, size_t depth) {
+    const prefetching half = {rows->ahead, quotient(rows->ahead_bytes / 2, depth)};
+    rows->ahead += depth * half.pace, rows->ahead_bytes -= depth * half.pace;
+    return half;
+}
+
+INLINE void convert_keys(const int rounded, mz_format format, const int ragged, attention_space *space, size_t depth, prefetching next) {
     const size_t words = space->words, width = space->width;
     float *out = space->keys;
     for (size_t key = 0; key < depth; key++) {
         const uint8_t *row = space->key_rows[key];
+        prefetch(next.ahead + key * next.pace, next.pace);
         for (size_t c = 0; c < words * word_values(rounded); c += LANES * word_values(rounded), out += LANES) {
             const vf first = load_channels(format, ragged, row, c, width);
             const vf second = rounded ? load_channels(format, ragged, row, c + LANES, width) : first;
@@ -97,12 +117,15 @@ INLINE void convert_keys(const int rounded, mz_format format, const int ragged, 
 }
 
 INLINE void convert_values(const int rounded, mz_format format, const int ragged, attention_space *space,
-                           size_t depth) {
+                           size_t depth, prefetching next) {
     const size_t rows = depth / word_values(rounded), width = space->value_width, stride = space->sum_stride;
+    const size_t pace = next.pace * word_values(rounded);
+    float *const values = space->values;
     for (size_t k = 0; k < rows; k++) {
         const size_t key = rounded ? k / QUAD * KEY_STEP + k % QUAD : k;
         const uint8_t *row = space->value_rows[key], *partner = space->value_rows[rounded ? key + QUAD : key];
-        float *out = space->values + k * SUM_STRIP;
+        float *out = values + k * SUM_STRIP;
+        prefetch(next.ahead + k * pace, pace);
         for (size_t c = 0; c < stride; c += SUM_STRIP, out += (rows + 1) * SUM_STRIP)
             UNROLLED (int i = 0; i < SUM_STRIP; i += LANES) {
                 const vf first = load_channels(format, ragged, row, c + i, width);
@@ -112,14 +135,14 @@ INLINE void convert_values(const int rounded, mz_format format, const int ragged
     }
 }
 
-INLINE void convert_held_keys(const int rounded, mz_format format, attention_space *space, size_t depth) {
-    if (space->width < space->words * word_values(rounded)) convert_keys(rounded, format, 1, space, depth);
-    else convert_keys(rounded, format, 0, space, depth);
+INLINE void convert_held_keys(const int rounded, mz_format format, attention_space *space, size_t depth, prefetching next) {
+    if (space->width < space->words * word_values(rounded)) convert_keys(rounded, format, 1, space, depth, next);
+    else convert_keys(rounded, format, 0, space, depth, next);
 }
 
-INLINE void convert_held_values(const int rounded, mz_format format, attention_space *space, size_t depth) {
-    if (space->value_width < space->sum_stride) convert_values(rounded, format, 1, space, depth);
-    else convert_values(rounded, format, 0, space, depth);
+INLINE void convert_held_values(const int rounded, mz_format format, attention_space *space, size_t depth, prefetching next) {
+    if (space->value_width < space->sum_stride) convert_values(rounded, format, 1, space, depth, next);
+    else convert_values(rounded, format, 0, space, depth, next);
 }
 
 /* Turns the listed rows into words. The last is repeated to fill a step; no query sees those copies. */
@@ -129,12 +152,13 @@ INLINE void convert_block(const int rounded, attention_space *space, mz_format k
         space->key_rows[depth] = space->key_rows[depth - 1];
         space->value_rows[depth] = space->value_rows[depth - 1];
     }
-    if (!rounded && key_format == MZ_FLOAT32) convert_keys(0, MZ_FLOAT32, 1, space, depth);
-    else if (key_format == MZ_BLOCKS) convert_held_keys(rounded, MZ_BLOCKS, space, depth);
-    else convert_held_keys(rounded, MZ_FLOAT16, space, depth);
-    if (!rounded && value_format == MZ_FLOAT32) convert_values(0, MZ_FLOAT32, 1, space, depth);
-    else if (value_format == MZ_BLOCKS) convert_held_values(rounded, MZ_BLOCKS, space, depth);
-    else convert_held_values(rounded, MZ_FLOAT16, space, depth);
+    const prefetching next_keys = take_half(keys, depth), next_values = take_half(values, depth);
+    if (!rounded && key_format == MZ_FLOAT32) convert_keys(0, MZ_FLOAT32, 1, space, depth, next_keys);
+    else if (key_format == MZ_BLOCKS) convert_held_keys(rounded, MZ_BLOCKS, space, depth, next_keys);
+    else convert_held_keys(rounded, MZ_FLOAT16, space, depth, next_keys);
+    if (!rounded && value_format == MZ_FLOAT32) convert_values(0, MZ_FLOAT32, 1, space, depth, next_values);
+    else if (value_format == MZ_BLOCKS) convert_held_values(rounded, MZ_BLOCKS, space, depth, next_values);
+    else convert_held_values(rounded, MZ_FLOAT16, space, depth, next_values);
     keys->data = (const uint8_t *)space->keys, keys->row_bytes = space->words * sizeof(float);
     values->data = (const uint8_t *)space->values, values->row_bytes = SUM_STRIP * sizeof(float);
     values->strip_bytes = (depth / word_values(rounded) + 1) * values->row_bytes;
@@ -172,8 +196,7 @@ INLINE vf softmax_step(const int rounded, attention_space *space, size_t lane, f
         const vi starts = vi_load(space->starts + lane), ends = vi_load(space->ends + lane);
         vi keys = (vi_lane_index() & (QUAD - 1)) + key;
         for (size_t i = 0; i < length; i += TILE_LANES, keys += QUAD)
-            vf_store(scores + i,
-                     vf_select((keys >= starts) & (keys < ends), vf_load(scores + i), vf_set(MINUS_INFINITY)));
+            vf_store(scores + i, vf_select((keys >= starts) & (keys < ends), vf_load(scores + i), vf_set(-__FLT_MAX__)));
     }
     const vf before = vf_load(space->largest + lane);
     vf even = before, odd = before;
@@ -181,19 +204,19 @@ INLINE vf softmax_step(const int rounded, attention_space *space, size_t lane, f
         even = vf_max(even, vf_load(scores + i));
         odd = vf_max(odd, vf_load(scores + i + TILE_LANES));
     }
-    const vf largest = vf_max_quads(vf_max(even, odd)), fade = vf_exp2(0, before - largest);
+    const vf largest = vf_nearest(vf_max_quads(vf_max(even, odd))), fade = vf_power_of_two(before - largest);
     const vi ones = words_across(rounded, vf_set(1), vf_set(1));
-    vf total = vf_set(0);
+    vf total = vf_load(space->totals + lane) * fade;
     for (size_t i = 0; i < length; i += 2 * TILE_LANES) {
-        const vf first = vf_exp2(rounded, vf_load(scores + i) - largest);
-        const vf second = vf_exp2(rounded, vf_load(scores + i + TILE_LANES) - largest);
+        const vf first = weight_of(rounded, vf_load(scores + i), largest);
+        const vf second = weight_of(rounded, vf_load(scores + i + TILE_LANES), largest);
         const vi weights = words_across(rounded, first, second);
         vf_store(scores + i / word_values(rounded), (vf)weights);
         if (!rounded) vf_store(scores + i + TILE_LANES, second);
         total = rounded ? multiply_words(1, total, weights, ones) : total + (first + second);
     }
     vf_store(space->largest + lane, largest);
-    vf_store(space->totals + lane, vf_fma(vf_load(space->totals + lane), fade, total));
+    vf_store(space->totals + lane, total);
     return fade;
 }
 
@@ -203,7 +226,8 @@ INLINE void sum_tile(mz_format format, const int count, const float *weights, co
                      size_t pace) {
     vf sums[SUM_QUERIES][SUM_VECTORS];
     UNROLLED (int q = 0; q < count; q++)
-        UNROLLED (int v = 0; v < SUM_VECTORS; v++) sums[q][v] = vf_set(0);
+        UNROLLED (int v = 0; v < SUM_VECTORS; v++)
+            sums[q][v] = vf_load(out + q * out_stride + v * LANES) * fades[q * QUAD];
     do {
         UNROLLED (int k = 0; k < QUAD; k++) {
             UNROLLED (int i = 0; i < (int)ceil_div(2 * SUM_STRIP, 64); i++) __builtin_prefetch(ahead + 64 * i, 0, 2);
@@ -221,13 +245,8 @@ INLINE void sum_tile(mz_format format, const int count, const float *weights, co
         }
         weights += TILE_LANES;
     } while (rows -= QUAD);
-    UNROLLED (int q = 0; q < count; q++) {
-        const vf fade = vf_set(fades[q * QUAD]);
-        UNROLLED (int v = 0; v < SUM_VECTORS; v++) {
-            float *p = out + q * out_stride + v * LANES;
-            vf_store(p, vf_fma(vf_load(p), fade, sums[q][v]));
-        }
-    }
+    UNROLLED (int q = 0; q < count; q++)
+        UNROLLED (int v = 0; v < SUM_VECTORS; v++) vf_store(out + q * out_stride + v * LANES, sums[q][v]);
 }
 
 /* Scores `count` queries from `first` on. */

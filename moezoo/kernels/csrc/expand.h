@@ -40,6 +40,12 @@ INLINE void expand_plain(mz_format format, const mz_matrix *w, size_t row, size_
     }
 }
 
+/* A lane's byte, times byte_unit. It is masked where it lies, which saves a shift; but the top one would be signed. */
+INLINE float byte_unit(int byte) { return byte == 3 ? 1 : 1 << 8 * byte; }
+INLINE vf byte_in_place(vi bytes, int byte) {
+    return vi_to_float((vi)(byte == 3 ? (vu)bytes >> 24 : (vu)bytes & 0xffu << 8 * byte));
+}
+
 INLINE void expand_packed(mz_format format, const mz_matrix *w, size_t row, size_t col, size_t depth, float *slice) {
     for (size_t r = 0; r < MZ_STRIP; r += LANES)
         for (size_t k = 0; k < depth; k += MZ_GROUP) {
@@ -101,4 +107,12 @@ NOINLINE void expand_rows(const mz_matrix *w, size_t row, size_t col, size_t dep
                 }
             }
     }
+}
+
+/* The same for as many rows as fill a slice, and zeros to the end of a group. Returns their padded count. */
+INLINE size_t expand_row_groups(const mz_matrix *w, size_t row, size_t col, float *slice) {
+    const size_t depth = min_size(SLICE, w->rows - row), padded = round_up(depth, MZ_GROUP);
+    expand_rows(w, row, col, depth, slice);
+    for (size_t i = depth * MZ_STRIP; i < padded * MZ_STRIP; i += LANES) vf_store(slice + i, vf_set(0));
+    return padded;
 }

@@ -157,10 +157,14 @@ static void half_task(const void *context, size_t task, int thread) {
         put_hidden(job, work, row, gates, ups);
 }
 
-INLINE void clear_span(const experts_job *job, size_t start, size_t end) {
-    for (size_t token = 0; token < job->call.tokens; token++)
-        for (size_t i = start; i < end; i += LANES)
-            vf_store_upto(job->call.out + token * job->call.down.rows + i, vf_set(0), end - i);
+/* Of the outputs in a task that goes through every batch. */
+INLINE size_t span_rows(size_t width, int threads) {
+    return MZ_STRIP * min_size(MOST_SPAN, max_size(1, width / MZ_STRIP / (4 * (size_t)threads)));
+}
+
+INLINE void clear_span(float *out, size_t tokens, size_t width, size_t start, size_t end) {
+    for (size_t token = 0; token < tokens; token++)
+        for (size_t i = start; i < end; i += LANES) vf_store_upto(out + token * width + i, vf_set(0), end - i);
 }
 
 /* Adds columns [start, end) of a choice's result, weighted, to its token's output. */
@@ -177,7 +181,7 @@ static void down_task(const void *context, size_t task, int thread) {
     const mz_experts *call = &job->call;
     workspace *space = job->spaces + thread;
     const size_t width = call->down.rows, start = task * job->span_rows, end = min_size(start + job->span_rows, width);
-    clear_span(job, start, end);
+    clear_span(job->call.out, job->call.tokens, width, start, end);
     for (size_t index = 0; index < job->batch_count; index++) {
         const batch work = job->batches[index];
         const mz_matrix down = stack_item(&call->down, work.expert);
@@ -215,7 +219,7 @@ static void sum_task(const void *context, size_t task, int thread) {
     const size_t width = job->call.down.rows, start = task * job->span_rows,
                  end = min_size(start + job->span_rows, width);
     (void)thread;
-    clear_span(job, start, end);
+    clear_span(job->call.out, job->call.tokens, width, start, end);
     for (size_t choice = 0; choice < job->call.tokens * job->call.top_k; choice++)
         add_result(job, choice, job->results + choice * round_up(width, MZ_STRIP) + start, start, end);
 }
@@ -244,8 +248,8 @@ static mz_status experts(mz_host *host, const mz_experts *call) {
     carve_experts(&job, &memory, host->threads);
     if (!reserve_counted(host, &memory)) return MZ_NO_MEMORY;
     carve_experts(&job, &memory, host->threads);
-    const size_t width = call->down.rows, tasks_wanted = 4 * (size_t)host->threads;
-    job.span_rows = MZ_STRIP * min_size(MOST_SPAN, max_size(1, width / MZ_STRIP / tasks_wanted));
+    const size_t width = call->down.rows;
+    job.span_rows = span_rows(width, host->threads);
     for (size_t first = 0; first < call->tokens; first += PASS_TOKENS) {
         job.call.tokens = min_size(PASS_TOKENS, call->tokens - first);
         job.call.ids = call->ids + first * call->top_k;

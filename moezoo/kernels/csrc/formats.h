@@ -10,20 +10,34 @@
 
 INLINE int is_packed(mz_format format) { return format >= MZ_INT8; }
 
+INLINE const uint8_t *part_at(const uint8_t *part, size_t offset) { return part ? part + offset : NULL; }
+
+/* Field by field: a copy that is then patched stalls the wide loads that follow, for a twentieth of a decode step. */
 INLINE mz_matrix stack_item(const mz_matrix *stack, size_t index) {
-    mz_matrix item = *stack;
-    item.data += index * stack->data_step;
-    if (item.scales) item.scales += index * stack->scale_step;
-    if (item.zeros) item.zeros += index * stack->zero_step;
-    if (item.mins) item.mins += index * stack->scale_step;
-    if (item.subscales) item.subscales += index * stack->subscale_step;
-    if (item.bias) item.bias += index * stack->rows;
-    return item;
+    return (mz_matrix){
+        .format = stack->format,
+        .scale_format = stack->scale_format,
+        .rows = stack->rows,
+        .cols = stack->cols,
+        .data = stack->data + index * stack->data_step,
+        .scales = part_at(stack->scales, index * stack->scale_step),
+        .zeros = part_at(stack->zeros, index * stack->zero_step),
+        .mins = part_at(stack->mins, index * stack->scale_step),
+        .subscales = part_at(stack->subscales, index * stack->subscale_step),
+        .codebook = stack->codebook,
+        .bias = stack->bias ? stack->bias + index * stack->rows : NULL,
+        .row_bytes = stack->row_bytes,
+        .scale_rows = stack->scale_rows,
+        .scale_cols = stack->scale_cols,
+        .row_scales = stack->row_scales,
+        .row_subscales = stack->row_subscales,
+    };
 }
 
-/* Where a strip lies. It is only prefetched, so a wrong guess costs nothing but time. */
+/* A strip of a stack. It is only prefetched, so a wrong guess costs nothing but time. */
 typedef struct {
-    const uint8_t *data, *scales, *zeros, *mins, *subscales;
+    const mz_matrix *stack;
+    uint32_t index, row;
 } strip_place;
 
 /* ---- Plain formats: rows of floats ---- */
@@ -92,6 +106,12 @@ INLINE int is_narrow(mz_format format) { return format >= MZ_INT6 && format <= M
 INLINE int zero_steps(mz_format format) { return is_narrow(format) ? MIDDLE_CODE >> code_bits(format) : 1; }
 
 INLINE size_t scale_bytes(const mz_matrix *w) { return w->format == MZ_MXFP4 ? 1 : float_bytes(w->scale_format); }
+
+/* The length of a product's sums. */
+INLINE size_t input_count(const mz_matrix *w, int transposed) { return transposed ? w->rows : w->cols; }
+
+/* Of one column of a strip, for pacing prefetches. */
+INLINE size_t column_bytes(const mz_matrix *w) { return quotient(MZ_STRIP * w->row_bytes, w->cols); }
 
 /* One group of LANES rows: its codes, the index of its scale, zero and minimum, and that of its first subscale. */
 typedef struct {
@@ -182,15 +202,27 @@ INLINE factors load_factors(mz_format format, const mz_matrix *w, group_place at
 }
 
 INLINE strip_place find_strip(const mz_matrix *stack, size_t index, size_t row) {
-    const mz_matrix w = stack_item(stack, index);
-    const size_t first = row * w.row_scales, first_byte = first * scale_bytes(&w);
-    return (strip_place){w.data + row * w.row_bytes, is_packed(w.format) ? w.scales + first_byte : NULL,
-                         w.zeros ? w.zeros + first : NULL, w.mins ? w.mins + first_byte : NULL,
-                         w.subscales ? w.subscales + row * w.row_subscales : NULL};
+    return (strip_place){stack, (uint32_t)index, (uint32_t)row};
+}
+
+INLINE const uint8_t *strip_data(strip_place strip) {
+    return strip.stack->data + strip.index * strip.stack->data_step + strip.row * strip.stack->row_bytes;
 }
 
 INLINE void prefetch(const uint8_t *start, size_t bytes) {
     for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i, 0, 2);
+}
+
+/* The scales and other factors of so many rows of a packed matrix, from a strip's first on. */
+INLINE void prefetch_row_factors(strip_place strip, size_t rows) {
+    const mz_matrix *w = strip.stack;
+    const size_t first = strip.row * w->row_scales, count = rows * w->row_scales, size = scale_bytes(w);
+    if (!is_packed(w->format)) return;
+    prefetch(w->scales + strip.index * w->scale_step + first * size, count * size);
+    if (w->mins) prefetch(w->mins + strip.index * w->scale_step + first * size, count * size);
+    if (w->zeros) prefetch(w->zeros + strip.index * w->zero_step + first, count);
+    if (w->subscales)
+        prefetch(w->subscales + strip.index * w->subscale_step + strip.row * w->row_subscales, rows * w->row_subscales);
 }
 
 /* Bytes. On Zen 4, 2,048 is up to a quarter slower for a busy loop. On Zen 3, 4,096 is a tenth slower than 1,536. */

@@ -39,6 +39,7 @@ typedef struct {
     mz_matrix weight;
     size_t tokens, heads, first_row, head_rows, head_step;
     int transposed; /* swaps the widths of x and out, and adds no bias */
+    int is_gradient; /* transposed, with one head of every row. Unless exact, the weights may be rounded again */
     int exact;      /* 0 lets a kernel round the input to 8 or 16 bits */
     int precise;    /* keeps at least 14 bits of the input even so; for an ordinary projection, not joined */
     int joined;     /* the next struct in memory is another projection of the same x */
@@ -71,10 +72,11 @@ typedef struct {
 typedef struct {
     mz_matrix stack;
     size_t count, choices, share;
-    int transposed, exact; /* as in mz_linear */
+    int transposed, exact; /* as in mz_linear; a transposed product is a gradient */
+    size_t summed;         /* choices whose results are added into one row of `out` */
     const float *x;
     const int64_t *ids; /* [choices] */
-    float *out;         /* [choices, rows], or cols if transposed */
+    float *out;         /* [choices / summed, rows], or cols if transposed */
 } mz_routed;
 
 typedef struct {
@@ -199,6 +201,17 @@ typedef struct {
     float *out;               /* [tokens, heads, value_width] */
 } mz_attention;
 
+/* Of causal attention over one whole sequence. A size with a + is padded to whole strips. */
+typedef struct {
+    size_t tokens, heads, kv_heads, width, value_width;
+    float scale;
+    const float *queries, *of_outputs; /* [tokens, heads, width or value_width] */
+    const float *keys, *values;        /* [kv_heads, tokens, width+ or value_width+] */
+    const float *key_channels;         /* [kv_heads, width, tokens+]: the keys again */
+    float *of_queries;                 /* [heads, width, tokens+] */
+    float *of_keys, *of_values;        /* [heads, tokens, width+ or value_width+]; zeros, to which each head adds */
+} mz_attention_gradient;
+
 /* Each token keeps its `best` runs of `pool` tokens. A run's key is that of its last token.
    Of keys that have a rate, it keeps the best finished entries, and gives their numbers. */
 typedef struct {
@@ -260,13 +273,14 @@ typedef struct {
     float *out;         /* like v */
 } mz_delta;
 
-/* For sampling: in each block of scores, the sum of exp((score - best) * sharpness) over those above `floor`. */
+/* Draws a token in proportion to exp(score * sharpness), from those that the three limits leave. */
 typedef struct {
-    size_t count, block;
-    float best, sharpness, floor;
-    const float *scores;
-    float *out; /* [blocks]; the last may be partial */
-} mz_probabilities;
+    size_t count, top_k; /* a top_k of 0 is no limit */
+    float sharpness, top_p, min_p;
+    double uniform;      /* from 0 to below 1 */
+    const float *scores; /* [count] */
+    int64_t *out;        /* the token; -1 if a score is NaN, or the best one is infinite */
+} mz_sample;
 
 /* From plain rows of floats to a packed matrix. A group with a value that is not finite gets an infinite scale. */
 typedef struct {
@@ -337,13 +351,14 @@ typedef struct {
     mz_status (*route)(mz_host *, const mz_route *);
     mz_status (*store)(mz_host *, const mz_store *);
     mz_status (*attention)(mz_host *, const mz_attention *);
+    mz_status (*attention_gradient)(mz_host *, const mz_attention_gradient *);
     mz_status (*select)(mz_host *, const mz_select *);
     mz_status (*pool)(mz_host *, const mz_pool *);
     mz_status (*compress)(mz_host *, const mz_compress *);
     mz_status (*convolution)(mz_host *, const mz_convolution *);
     mz_status (*mamba)(mz_host *, const mz_mamba *);
     mz_status (*delta)(mz_host *, const mz_delta *);
-    mz_status (*probabilities)(mz_host *, const mz_probabilities *);
+    mz_status (*sample)(mz_host *, const mz_sample *);
     mz_status (*quantize)(mz_host *, const mz_quantize *);
     mz_status (*pack)(mz_host *, const mz_pack *);
     mz_status (*repack)(mz_host *, const mz_repack *);

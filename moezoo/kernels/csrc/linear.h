@@ -2,13 +2,6 @@
 #pragma once
 #include "matmul_transposed.h"
 
-/* Tokens up to which a precise product rounds twice. Beyond, it is float32. */
-#ifdef HAS_BYTE_DOT
-enum { RESIDUAL_LIMIT = BLOCK / 2 }; /* as many as share a block with their errors */
-#else
-enum { RESIDUAL_LIMIT = 8 }; /* float32 is faster for more */
-#endif
-
 typedef struct {
     const mz_linear *call;
     int residuals; /* after the rounded tokens come their rounding errors, as further tokens */
@@ -46,7 +39,9 @@ static void linear_task(const void *context, size_t task, int thread) {
     if (start >= end) return;
     for (size_t t = 0; t < count; t++) space->tokens[t] = token_row(&job->inputs, (first + t) * call->heads + head);
     float *products = space->products[0];
-    if (call->transposed) {
+    if (call->is_gradient) {
+        multiply_gradients(w, start, job->inputs.form, space, count, products);
+    } else if (call->transposed) {
         if (head + 1 < call->heads) prefetch_part(w, head_row + call->head_step, call->head_rows, strip, strips);
         multiply_transposed(w, head_row, call->head_rows, start, space, count, products);
     } else {
@@ -57,7 +52,7 @@ static void linear_task(const void *context, size_t task, int thread) {
                                      ? find_strip(&call[1].weight, 0, 0)
                                      : find_strip(w, 0, head + 1 < call->heads ? head_row + call->head_step : row);
         const size_t extra = job->residuals ? count : 0;
-        for (size_t t = 0; t < extra; t++) space->tokens[count + t] = token_row(&job->inputs, count + t);
+        for (size_t t = 0; t < extra; t++) space->tokens[count + t] = token_row(&job->inputs, call->tokens + first + t);
         multiply(w, row, job->inputs.form, space, count + extra, products, next);
         for (size_t i = 0; i < extra * MZ_STRIP; i += LANES)
             vf_store(products + i, vf_load(products + i) + vf_load(products + count * MZ_STRIP + i));
@@ -70,36 +65,41 @@ static void linear_task(const void *context, size_t task, int thread) {
 
 static void carve_linear(linear_job *job, arena *memory, int threads) {
     const mz_linear *call = job->call;
-    token_form form = form_for(&call->weight, call->exact || call->transposed, call->tokens, call->tokens);
+    const size_t share = call->precise && is_packed(call->weight.format) ? 0 : call->tokens; /* 0 keeps it from widening */
+    token_form form = call->is_gradient ? gradient_form(&call->weight, call->exact, share)
+                                        : form_for(&call->weight, call->exact || call->transposed, call->tokens, share);
     for (const mz_linear *part = call; part->joined; part++)
         form = common_form(form, form_for(&part[1].weight, call->exact, call->tokens, call->tokens));
-    job->residuals = call->precise && form == AS_INT8 && call->tokens <= RESIDUAL_LIMIT && !call->weight.bias;
+    job->residuals = call->precise && form != AS_FLOAT32 && !call->weight.bias;
     if (call->precise && !job->residuals) form = AS_FLOAT32;
     job->inputs = carve_tokens(memory, input_width(call), form, call->tokens * call->heads * (1 + job->residuals));
     job->spaces = carve_spaces(memory, threads, call->tokens * (1 + job->residuals), input_width(call));
 }
 
-static void fill_residuals(const token_rows *rows, const float *x, size_t count) {
-    for (size_t token = 0; token < count; token++)
-        for (size_t col = 0; col < rows->cols; col += MZ_GROUP) {
-            const rounded_group *group = (const rounded_group *)token_row(rows, token) + col / MZ_GROUP;
-            float errors[MZ_GROUP];
-            for (size_t i = 0; i < min_size(MZ_GROUP, rows->cols - col); i++)
-                errors[i] = x[token * rows->cols + col + i] - group->codes[i] * group->scale;
-            put_group(rows, count + token, col, errors);
-        }
+static void residual_task(const void *context, size_t token, int thread) {
+    const linear_job *job = context;
+    const token_rows rows = job->inputs;
+    const uint8_t *x = (const uint8_t *)(job->call->x + token * rows.cols);
+    (void)thread;
+    for (size_t col = 0; col < rows.cols; col += MZ_GROUP) {
+        float errors[MZ_GROUP];
+        UNROLLED (int i = 0; i < MZ_GROUP; i += LANES)
+            vf_store(errors + i, load_floats_upto(MZ_FLOAT32, x, col + i, rows.cols) - load_rounded(&rows, token, col + i));
+        put_group(&rows, job->call->tokens + token, col, errors);
+    }
 }
 
 static mz_status linear(mz_host *host, const mz_linear *call) {
-    linear_job job = {.call = call, .blocks = ceil_div(call->tokens, BLOCK)};
-    size_t tasks = task_count(&job, call);
-    for (const mz_linear *part = call; part->joined; part++) tasks += task_count(&job, part + 1);
+    linear_job job = {.call = call};
     arena memory = {0};
     carve_linear(&job, &memory, host->threads);
     if (!reserve_counted(host, &memory)) return MZ_NO_MEMORY;
     carve_linear(&job, &memory, host->threads);
+    job.blocks = ceil_div(call->tokens * (1 + job.residuals), BLOCK);
+    size_t tasks = task_count(&job, call);
+    for (const mz_linear *part = call; part->joined; part++) tasks += task_count(&job, part + 1);
     fill_tokens(host, &job.inputs, call->x, call->tokens * call->heads);
-    if (job.residuals) fill_residuals(&job.inputs, call->x, call->tokens);
+    if (job.residuals) run_light(host, residual_task, &job, call->tokens, call->tokens * call->weight.cols * 8);
     host->run(host, linear_task, &job, tasks);
     return MZ_OK;
 }

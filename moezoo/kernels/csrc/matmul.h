@@ -13,10 +13,11 @@ typedef enum { AS_FLOAT32, AS_INT8, AS_BFLOAT16 } token_form;
 INLINE token_form form_for(const mz_matrix *w, int exact, size_t tokens, size_t share) {
 #ifdef HAS_TILES
     if (!exact && (w->format == MZ_BFLOAT16 || w->format == MZ_FP8) && share >= TILE_TOKENS) return AS_BFLOAT16;
+    if (!exact && is_packed(w->format) && share >= PACKED_TILE_TOKENS) return AS_BFLOAT16;
 #endif
-#ifdef HAS_PAIR_DOT /* a few tokens are bound by memory, and would gain nothing for the rounding */
-    if (!exact && w->format == MZ_BFLOAT16 && tokens > DOT_LIMIT) return AS_BFLOAT16;
-    if (!exact && w->format == MZ_FP8 && tokens > MZ_STRIP) return AS_BFLOAT16;
+#ifdef HAS_PAIR_DOT
+    if (!exact && w->format == MZ_BFLOAT16) return AS_BFLOAT16;
+    if (!exact && w->format == MZ_FP8 && tokens > MZ_STRIP) return AS_BFLOAT16; /* fewer would not repay a slice */
 #endif
     (void)tokens, (void)share;
     return !exact && is_packed(w->format) ? AS_INT8 : AS_FLOAT32;
@@ -55,6 +56,13 @@ INLINE void put_group(const token_rows *rows, size_t token, size_t col, const fl
 #ifdef HAS_PAIR_DOT
     if (rows->form == AS_BFLOAT16) round_group_to_bf16(padded, group);
 #endif
+}
+
+/* What rounding has left of a token's values from `col` on. */
+INLINE vf load_rounded(const token_rows *rows, size_t token, size_t col) {
+    if (rows->form == AS_BFLOAT16) return load_floats(MZ_BFLOAT16, token_row(rows, token), col);
+    const rounded_group *group = (const rounded_group *)token_row(rows, token) + col / MZ_GROUP;
+    return vi_to_float(vi_load_i8((const uint8_t *)group->codes + col % MZ_GROUP)) * group->scale;
 }
 
 typedef struct {
@@ -110,46 +118,43 @@ static workspace *carve_spaces(arena *memory, int threads, size_t count, size_t 
     return spaces;
 }
 
-#ifdef HAS_TILES
-INLINE void multiply_tiles(const mz_matrix *w, size_t row, token_form form, workspace *space, size_t count, float *out,
+#ifdef HAS_PAIR_DOT
+INLINE void multiply_pairs(const mz_matrix *w, int transposed, size_t row, workspace *space, size_t count, float *out,
                            const uint8_t *next) {
-    int is_lined = count == space->lined_count;
-    for (size_t t = 0; t < count; t++) {
-        is_lined = is_lined && space->lined_tokens[t] == space->tokens[t];
-        space->lined_tokens[t] = space->tokens[t];
+#ifdef HAS_TILES
+    if (count >= TILE_TOKENS) {
+        int is_lined = count == space->lined_count;
+        for (size_t t = 0; t < count; t++) {
+            is_lined = is_lined && space->lined_tokens[t] == space->tokens[t];
+            space->lined_tokens[t] = space->tokens[t];
+        }
+        space->lined_count = count;
+        if (!is_lined) line_up(space->tokens, count, ceil_div(input_count(w, transposed), MZ_GROUP), space->lined);
+        multiply_on_tiles(w, transposed, row, space->lined, count, out, space->slice, next);
+        return;
     }
-    space->lined_count = count;
-    if (!is_lined) line_up(space->tokens, count, ceil_div(w->cols, MZ_GROUP), form == AS_INT8, space->lined);
-    if (form == AS_INT8) multiply_int8_tiles(w, row, space->lined, count, out, (tile_group *)space->widened, next);
-    else multiply_bf16_tiles(w, row, space->lined, count, out, space->slice, next);
+#endif
+    if (w->format == MZ_BFLOAT16 && !transposed) pair_dot_strip(w, row, space->tokens, count, out, next);
+    else multiply_pair_slices(w, transposed, row, space->tokens, count, out, space->slice, next);
 }
 #endif
 
 INLINE void multiply_rounded(const mz_matrix *w, size_t row, workspace *space, size_t count, float *out,
                              const uint8_t *next) {
     const strip_product job = {space->tokens, count, out, next, group_bytes(w->format), 0};
-    if (!multiply_widened(w, row, job, space->widened)) multiply_int(w, row, job);
+    if (!multiply_widened(w, row, &job, space->widened)) multiply_int(w, row, &job);
 }
 
 /* out[t][r] = space->tokens[t] . w[row + r] + bias, for r < MZ_STRIP. Rows past the matrix hold junk.
    `next` is the strip that this thread will probably read next. */
 static void multiply(const mz_matrix *w, size_t row, token_form form, workspace *space, size_t count, float *out,
                      strip_place next) {
-    if (form != AS_INT8 || count > STREAM_TOKENS || w->codebook) { /* a streaming tile paces these itself */
-        if (next.scales) prefetch(next.scales, MZ_STRIP * w->row_scales * scale_bytes(w));
-        if (next.zeros) prefetch(next.zeros, MZ_STRIP * w->row_scales);
-        if (next.mins) prefetch(next.mins, MZ_STRIP * w->row_scales * scale_bytes(w));
-        if (next.subscales) prefetch(next.subscales, MZ_STRIP * w->row_subscales);
-    }
-#ifdef HAS_TILES
-    if (form != AS_FLOAT32 && count >= TILE_TOKENS) multiply_tiles(w, row, form, space, count, out, next.data);
-    else
-#endif
-    if (form == AS_INT8) multiply_rounded(w, row, space, count, out, next.data);
+    if (form != AS_INT8 || count > STREAM_TOKENS) prefetch_row_factors(next, MZ_STRIP); /* a stream paces these itself */
+    if (form == AS_INT8) multiply_rounded(w, row, space, count, out, strip_data(next));
 #ifdef HAS_PAIR_DOT
-    else if (form == AS_BFLOAT16) multiply_bf16(w, row, space->tokens, count, out, space->slice, next.data);
+    else if (form == AS_BFLOAT16) multiply_pairs(w, 0, row, space, count, out, strip_data(next));
 #endif
-    else multiply_float(w, row, space->tokens, count, out, MZ_STRIP, space->slice, next.data);
+    else multiply_float(w, row, space->tokens, count, out, MZ_STRIP, space->slice, strip_data(next));
     if (!w->bias) return;
     for (size_t r = 0; r < MZ_STRIP && row + r < w->rows; r += LANES) {
         const vf bias = vf_load_upto(w->bias + row + r, w->rows - row - r);

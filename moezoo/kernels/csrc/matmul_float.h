@@ -10,7 +10,8 @@ enum {
     ROW_STEP = 64,     /* columns: two cache lines or more */
     LONG_ROW = 512,    /* columns, enough to pay for a horizontal sum */
     ROW_INPUTS = 2048, /* floats, which each row rereads; with twice as many, four rows at a time win on Zen 4 */
-    DOT_LIMIT = 12,    /* tokens up to which dot products beat transposing the strip */
+    DOT_LIMIT = 16,    /* tokens up to which dot products are about as fast as transposing the strip */
+    ROUTER_ROWS = 512, /* so small a float32 matrix always takes dot products, and so gives the same bits */
     FLOAT_STEPS = 4,   /* between prefetches */
 };
 
@@ -121,31 +122,30 @@ INLINE void dot_tile(mz_format format, const int count, const mz_matrix *w, size
     UNROLLED (int t = 0; t < count; t++) vf_sum4(out + t * out_stride, sums[t]);
 }
 
-/* One row by `count` tokens, so that the strip is read as one stream. Four sums hide the additions' latency. */
+/* One row by `count` tokens, so that the strip is read as one stream. The sums are those of dot_tile. */
 INLINE void row_tile(mz_format format, const int count, const uint8_t *row, size_t cols, const void *const *tokens,
                      float *out, size_t out_stride) {
-    vf sums[ROW_TOKENS][4] = {0};
+    vf sums[ROW_TOKENS] = {0};
     size_t col = 0;
     for (; col + ROW_STEP <= cols; col += ROW_STEP) {
         prefetch_stream(row + col * float_bytes(format), ROW_STEP * float_bytes(format), count > 1);
-        UNROLLED (int i = 0; i < ROW_STEP / LANES; i++) {
-            const vf weights = load_floats(format, row, col + i * LANES);
+        UNROLLED (int i = 0; i < ROW_STEP; i += LANES) {
+            const vf weights = load_floats(format, row, col + i);
             UNROLLED (int t = 0; t < count; t++)
-                sums[t][i % 4] = vf_fma(weights, vf_load((const float *)tokens[t] + col + i * LANES), sums[t][i % 4]);
+                sums[t] = vf_fma(weights, vf_load((const float *)tokens[t] + col + i), sums[t]);
         }
     }
     for (; col < cols; col += LANES) {
         const vf weights = load_floats_upto(format, row, col, cols);
-        UNROLLED (int t = 0; t < count; t++)
-            sums[t][0] = vf_fma(weights, vf_load((const float *)tokens[t] + col), sums[t][0]);
+        UNROLLED (int t = 0; t < count; t++) sums[t] = vf_fma(weights, vf_load((const float *)tokens[t] + col), sums[t]);
     }
-    UNROLLED (int t = 0; t < count; t++)
-        out[t * out_stride] = vf_sum((sums[t][0] + sums[t][1]) + (sums[t][2] + sums[t][3]));
+    UNROLLED (int t = 0; t < count; t++) out[t * out_stride] = vf_sum(sums[t]);
 }
 
 INLINE void dot_strip(mz_format format, const mz_matrix *w, size_t row, const void *const *tokens, size_t count,
                       float *out, size_t out_stride, const uint8_t *next) {
-    if (format != MZ_FP8 && count <= ROW_TOKENS && w->cols >= LONG_ROW && count * w->cols <= ROW_INPUTS) {
+    /* With narrower vectors, one sum for a row would wait on its own additions. */
+    if (LANES == 16 && format != MZ_FP8 && count <= ROW_TOKENS && w->cols >= LONG_ROW && count * w->cols <= ROW_INPUTS) {
 #define TILE(n)                                                                                                        \
     for (size_t r = 0; r < MZ_STRIP; r++)                                                                              \
     row_tile(format, n, float_row(w, row + r), w->cols, tokens, out + r, out_stride)
@@ -171,13 +171,13 @@ INLINE void dot_strip(mz_format format, const mz_matrix *w, size_t row, const vo
    `slice` is scratch for SLICE x MZ_STRIP floats, and `next` is the strip to prefetch. */
 NOINLINE void multiply_float(const mz_matrix *w, size_t row, const void *const *tokens, size_t count, float *out,
                              size_t out_stride, float *slice, const uint8_t *next) {
-    if (!is_packed(w->format) && count <= DOT_LIMIT) {
+    if (!is_packed(w->format) && (count <= DOT_LIMIT || (w->format == MZ_FLOAT32 && w->rows <= ROUTER_ROWS))) {
 #define DOTS(format) dot_strip(format, w, row, tokens, count, out, out_stride, next)
         WITH_PLAIN_FORMAT(w->format, DOTS);
 #undef DOTS
         return;
     }
-    const size_t col_bytes = MZ_STRIP * w->row_bytes / w->cols;
+    const size_t col_bytes = column_bytes(w);
     for (size_t col = 0; col < w->cols; col += SLICE) {
         const size_t depth = min_size(SLICE, w->cols - col);
         expand_columns(w, row, col, depth, slice);

@@ -1,6 +1,6 @@
 /* A strip of a packed format times tokens rounded to 8 bits. Each lane is one output row. */
 #pragma once
-#include "formats.h"
+#include "codebooks.h"
 
 typedef struct {
     int8_t codes[MZ_GROUP];
@@ -51,7 +51,7 @@ INLINE void round_group(const float *x, rounded_group *out) {
 INLINE int has_small_codes(mz_format format) {
     if (is_widened(format)) return format < MZ_CENTRED_32;
     if (MZ_LAYOUTS[format].levels == MZ_FP4) return (int)FP4_ZERO < MIDDLE_CODE;
-    return code_bits(format) < 8 && MZ_LAYOUTS[format].levels != MZ_NONLINEAR;
+    return code_bits(format) < 8 && MZ_LAYOUTS[format].levels == MZ_CODES;
 }
 
 /* Eight pairs of 5-bit products fit in 16 bits (8 * 128 * 31), and so do four of 6 bits. They widen only once. */
@@ -68,6 +68,8 @@ INLINE int is_flipped(mz_format format) { return !has_small_codes(format); }
 #else
 INLINE int is_flipped(mz_format format) { return (void)format, 0; }
 #endif
+
+INLINE int32_t flipped_bits(mz_format format) { return is_flipped(format) ? (int32_t)0x80808080 : 0; }
 
 /* The quads in one integer sum. */
 INLINE int sum_quads(mz_format format) {
@@ -97,7 +99,7 @@ INLINE void add_quads(mz_format format, const int count, const int vectors, cons
     UNROLLED (int quad = start; quad < start + sum_quads(format); quad++) {
         vi weights[MOST_VECTORS];
         UNROLLED (int v = 0; v < vectors; v++) {
-            weights[v] = load_codes(format, places[v].codes, quad) ^ (is_flipped(format) ? (int32_t)0x80808080 : 0);
+            weights[v] = load_codes(format, places[v].codes, quad) ^ flipped_bits(format);
             KEEP_IN_REGISTER(weights[v]);
         }
         UNROLLED (int t = 0; t < count; t++)
@@ -154,7 +156,7 @@ INLINE vf add_sum(mz_format format, const int centred, int quad, vi integers, fa
 }
 
 enum {
-    STREAM_TOKENS = 2, /* up to here a product is bound by memory */
+    STREAM_TOKENS = INT_TOKENS < 4 ? INT_TOKENS : 4, /* up to here a product is bound by memory */
     SCALE_LEAD = 512,  /* scales, zeros and subscales, which is at least STREAM_LEAD of codes */
 };
 
@@ -164,6 +166,7 @@ INLINE int is_busy(mz_format format, int count) { return format == MZ_MXFP4 ? co
 /* Whether every zero is MIDDLE_CODE. That leaves 10 multiplications a group for each vector of sums, not 11. */
 INLINE int is_centred(mz_format format, const mz_matrix *w) {
     if (format == MZ_INT8) return !w->zeros;
+    if (MZ_LAYOUTS[format].levels == MZ_CODEBOOK) return span_count(format) == 1;
     return format == MZ_MXFP4 ? (int)FP4_ZERO == MIDDLE_CODE : MZ_LAYOUTS[format].levels == MZ_NONLINEAR;
 }
 
@@ -183,6 +186,13 @@ INLINE void prefetch_factors(mz_format format, const mz_matrix *w, group_place a
     if (MZ_LAYOUTS[format].has_mins) prefetch_factor(w->mins + ahead);
     if (has_subscales) prefetch_factor(w->subscales + at.subscale + 2 * SCALE_LEAD);
     if (format < MZ_MXFP4 && w->zeros) prefetch_factor(w->zeros + at.scale + SCALE_LEAD);
+}
+
+/* From this group of a panel to the next. Its scale serves the groups before `scale_end`. */
+INLINE void step_group(mz_format format, const mz_matrix *w, size_t group, group_place *at, size_t *scale_end) {
+    at->codes += group_bytes(format), at->subscale += MZ_LAYOUTS[format].subscale_bytes * MZ_PANEL;
+    if (w->scale_cols == MZ_GROUP || group + 1 == *scale_end)
+        at->scale += MZ_PANEL, *scale_end += w->scale_cols / MZ_GROUP;
 }
 
 /* out[t][r] = tokens[t] . w[row + r], for t < count and r < MZ_STRIP. */
@@ -230,7 +240,7 @@ INLINE void int_tile(mz_format format, const int centred, const int count, const
                 UNROLLED (int v = 0; v < vectors; v++)
                     sums[t][v] = vi_set(centred && !is_flipped(format) ? x[t][group].start : 0);
 #ifdef HAS_BYTE_MATMUL
-            if (count > STREAM_TOKENS) add_quad_pairs(format, count, vectors, places, x, group, start, sums);
+            if (count > 2) add_quad_pairs(format, count, vectors, places, x, group, start, sums);
             else
 #endif
                 add_quads(format, count, vectors, places, x, group, start, sums);
@@ -240,15 +250,47 @@ INLINE void int_tile(mz_format format, const int centred, const int count, const
                     totals[t][v] = add_sum(format, centred, start, sums[t][v], f, &x[t][group], totals[t][v]);
             }
         }
-        at.codes += group_bytes(format), at.subscale += MZ_LAYOUTS[format].subscale_bytes * MZ_PANEL;
-        if (w->scale_cols == MZ_GROUP || group + 1 == scale_end)
-            at.scale += MZ_PANEL, scale_end += w->scale_cols / MZ_GROUP;
+        step_group(format, w, group, &at, &scale_end);
     }
     UNROLLED (int t = 0; t < count; t++)
         UNROLLED (int v = 0; v < vectors; v++) vf_store(out + t * MZ_STRIP + v * LANES, totals[t][v]);
 }
 
+/* A streaming tile of a codebook format. Looking a group up takes most of the time, so one loop serves any count. */
+INLINE void codebook_tile(mz_format format, const int centred, const mz_matrix *w, size_t row, strip_product job) {
+    const size_t groups = ceil_div(w->cols, MZ_GROUP);
+    group_place at = first_group(w, row);
+    size_t scale_end = w->scale_cols / MZ_GROUP;
+    for (size_t t = 0; t < job.count; t++)
+        UNROLLED (int r = 0; r < MZ_PANEL; r += LANES) vf_store(job.out + t * MZ_STRIP + r, vf_set(0));
+    for (size_t group = 0; group < groups; group++) {
+        prefetch_stream(at.codes, group_bytes(format), 1);
+        prefetch_factors(format, w, at);
+        for (size_t lane = 0; lane < MZ_PANEL; lane += LANES) {
+            decoded_group weights;
+            look_up_group(format, w, (group_place){at.codes + lane * 4, at.scale + lane, at.subscale + lane}, &weights);
+            UNROLLED (int quad = 0; quad < QUADS; quad++) weights.quads[quad] ^= flipped_bits(format);
+            for (size_t t = 0; t < job.count; t++) {
+                const rounded_group *x = (const rounded_group *)job.tokens[t] + group;
+                vf total = vf_load(job.out + t * MZ_STRIP + lane);
+                UNROLLED (int start = 0; start < QUADS; start += sum_quads(format)) {
+                    vi sum = vi_set(centred && !is_flipped(format) ? x->start : 0);
+                    UNROLLED (int quad = start; quad < start + sum_quads(format); quad++)
+                        sum = add_quad(format, quad, sum, weights.quads[quad], x->codes);
+                    total = add_sum(format, centred, start, sum, weights.spans[start * span_count(format) / QUADS], x, total);
+                }
+                vf_store(job.out + t * MZ_STRIP + lane, total);
+            }
+        }
+        step_group(format, w, group, &at, &scale_end);
+    }
+}
+
 INLINE void int_strip(mz_format format, const int centred, const mz_matrix *w, size_t row, strip_product job) {
+    if (MZ_LAYOUTS[format].levels == MZ_CODEBOOK) {
+        for (size_t r = 0; r < MZ_STRIP; r += MZ_PANEL, job.out += MZ_PANEL) codebook_tile(format, centred, w, row + r, job);
+        return;
+    }
     if (job.count <= STREAM_TOKENS && !is_widened(format)) {
         for (size_t r = 0; r < MZ_STRIP; r += MZ_PANEL) {
 #define TILE(n) int_tile(format, centred, n, 1, w, row + r, job.tokens, 0, job.out + r, NULL, 0)
@@ -259,8 +301,8 @@ INLINE void int_strip(mz_format format, const int centred, const mz_matrix *w, s
     }
     const size_t tiles = ceil_div(job.count, INT_TOKENS), groups = ceil_div(w->cols, MZ_GROUP);
     const size_t first_group = is_widened(format) ? job.first_group : 0;
-    /* Tokens in a tile; no others are compiled. */
-    const int fewest = format >= MZ_CENTRED_32 ? 1 : (INT_TOKENS + 1) / 2;
+    /* Tokens in a tile; no others are compiled. Only gradients bring a widened strip few tokens. */
+    const int fewest = format == MZ_CENTRED_32 ? 1 : (INT_TOKENS + 1) / 2;
     /* The tiles share the prefetching of the next strip, so that memory is busy for the whole of this one. */
     const size_t share = round_up(ceil_div(job.next_group_bytes * 2 * LANES / MZ_PANEL, tiles), 64);
     const uint8_t *next = job.next, *const next_end = next + MZ_STRIP / MZ_PANEL * groups * job.next_group_bytes;
@@ -296,14 +338,12 @@ INLINE void int_layouts(mz_format format, mz_matrix w, size_t row, strip_product
 
 /* A function for each format: the compiler takes far longer over one that holds them all. */
 #define STORED_STRIP(known, ...)                                                                                       \
-    NOINLINE void strip_##known(const mz_matrix *w, size_t row, strip_product job) { int_layouts(known, *w, row, job); }
-MZ_SIMPLE_FORMATS(STORED_STRIP)
-MZ_BLOCK_FORMATS(STORED_STRIP)
+    NOINLINE void strip_##known(const mz_matrix *w, size_t row, const strip_product *job) { int_layouts(known, *w, row, *job); }
+MZ_PACKED_FORMATS(STORED_STRIP)
 
-INLINE void multiply_int(const mz_matrix *w, size_t row, strip_product job) {
+INLINE void multiply_int(const mz_matrix *w, size_t row, const strip_product *job) {
 #define CALL(known, ...)                                                                                               \
     if (w->format == known) strip_##known(w, row, job);
-    MZ_SIMPLE_FORMATS(CALL)
-    MZ_BLOCK_FORMATS(CALL)
+    MZ_PACKED_FORMATS(CALL)
 #undef CALL
 }

@@ -1,5 +1,4 @@
-/* With many tokens, a strip's codes are unpacked to bytes once, not in every tile. The bits are the same.
-   Codebook formats have no tiles of their own, and always come this way. */
+/* With many tokens, a strip's codes are unpacked to bytes once, not in every tile. The bits are the same. */
 #pragma once
 #include "codebooks.h"
 #include "matmul_int.h"
@@ -70,13 +69,17 @@ NOINLINE int widen(const mz_matrix *w, size_t row, size_t col, size_t cols, uint
     }
 MZ_WIDENED_FORMATS(WIDENED_STRIP)
 
+INLINE mz_matrix widened_strip(mz_format format, size_t cols, const uint8_t *bytes) {
+    const size_t row_bytes = ceil_div(cols, MZ_GROUP) * group_bytes(format) / MZ_PANEL;
+    return (mz_matrix){.format = format, .cols = cols, .data = bytes, .row_bytes = row_bytes};
+}
+
 /* The same as multiply_int. `bytes` is scratch of WIDENED_BYTES. Returns 0 where this does not apply. */
-INLINE int multiply_widened(const mz_matrix *w, size_t row, strip_product job, uint8_t *bytes) {
-    if (job.count < WIDEN_TOKENS && MZ_LAYOUTS[w->format].levels != MZ_CODEBOOK) return 0;
-    mz_matrix wide = {.format = widened_format(w->format), .data = bytes};
+INLINE int multiply_widened(const mz_matrix *w, size_t row, const strip_product *whole, uint8_t *bytes) {
+    if (whole->count < (MZ_LAYOUTS[w->format].levels == MZ_CODEBOOK ? STREAM_TOKENS + 1 : WIDEN_TOKENS)) return 0;
+    strip_product job = *whole;
     for (size_t col = 0; col < w->cols; col += WIDEN_COLS) {
-        wide.cols = min_size(WIDEN_COLS, w->cols - col);
-        wide.row_bytes = ceil_div(wide.cols, MZ_GROUP) * group_bytes(wide.format) / MZ_PANEL;
+        const mz_matrix wide = widened_strip(widened_format(w->format), min_size(WIDEN_COLS, w->cols - col), bytes);
         if (!widen(w, row, col, wide.cols, bytes)) return 0;
         job.first_group = col / MZ_GROUP;
 #define CALL(known, ...)                                                                                               \

@@ -1,6 +1,7 @@
 /* Every op, written once over the vector header that an isa_*.c file has chosen.
    setup.py compiles each of those files with its own flags. */
 #include "attention.h"
+#include "attention_gradient.h"
 #include "compress.h"
 #include "experts.h"
 #include "indexer.h"
@@ -8,11 +9,11 @@
 #include "linear.h"
 #include "packing.h"
 #include "peaks.h"
-#include "probabilities.h"
 #include "recurrent.h"
 #include "route.h"
 #include "routed.h"
 #include "rowwise.h"
+#include "sample.h"
 #include "store.h"
 #include "streams.h"
 
@@ -31,13 +32,14 @@ const mz_isa ISA_SYMBOL = {
     .route = route,
     .store = store,
     .attention = attention,
+    .attention_gradient = attention_gradient,
     .select = select_keys,
     .pool = pool,
     .compress = compress,
     .convolution = convolution,
     .mamba = mamba,
     .delta = delta,
-    .probabilities = probabilities,
+    .sample = sample,
     .quantize = quantize,
     .pack = pack,
     .repack = repack,

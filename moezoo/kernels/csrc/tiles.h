@@ -30,14 +30,11 @@ typedef struct {
 
 _Static_assert(sizeof(tile_shapes) == 64, "as ldtilecfg reads it");
 
-/* Tiles 0 to 3 hold sums, 4 and 5 are left, and 6 and 7 right, with `depth` bytes of inputs in a product. */
-#define TILE_SHAPES(depth)                                                                                             \
-    {1, {0}, {64, 64, 64, 64, depth, depth, 64, 64}, {16, 16, 16, 16, 16, 16, depth / 4, depth / 4}}
-
-/* For each task anew: the threads are torch's too, and its own AMX code sets other shapes. */
-INLINE void open_tiles(size_t depth) {
-    static const tile_shapes SHAPES[] = {TILE_SHAPES(16), TILE_SHAPES(32), TILE_SHAPES(64)};
-    __asm__ volatile("ldtilecfg %0" ::"m"(SHAPES[depth / 32]));
+/* Tiles 0 to 3 hold sums, 4 and 5 are left, and 6 and 7 right.
+   For each task anew: the threads are torch's too, and its own AMX code sets other shapes. */
+INLINE void open_tiles(void) {
+    static const tile_shapes SHAPES = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    __asm__ volatile("ldtilecfg %0" ::"m"(SHAPES));
 }
 
 INLINE void close_tiles(void) { __asm__ volatile("tilerelease" ::); }

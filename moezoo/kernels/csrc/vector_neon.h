@@ -10,6 +10,7 @@
 INLINE vf vf_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 INLINE vf vf_min(vf bound, vf x) { return vminq_f32(bound, x); }
 INLINE vf vf_max(vf bound, vf x) { return vmaxq_f32(bound, x); }
+INLINE vf vf_nearest(vf x) { return vrndnq_f32(x); }
 INLINE vi vi_max(vi a, vi b) { return vmaxq_s32(a, b); }
 INLINE vf vf_load_f16(const uint8_t *p) { return vcvt_f32_f16((float16x4_t)vld1_u8(p)); }
 INLINE void vf_store_f16(void *p, vf v) { vst1_u8(p, (uint8x8_t)vcvt_f16_f32(v)); }

@@ -12,6 +12,7 @@ typedef uint8_t vu8 __attribute__((vector_size(16)));
 INLINE vf vf_fma(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf vf_min(vf bound, vf x) { return vf_select(bound < x, bound, x); }
 INLINE vf vf_max(vf bound, vf x) { return vf_select(bound > x, bound, x); }
+INLINE vf vf_nearest(vf x) { return vf_select((x < 0x1p22f) & (x > -0x1p22f), x + 0x1.8p23f - 0x1.8p23f, x); }
 INLINE vi vi_max(vi a, vi b) { return (vi)vf_select(a > b, (vf)a, (vf)b); }
 INLINE vi vi_load_u8(const uint8_t *p) { return (vi){p[0], p[1], p[2], p[3]}; }
 

@@ -3,6 +3,7 @@
    A vector_<isa>.h header sets LANES and the tile sizes, and adds what operators cannot say:
      vf_fma(a, b, c)             a * b + c
      vf_min, vf_max(bound, x)    NaN if x is
+     vf_nearest(x)               the nearest whole number, for x of any size
      vf_load_f16(p)              LANES float16 values
      vf_load_fp8(p)              LANES E4M3 values over 256, which is their bits read as float16
      vi_fp8_as_f16(p)            the same for 2 * LANES values, left as float16

@@ -90,6 +90,11 @@ class Guest:
     def linear(self, x, weight, index=0, precise=False):
         return self.head_linear(x[:, None], weight, 0, weight["rows"], False, precise)[:, 0]
 
+    def linear_gradient(self, x, weight):
+        sizes = dict(tokens=len(x), heads=1, head_rows=weight["rows"])
+        rule = dict(transposed=True, is_gradient=True, exact=self.exact)
+        return self.call_for("linear", (len(x), weight["cols"]), weight=weight, **sizes, **rule, x=x)
+
     def head_linear(self, x, weight, start, stop, transposed, precise=False):
         tokens, heads, _ = x.shape
         out, pointer = self.output(tokens, heads, weight["cols"] if transposed else stop - start)
@@ -120,12 +125,20 @@ class Guest:
         )  # fmt: skip
         return out
 
-    def routed(self, x, ids, stack, transposed):
-        shape = (*ids.shape, stack["cols" if transposed else "rows"])
+    def routed(self, x, ids, stack, transposed, summed=False):
+        shape = len(ids), 1 if summed else ids.shape[1], stack["cols" if transposed else "rows"]
         sizes = dict(count=ids.max(initial=0) + 1, choices=ids.size, share=ids.shape[1] // x.shape[1])
-        return self.call_for(
-            "routed", shape, stack=stack, **sizes, transposed=transposed, exact=self.exact, x=x, ids=ids
-        )
+        rule = dict(summed=ids.shape[1] // shape[1], transposed=transposed, exact=self.exact)
+        return self.call_for("routed", shape, stack=stack, **sizes, **rule, x=x, ids=ids)
+
+    def attention_gradient(self, q, k, v, key_channels, of_outputs, scale):
+        (tokens, heads, width), given = q.shape, dict(keys=k, values=v, key_channels=key_channels)
+        sizes = dict(tokens=tokens, heads=heads, kv_heads=len(k), width=width, value_width=of_outputs.shape[2])
+        given = {name: self.put(x) for name, x in (given | dict(queries=q, of_outputs=of_outputs)).items()}
+        results = [np.zeros((heads, *x.shape[1:]), np.float32) for x in (key_channels, k, v)]
+        places = dict(zip(("of_queries", "of_keys", "of_values"), map(self.filled, results), strict=True))
+        self.call("attention_gradient", **sizes, scale=scale, **given, **places)
+        return results
 
     def call_for(self, op, shape, dtype=np.float32, **fields):
         """Copies the arrays among the fields into the guest, and returns the output."""
@@ -243,9 +256,9 @@ class Guest:
         sizes["decays"] = decay.shape[2]
         return self.call_for("delta", v.shape, batch=batch.address, **sizes, q=q, k=k, v=v, decay=decay, beta=beta)
 
-    def probabilities(self, scores, block, best, sharpness, floor):
-        rule = dict(block=block, best=best, sharpness=sharpness, floor=floor)
-        return self.call_for("probabilities", (-(-len(scores) // block),), count=len(scores), **rule, scores=scores)
+    def sample(self, scores, sharpness, top_k, top_p, min_p, uniform):
+        rule = dict(sharpness=sharpness, top_k=top_k, top_p=top_p, min_p=min_p, uniform=uniform)
+        return self.call_for("sample", (1,), np.int64, count=len(scores), **rule, scores=scores)
 
     def filled(self, array):
         """An argument that the call writes to."""
