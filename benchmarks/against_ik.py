@@ -30,7 +30,7 @@ MODELS = {  # our format, theirs, and for random weights the changes to the publ
     "Granite-int4+int5": ("int4+int5", "Q4_K_M", None),
     "GPT-OSS-20B": ("int8", "Q8_0", dict(num_hidden_layers=4, mxfp4=True)),
     "GLM-4.5-Air": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=3, n_routed_experts=64)),
-    "GLM-4.7-Flash": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=5)),
+    "GLM-4.7-Flash": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=5, scoring_func="sigmoid")),  # or ik guesses
     "Qwen3-30B-A3B": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=3)),
     "Qwen3.5-35B-A3B": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=4)),
     "Gemma-4-26B-A4B": ("int4+int5", "Q4_K_M", dict(num_hidden_layers=3, layer_types=GEMMA_LAYERS)),
@@ -67,8 +67,9 @@ def ours(model: Any, work: str) -> Speeds:
     time_generate(model, prompt(PROMPT, 1), 4)  # as the peers warm up: weights that lay idle may have been paged out
     if work == "short":
         prefill = mean(time_generate(model, prompt(PROMPT), 1).prefill_speed for _ in range(SAMPLES))
+        bandwidth = Limits(model.model.kernels).memory_bandwidth()  # just before, since it changes with the host's load
         decode = mean(time_generate(model, prompt(1), NEW + 1).decode_speed for _ in range(SAMPLES))
-        return dict(prefill=prefill, decode=decode)
+        return dict(prefill=prefill, decode=decode, share=decode * bytes_per_token(model) / bandwidth)
     if work == "long":
         clock = time_generate(model, prompt(LONG), NEW + 1)
         return {"prefill 8k": clock.prefill_speed, "decode at 8k": clock.decode_speed}
@@ -99,8 +100,7 @@ def theirs(binaries: Path, gguf: Path, repack: int, work: str, batched_bench: Pa
 def compare(name: str, options: argparse.Namespace) -> dict[str, tuple[float, float]]:
     """Prints a row, and returns each column's two speeds."""
     model = moezoo.from_pretrained(options.keep / name)
-    divergence = check_answers(model, options.binaries, options.keep / f"{name}.gguf")
-    print(f"{name}: the engines' answers agree, with a KL divergence of {divergence:.2g}", file=sys.stderr)
+    check_answers(options.binaries, options.keep / f"{name}.gguf", model)
     cells = []
     columns = {}
     for work in options.works:
@@ -113,9 +113,7 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, tuple[float, fl
             )
         for repack in (0, 1) if options.varied_batches and work == "batch" else ():
             runs[f"varied, rtr {repack}"] = partial(runs[f"rtr {repack}"], batched_bench=options.varied_batches)
-        runs["bandwidth"] = Limits(model.model.kernels).memory_bandwidth
         results = alternate(runs, 1 if work == "long" else options.repeats)
-        bandwidth = median(results.pop("bandwidth"))
         for column in WORKS[work]:
             speeds = {engine: median(own[column] for own in rounds) for engine, rounds in results.items()}
             print(f"{name}, {column}:", {engine: round(own, 1) for engine, own in speeds.items()}, file=sys.stderr)
@@ -123,7 +121,7 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, tuple[float, fl
             varied = [speeds.pop(engine) for engine in list(speeds) if engine.startswith("varied")]
             best = max(speeds.values())
             columns[column] = mine, best
-            more = f", {mine * bytes_per_token(model) / bandwidth:.0%}" if column == "decode" else ""
+            more = f", {median(own['share'] for own in results['ours']):.0%}" if column == "decode" else ""
             more += f"; varied {max(varied):.1f} / {mine / max(varied):.2f}" if varied else ""
             cells.append(f"{mine:.1f} / {best:.1f} / {mine / best:.2f}{more}")
     print(f"| {name} | {' | '.join(cells)} |", flush=True)

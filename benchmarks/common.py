@@ -64,7 +64,15 @@ def reset_peak() -> int:
     return memory("VmRSS")
 
 
-def random_values(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def norm_change(model_type: str, name: str) -> tuple[float, float]:
+    """A factor and an offset for a tensor. Without them these two models are chaotic, and no two engines agree."""
+    if model_type == "gemma4_text" and name.endswith("q_norm.weight"):  # its scores have no scale of their own
+        return 1 / 16, 0
+    is_zero_centred = model_type == "qwen3_5_moe_text" and "norm" in name and "linear_attn" not in name
+    return 1, -1 if is_zero_centred else 0
+
+
+def random_values(model_type: str, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """A random block of prime length, repeated: drawing billions of values would take longer than the benchmark."""
     rng, size = np.random.default_rng(zlib.crc32(name.encode())), min(prod(shape), 1_000_003)
     if dtype == torch.uint8:  # MXFP4
@@ -72,6 +80,8 @@ def random_values(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torc
     else:
         block = torch.from_numpy(rng.standard_normal(size, np.float32))
         block = 1 + block / 10 if "norm" in name else block / 50 if len(shape) == 1 else block * shape[-1] ** -0.5
+        factor, offset = norm_change(model_type, name)
+        block = block.to(dtype) * factor + offset
     return block.to(dtype).repeat(-(-prod(shape) // size))[: prod(shape)].view(shape)
 
 
@@ -99,7 +109,9 @@ def random_checkpoint(folder: Path, shape: str, *, mxfp4: bool = False, draft: b
         dtype = torch.uint8 if source.transposed and mxfp4 else torch.bfloat16
         tensors = shards.setdefault(f"model-{unit_of(name)}.safetensors", Contents()).tensors
         for part, dims in parts.items():
-            tensors[part] = Pending(dtype, tuple(dims), partial(random_values, part, tuple(dims), dtype))
+            tensors[part] = Pending(
+                dtype, tuple(dims), partial(random_values, fields["model_type"], part, tuple(dims), dtype)
+            )
     for file, contents in shards.items():
         contents.write(folder / file)
     files = {name: file for file, contents in shards.items() for name in contents.tensors}

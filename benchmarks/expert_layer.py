@@ -29,7 +29,7 @@ LAYERS = {
 
 
 def random_matrix(format: str, rows: int, cols: int) -> torch.Tensor | Codes:
-    values = random_values("weight", (rows, cols), torch.bfloat16)
+    values = random_values("", "weight", (rows, cols), torch.bfloat16)
     if format == "mxfp4":
         return Codes(
             format, torch.randint(len(FP4_VALUES), (rows, cols)).byte(), torch.full((rows, cols // 32), 120).byte()

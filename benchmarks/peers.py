@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from math import inf
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -16,11 +15,13 @@ import transformers
 from common import GRANITE, random_checkpoint
 from torch import Tensor
 
+import moezoo
 from moezoo.loaders.config import read_config
 
 SMALL_VOCABULARY = dict(vocab_size=49216, pad_token_id=0, eos_token_id=0, num_nextn_predict_layers=0)
 CHECKED_TOKENS = 256
-MOST_DIVERGENCE = 0.25  # unrelated answers give about 1 with random weights, and several with trained ones
+# Between the engines. Unrelated answers give about 1 with random weights, and several with trained ones.
+MOST_DIVERGENCE = {"the same file": 0.1, "our format": 0.5}
 
 
 def convertible_checkpoint(folder: Path, shape: str, **overrides: Any) -> Path:
@@ -50,16 +51,20 @@ runpy.run_path({str(converter)!r}, run_name="__main__")
     run(sys.executable, "-c", program, source, "--outfile", out, "--outtype", kind, *no_draft)
 
 
-def check_answers(model: Any, binaries: Path, gguf: Path) -> float:
-    """Exits unless moezoo and ik_llama.cpp predict alike. Returns the median token's KL divergence between them."""
-    worst = 0.0
+def check_answers(binaries: Path, gguf: Path, ours: Any = None) -> None:
+    """Exits unless ik_llama.cpp predicts as moezoo does on the same file, and as `ours`, which has our own format."""
+    models = dict(zip(MOST_DIVERGENCE, (moezoo.from_pretrained(gguf), ours), strict=True))
     for repack in ([], ["-rtr"]):
         tokens, theirs = peer_predictions(binaries, gguf, repack)
-        ours = model(tokens[None]).logits[0, CHECKED_TOKENS // 2 : -1].log_softmax(-1)
-        worst = max(worst, float((theirs.exp() * (theirs - ours)).sum(-1).median().nan_to_num(inf)))
-    if worst > MOST_DIVERGENCE:
-        sys.exit(f"moezoo and the peer disagree on {gguf.name}, with a KL divergence of {worst:.2f}: one is wrong")
-    return worst
+        for name, model in models.items():
+            if model is None:
+                continue
+            own = model(tokens[None]).logits[0, CHECKED_TOKENS // 2 : -1].log_softmax(-1)
+            divergence = float((theirs.exp() * (theirs - own)).sum(-1).median())
+            report = f"{gguf.stem}, {name}: the median KL divergence between the engines is {divergence:.2g}"
+            if not divergence <= MOST_DIVERGENCE[name]:
+                sys.exit(f"{report}, so one of them is wrong")
+            print(report, file=sys.stderr)
 
 
 def peer_predictions(binaries: Path, gguf: Path, options: list[str]) -> tuple[Tensor, Tensor]:

@@ -42,10 +42,7 @@ def compare(path: Path, binaries: Path, repeats: int) -> None:
     loads = alternate(dict(ours=partial(our_load, path), theirs=partial(their_load, binaries, path)), repeats)
     seconds, memory = map(median, zip(*loads["ours"], strict=True))
     model = moezoo.from_pretrained(path)
-    print(
-        f"{path.stem}: the KL divergence between the engines is {check_answers(model, binaries, path):.2g}",
-        file=sys.stderr,
-    )
+    check_answers(binaries, path)
     runs = {f"rtr {repack}": partial(theirs, binaries, path, repack, "short") for repack in (0, 1)}
     results = alternate({"ours": partial(ours, model, "short")} | runs, repeats)
     pairs = []

@@ -212,7 +212,8 @@ INLINE void attend_segment(const int rounded, const mz_attention *call, const at
             depth = list_keys(call, work, key, depth, space, &format);
             if (!depth) continue;
         } else {
-            /* A step may start before the keys that are held. No query sees those, and the first row stands for them. */
+            /* A step may start before the keys that are held. No query sees those, and the first row stands for them.
+             */
             const size_t missing = work->origin - min_size(key, work->origin), row = key + missing - work->origin;
             const size_t next_depth = min_size(block, end - key - depth);
             k = held_block(&keys, row, depth - missing, next_depth);

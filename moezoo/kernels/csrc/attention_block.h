@@ -11,8 +11,8 @@
 #include "formats.h"
 
 enum {
-    QUERY_BLOCK = 192,               /* share the cost of converting a block of keys */
-    KEY_STEP = 2 * QUAD,             /* the keys of a quad of rounded words */
+    QUERY_BLOCK = 192,   /* share the cost of converting a block of keys */
+    KEY_STEP = 2 * QUAD, /* the keys of a quad of rounded words */
 };
 
 /* One thread's work in hand. Each of the lists for queries has a quad for each. */
@@ -55,7 +55,8 @@ INLINE size_t word_bytes(mz_format format) { return format == MZ_FLOAT16 ? 2 : 4
 /* 2^n for a whole n up to 127, and exactly 0 below -126. */
 INLINE vf vf_power_of_two(vf n) { return (vf)((vu)(vf_max(vf_set(-127.f), n) + (ROUNDER + 127)) << 23); }
 
-/* 2^(score - largest), whose digits do not depend on `largest`. The relative error is below 3e-7 or, if `rough`, 6e-5. */
+/* 2^(score - largest), whose digits do not depend on `largest`. The relative error is below 3e-7 or, if `rough`, 6e-5.
+ */
 INLINE vf weight_of(const int rough, vf score, vf largest) {
     static const float TAYLOR[] = {
         1.f, 6.93147181e-1f, 2.40226507e-1f, 5.55041087e-2f, 9.61812911e-3f, 1.33335581e-3f, 1.54035304e-4f};
@@ -102,7 +103,8 @@ INLINE prefetching take_half(block_rows *rows, size_t depth) {
     return half;
 }
 
-INLINE void convert_keys(const int rounded, mz_format format, const int ragged, attention_space *space, size_t depth, prefetching next) {
+INLINE void convert_keys(const int rounded, mz_format format, const int ragged, attention_space *space, size_t depth,
+                         prefetching next) {
     const size_t words = space->words, width = space->width;
     float *out = space->keys;
     for (size_t key = 0; key < depth; key++) {
@@ -116,8 +118,8 @@ INLINE void convert_keys(const int rounded, mz_format format, const int ragged, 
     }
 }
 
-INLINE void convert_values(const int rounded, mz_format format, const int ragged, attention_space *space,
-                           size_t depth, prefetching next) {
+INLINE void convert_values(const int rounded, mz_format format, const int ragged, attention_space *space, size_t depth,
+                           prefetching next) {
     const size_t rows = depth / word_values(rounded), width = space->value_width, stride = space->sum_stride;
     const size_t pace = next.pace * word_values(rounded);
     float *const values = space->values;
@@ -135,12 +137,14 @@ INLINE void convert_values(const int rounded, mz_format format, const int ragged
     }
 }
 
-INLINE void convert_held_keys(const int rounded, mz_format format, attention_space *space, size_t depth, prefetching next) {
+INLINE void convert_held_keys(const int rounded, mz_format format, attention_space *space, size_t depth,
+                              prefetching next) {
     if (space->width < space->words * word_values(rounded)) convert_keys(rounded, format, 1, space, depth, next);
     else convert_keys(rounded, format, 0, space, depth, next);
 }
 
-INLINE void convert_held_values(const int rounded, mz_format format, attention_space *space, size_t depth, prefetching next) {
+INLINE void convert_held_values(const int rounded, mz_format format, attention_space *space, size_t depth,
+                                prefetching next) {
     if (space->value_width < space->sum_stride) convert_values(rounded, format, 1, space, depth, next);
     else convert_values(rounded, format, 0, space, depth, next);
 }
@@ -196,7 +200,8 @@ INLINE vf softmax_step(const int rounded, attention_space *space, size_t lane, f
         const vi starts = vi_load(space->starts + lane), ends = vi_load(space->ends + lane);
         vi keys = (vi_lane_index() & (QUAD - 1)) + key;
         for (size_t i = 0; i < length; i += TILE_LANES, keys += QUAD)
-            vf_store(scores + i, vf_select((keys >= starts) & (keys < ends), vf_load(scores + i), vf_set(-__FLT_MAX__)));
+            vf_store(scores + i,
+                     vf_select((keys >= starts) & (keys < ends), vf_load(scores + i), vf_set(-__FLT_MAX__)));
     }
     const vf before = vf_load(space->largest + lane);
     vf even = before, odd = before;
@@ -292,7 +297,8 @@ NOINLINE void score_block(mz_format format, attention_space *space, size_t first
 #else
     if (CAN_ROUND && format == MZ_BFLOAT16) score_queries(MZ_BFLOAT16, space, first, count, keys, depth);
 #endif
-    else if (format == MZ_FLOAT16) score_queries(MZ_FLOAT16, space, first, count, keys, depth);
+    else if (format == MZ_FLOAT16)
+        score_queries(MZ_FLOAT16, space, first, count, keys, depth);
     else score_queries(MZ_FLOAT32, space, first, count, keys, depth);
 }
 
@@ -307,7 +313,8 @@ NOINLINE void sum_block(mz_format format, attention_space *space, size_t first, 
 #else
     if (CAN_ROUND && format == MZ_BFLOAT16) sum_values(MZ_BFLOAT16, space, first, count, values, rows);
 #endif
-    else if (format == MZ_FLOAT16) sum_values(MZ_FLOAT16, space, first, count, values, rows);
+    else if (format == MZ_FLOAT16)
+        sum_values(MZ_FLOAT16, space, first, count, values, rows);
     else sum_values(MZ_FLOAT32, space, first, count, values, rows);
 }
 

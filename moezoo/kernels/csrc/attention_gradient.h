@@ -45,7 +45,9 @@ INLINE const void *const *list_float_rows(gradient_space space, const float *fir
 static void dot_with_keys(gradient_space space, const mz_matrix *by_query, size_t first, const float *by_key,
                           size_t keys, float *out) {
     expand_columns(by_query, first, 0, by_query->cols, space.slice);
-    multiply_slice(space.slice, by_query->cols, list_float_rows(space, by_key, round_up(by_query->cols, MZ_STRIP), keys), keys, 0, 0, out, MZ_STRIP, NULL, 0);
+    multiply_slice(space.slice, by_query->cols,
+                   list_float_rows(space, by_key, round_up(by_query->cols, MZ_STRIP), keys), keys, 0, 0, out, MZ_STRIP,
+                   NULL, 0);
 }
 
 /* out[key] += the sum over the strip's queries i of factors[key][i] * by_query[first + i] */
@@ -89,7 +91,8 @@ static void attention_gradient_task(const void *context, size_t head, int thread
     const size_t kv_head = head / (call->heads / call->kv_heads), padded = round_up(tokens, MZ_STRIP);
     const mz_matrix queries = head_matrix(call, call->queries, head, width);
     const mz_matrix of_outputs = head_matrix(call, call->of_outputs, head, value_width);
-    const size_t key_floats = tokens * round_up(width, MZ_STRIP), value_floats = tokens * round_up(value_width, MZ_STRIP);
+    const size_t key_floats = tokens * round_up(width, MZ_STRIP),
+                 value_floats = tokens * round_up(value_width, MZ_STRIP);
     const float *keys = call->keys + kv_head * key_floats, *values = call->values + kv_head * value_floats;
     float *of_keys = call->of_keys + head * key_floats, *of_values = call->of_values + head * value_floats;
     for (size_t first = 0; first < tokens; first += MZ_STRIP) {

@@ -38,13 +38,13 @@ typedef struct mz_host {
 typedef struct {
     mz_matrix weight;
     size_t tokens, heads, first_row, head_rows, head_step;
-    int transposed; /* swaps the widths of x and out, and adds no bias */
+    int transposed;  /* swaps the widths of x and out, and adds no bias */
     int is_gradient; /* transposed, with one head of every row. Unless exact, the weights may be rounded again */
-    int exact;      /* 0 lets a kernel round the input to 8 or 16 bits */
-    int precise;    /* keeps at least 14 bits of the input even so; for an ordinary projection, not joined */
-    int joined;     /* the next struct in memory is another projection of the same x */
-    const float *x; /* [tokens, heads, cols] */
-    float *out;     /* [tokens, heads, head_rows] */
+    int exact;       /* 0 lets a kernel round the input to 8 or 16 bits */
+    int precise;     /* keeps at least 14 bits of the input even so; for an ordinary projection, not joined */
+    int joined;      /* the next struct in memory is another projection of the same x */
+    const float *x;  /* [tokens, heads, cols] */
+    float *out;      /* [tokens, heads, head_rows] */
 } mz_linear;
 
 typedef enum {
@@ -125,7 +125,7 @@ typedef struct {
 /* Turns the first 2 * pairs channels of each head, or the last if `trailing`. */
 typedef struct {
     size_t tokens, heads, width, pairs;
-    int interleaved;        /* channel 2i pairs with 2i + 1, not i with i + pairs */
+    int interleaved; /* channel 2i pairs with 2i + 1, not i with i + pairs */
     int trailing;
     const float *x;         /* [tokens, heads, width] */
     const float *cos, *sin; /* [tokens, pairs] */
@@ -156,10 +156,10 @@ typedef struct {
     const float *selection_bias; /* [experts], or NULL */
     const float *expert_scales;  /* likewise */
     size_t vocabulary;
-    const int64_t *table;        /* [vocabulary, top_k]: each token's experts; or NULL, for those that score best */
-    const int64_t *token_ids;    /* [tokens], with a table */
-    int64_t *ids;                /* [tokens, top_k] */
-    float *weights;              /* [tokens, top_k] */
+    const int64_t *table;     /* [vocabulary, top_k]: each token's experts; or NULL, for those that score best */
+    const int64_t *token_ids; /* [tokens], with a table */
+    int64_t *ids;             /* [tokens, top_k] */
+    float *weights;           /* [tokens, top_k] */
 } mz_route;
 
 /* One sequence's share of a pass, and one of its states: a vector for each token and head, or a recurrent one. */

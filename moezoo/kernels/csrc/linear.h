@@ -65,7 +65,8 @@ static void linear_task(const void *context, size_t task, int thread) {
 
 static void carve_linear(linear_job *job, arena *memory, int threads) {
     const mz_linear *call = job->call;
-    const size_t share = call->precise && is_packed(call->weight.format) ? 0 : call->tokens; /* 0 keeps it from widening */
+    const size_t share =
+        call->precise && is_packed(call->weight.format) ? 0 : call->tokens; /* 0 keeps it from widening */
     token_form form = call->is_gradient ? gradient_form(&call->weight, call->exact, share)
                                         : form_for(&call->weight, call->exact || call->transposed, call->tokens, share);
     for (const mz_linear *part = call; part->joined; part++)
@@ -84,7 +85,8 @@ static void residual_task(const void *context, size_t token, int thread) {
     for (size_t col = 0; col < rows.cols; col += MZ_GROUP) {
         float errors[MZ_GROUP];
         UNROLLED (int i = 0; i < MZ_GROUP; i += LANES)
-            vf_store(errors + i, load_floats_upto(MZ_FLOAT32, x, col + i, rows.cols) - load_rounded(&rows, token, col + i));
+            vf_store(errors + i,
+                     load_floats_upto(MZ_FLOAT32, x, col + i, rows.cols) - load_rounded(&rows, token, col + i));
         put_group(&rows, job->call->tokens + token, col, errors);
     }
 }

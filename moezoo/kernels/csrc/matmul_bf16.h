@@ -57,7 +57,8 @@ INLINE void widen_to_pairs(mz_format format, const mz_matrix *w, size_t row, siz
                 UNROLLED (int i = 0; i < 4; i++)
                     values[i] = vf_fma(byte_in_place(group.quads[quad], i), f.scale * (1 / byte_unit(i)), lowest);
                 UNROLLED (int i = 0; i < 2; i++)
-                    vf_store(slice + (k / 2 + 2 * quad + i) * MZ_STRIP + r, rounded_pair(values[2 * i], values[2 * i + 1]));
+                    vf_store(slice + (k / 2 + 2 * quad + i) * MZ_STRIP + r,
+                             rounded_pair(values[2 * i], values[2 * i + 1]));
             }
         }
 }
@@ -116,7 +117,9 @@ INLINE void pair_tile(const int count, const float *slice, size_t pairs, const v
 }
 
 /* A group of a bfloat16 row, or the `bytes` that are left of it. */
-INLINE vi load_pairs(const uint8_t *p, size_t bytes) { return bytes < sizeof(vi) ? vi_load_bytes(p, bytes) : vi_load(p); }
+INLINE vi load_pairs(const uint8_t *p, size_t bytes) {
+    return bytes < sizeof(vi) ? vi_load_bytes(p, bytes) : vi_load(p);
+}
 
 /* `height` bfloat16 rows by `count` tokens, read in place. With each group, `pace` more bytes from `ahead` are
    prefetched. A tile of one row reads the strip as one stream, and instead prefetches just ahead of itself. */
@@ -151,7 +154,7 @@ INLINE void pair_dot_tile(const int height, const int count, const mz_matrix *w,
 
 /* Every count sums in one order, so a token gets the same bits in any pass. */
 NOINLINE void pair_dot_strip(const mz_matrix *w, size_t row, const void *const *tokens, size_t count, float *out,
-                           const uint8_t *next) {
+                             const uint8_t *next) {
     if (count <= DOT_TOKENS && w->cols >= LONG_ROW) {
 #define TILE(n)                                                                                                        \
     for (size_t r = 0; r < MZ_STRIP; r++) pair_dot_tile(1, n, w, row + r, tokens, out + r, NULL, 0)

@@ -137,7 +137,8 @@ INLINE void row_tile(mz_format format, const int count, const uint8_t *row, size
     }
     for (; col < cols; col += LANES) {
         const vf weights = load_floats_upto(format, row, col, cols);
-        UNROLLED (int t = 0; t < count; t++) sums[t] = vf_fma(weights, vf_load((const float *)tokens[t] + col), sums[t]);
+        UNROLLED (int t = 0; t < count; t++)
+            sums[t] = vf_fma(weights, vf_load((const float *)tokens[t] + col), sums[t]);
     }
     UNROLLED (int t = 0; t < count; t++) out[t * out_stride] = vf_sum(sums[t]);
 }
@@ -145,7 +146,8 @@ INLINE void row_tile(mz_format format, const int count, const uint8_t *row, size
 INLINE void dot_strip(mz_format format, const mz_matrix *w, size_t row, const void *const *tokens, size_t count,
                       float *out, size_t out_stride, const uint8_t *next) {
     /* With narrower vectors, one sum for a row would wait on its own additions. */
-    if (LANES == 16 && format != MZ_FP8 && count <= ROW_TOKENS && w->cols >= LONG_ROW && count * w->cols <= ROW_INPUTS) {
+    if (LANES == 16 && format != MZ_FP8 && count <= ROW_TOKENS && w->cols >= LONG_ROW &&
+        count * w->cols <= ROW_INPUTS) {
 #define TILE(n)                                                                                                        \
     for (size_t r = 0; r < MZ_STRIP; r++)                                                                              \
     row_tile(format, n, float_row(w, row + r), w->cols, tokens, out + r, out_stride)

@@ -157,7 +157,7 @@ INLINE vf add_sum(mz_format format, const int centred, int quad, vi integers, fa
 
 enum {
     STREAM_TOKENS = INT_TOKENS < 4 ? INT_TOKENS : 4, /* up to here a product is bound by memory */
-    SCALE_LEAD = 512,  /* scales, zeros and subscales, which is at least STREAM_LEAD of codes */
+    SCALE_LEAD = 512, /* scales, zeros and subscales, which is at least STREAM_LEAD of codes */
 };
 
 /* For prefetch_stream, as measured on Zen 4 with 1,024 to 4,096 columns. */
@@ -277,7 +277,8 @@ INLINE void codebook_tile(mz_format format, const int centred, const mz_matrix *
                     vi sum = vi_set(centred && !is_flipped(format) ? x->start : 0);
                     UNROLLED (int quad = start; quad < start + sum_quads(format); quad++)
                         sum = add_quad(format, quad, sum, weights.quads[quad], x->codes);
-                    total = add_sum(format, centred, start, sum, weights.spans[start * span_count(format) / QUADS], x, total);
+                    total = add_sum(format, centred, start, sum, weights.spans[start * span_count(format) / QUADS], x,
+                                    total);
                 }
                 vf_store(job.out + t * MZ_STRIP + lane, total);
             }
@@ -288,7 +289,8 @@ INLINE void codebook_tile(mz_format format, const int centred, const mz_matrix *
 
 INLINE void int_strip(mz_format format, const int centred, const mz_matrix *w, size_t row, strip_product job) {
     if (MZ_LAYOUTS[format].levels == MZ_CODEBOOK) {
-        for (size_t r = 0; r < MZ_STRIP; r += MZ_PANEL, job.out += MZ_PANEL) codebook_tile(format, centred, w, row + r, job);
+        for (size_t r = 0; r < MZ_STRIP; r += MZ_PANEL, job.out += MZ_PANEL)
+            codebook_tile(format, centred, w, row + r, job);
         return;
     }
     if (job.count <= STREAM_TOKENS && !is_widened(format)) {
@@ -338,7 +340,9 @@ INLINE void int_layouts(mz_format format, mz_matrix w, size_t row, strip_product
 
 /* A function for each format: the compiler takes far longer over one that holds them all. */
 #define STORED_STRIP(known, ...)                                                                                       \
-    NOINLINE void strip_##known(const mz_matrix *w, size_t row, const strip_product *job) { int_layouts(known, *w, row, *job); }
+    NOINLINE void strip_##known(const mz_matrix *w, size_t row, const strip_product *job) {                            \
+        int_layouts(known, *w, row, *job);                                                                             \
+    }
 MZ_PACKED_FORMATS(STORED_STRIP)
 
 INLINE void multiply_int(const mz_matrix *w, size_t row, const strip_product *job) {

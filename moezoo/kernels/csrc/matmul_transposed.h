@@ -1,4 +1,5 @@
-/* Tokens times a group of columns of a matrix: for gradients, and when latent attention absorbs its keys' projection. */
+/* Tokens times a group of columns of a matrix: for gradients, and when latent attention absorbs its keys' projection.
+ */
 #pragma once
 #include "matmul.h"
 
@@ -77,12 +78,14 @@ INLINE void round_columns(const float *slice, size_t groups, uint8_t *out) {
             const float *values = slice + group * MZ_GROUP * MZ_STRIP + c;
             uint8_t *lines = out + (c / MZ_PANEL * groups + group) * group_bytes(MZ_CENTRED_32) + c % MZ_PANEL * 4;
             vi largest = (vi)vf_set(1e-30f);
-            UNROLLED (int k = 0; k < MZ_GROUP; k++) largest = vi_max(largest, vi_load(values + k * MZ_STRIP) & 0x7fffffff);
+            UNROLLED (int k = 0; k < MZ_GROUP; k++)
+                largest = vi_max(largest, vi_load(values + k * MZ_STRIP) & 0x7fffffff);
             const vf inverse = 127.f / (vf)largest;
             UNROLLED (int quad = 0; quad < QUADS; quad++) {
                 vu codes = {0};
                 UNROLLED (int i = 0; i < 4; i++) {
-                    const vf rounded = vf_fma(vf_load(values + (4 * quad + i) * MZ_STRIP), inverse, vf_set(ROUNDER + MIDDLE_CODE));
+                    const vf rounded =
+                        vf_fma(vf_load(values + (4 * quad + i) * MZ_STRIP), inverse, vf_set(ROUNDER + MIDDLE_CODE));
                     codes |= ((vu)rounded & 0xff) << 8 * i;
                 }
                 vf_store(lines + quad * LINE_BYTES, (vf)codes);

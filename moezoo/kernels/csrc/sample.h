@@ -1,4 +1,5 @@
-/* Draws one token, as in ops/sample.py. Both cut-offs are found by bisection, among few tokens, so nothing is sorted. */
+/* Draws one token, as in ops/sample.py. Both cut-offs are found by bisection, among few tokens, so nothing is sorted.
+ */
 #pragma once
 #include "common.h"
 
@@ -27,7 +28,8 @@ static double mass_above(const float *scores, const float *weights, size_t first
     for (size_t block = first; block < end; block += MASS_BLOCK) {
         vf sum = vf_set(0);
         for (size_t i = block; i < min_size(block + MASS_BLOCK, end); i += LANES)
-            sum += vf_select(load_scores(scores, i, end) > floor, weights ? vf_load(weights + i) : vf_set(1), vf_set(0));
+            sum +=
+                vf_select(load_scores(scores, i, end) > floor, weights ? vf_load(weights + i) : vf_set(1), vf_set(0));
         mass += vf_sum(sum);
     }
     return mass;
@@ -111,7 +113,8 @@ static mz_status sample(mz_host *host, const mz_sample *call) {
     *call->out = -1;
     if (best - best != 0) return MZ_OK;
     /* The k-th best of the maxima is no better than the k-th best score. */
-    list_candidates(call, maxima, call->top_k ? lowest_kept(maxima, NULL, groups * LANES, call->top_k, best) : floor, &list);
+    list_candidates(call, maxima, call->top_k ? lowest_kept(maxima, NULL, groups * LANES, call->top_k, best) : floor,
+                    &list);
     if (call->top_k) floor = lowest_kept(list.scores, NULL, list.count, call->top_k, best);
     for (size_t i = 0; i < list.count; i += LANES) {
         const vf scores = load_scores(list.scores, i, list.count);

@@ -15,11 +15,11 @@ enum {
 };
 
 #define TILE_LOAD(n, p, stride)                                                                                        \
-    __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #n ::"r"(p), "r"((size_t)(stride)) : "memory")
+    __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #n::"r"(p), "r"((size_t)(stride)) : "memory")
 #define TILE_STORE(n, p, stride)                                                                                       \
     __asm__ volatile("tilestored %%tmm" #n ", (%0,%1,1)" ::"r"(p), "r"((size_t)(stride)) : "memory")
-#define TILE_ZERO(n) __asm__ volatile("tilezero %%tmm" #n ::)
-#define TILE_PRODUCT(op, sums, left, right) __asm__ volatile(#op " %%tmm" #right ", %%tmm" #left ", %%tmm" #sums ::)
+#define TILE_ZERO(n) __asm__ volatile("tilezero %%tmm" #n::)
+#define TILE_PRODUCT(op, sums, left, right) __asm__ volatile(#op " %%tmm" #right ", %%tmm" #left ", %%tmm" #sums::)
 
 typedef struct {
     _Alignas(64) uint8_t palette;

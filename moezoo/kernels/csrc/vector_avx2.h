@@ -5,7 +5,8 @@
 #define FLOAT_TOKENS 6 /* 12 sums, 2 weights, 1 input */
 #define DOT_TOKENS 2   /* 8 sums, 4 weights, 1 input */
 #ifdef __AVXVNNI__
-#define INT_TOKENS 6 /* 12 integer sums, to hide a latency of 5 cycles on two ports; the float sums wait on the stack */
+#define INT_TOKENS 6 /* 12 integer sums, to hide a latency of 5 cycles on two ports; the float sums wait on the stack  \
+                      */
 #else
 #define INT_TOKENS 4 /* 8 integer sums, 2 weights, 1 input, and products */
 #endif
