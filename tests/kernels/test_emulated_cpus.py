@@ -29,9 +29,9 @@ FIRST_CPU_WITH = {
     "neon_i8mm": "max",
 }
 EACH_ISA = pytest.mark.parametrize("isa", FIRST_CPU_WITH)
-ONLY_NEW_PRODUCTS = "avx_vnni", "avx512_vnni", "neon_dotprod", "neon_i8mm"
-# test_kernels.py runs the sets that this CPU has. neon_i8mm also uses neon_dotprod's instructions.
-QUICK_ISAS = FIRST_CPU_WITH.keys() - {*extension().usable_isas(), "neon_dotprod"}
+ONLY_OTHER_PRODUCTS = "avx_vnni", "avx512_vnni", "neon", "neon_dotprod"  # than avx2, avx512 and neon_i8mm
+# test_kernels.py runs the sets that this CPU has. Each Arm set takes half a minute to compile.
+QUICK_ISAS = FIRST_CPU_WITH.keys() - {*extension().usable_isas(), "neon", "neon_dotprod"}
 LATER_FORMATS = cases.FORMATS[len(cases.FIRST_FORMATS) :]
 
 
@@ -62,17 +62,17 @@ def test_no_instruction_set_is_left_out():
 @pytest.mark.parametrize("isa", quick_for(*QUICK_ISAS, among=list(FIRST_CPU_WITH)))
 def test_every_op_and_format(tmp_path, machine, isa):
     guest = Guest()
-    modes = (True, False) if isa in ("avx512", "neon") else (False,)  # the others' exact paths are the same source
+    modes = (True, False) if isa in ("avx512", "neon_i8mm") else (False,)  # the others' exact paths are the same source
     results = add_cases(guest, cases.FIRST_FORMATS, cases.format_cases, modes)
     results += add_cases(guest, LATER_FORMATS, cases.brief_format_cases)
-    others = [cases.saturation_cases] if isa in ONLY_NEW_PRODUCTS else cases.OTHER_CASES
+    others = [cases.saturation_cases] if isa in ONLY_OTHER_PRODUCTS else cases.OTHER_CASES
     results += [case for make in others for case in make(guest, guest.handle)]
     run_and_check(guest, results, tmp_path, machine, isa)
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("isa", ONLY_NEW_PRODUCTS)
-def test_the_ops_that_an_instruction_set_takes_from_an_older_one(tmp_path, machine, isa):
+@pytest.mark.parametrize("isa", ONLY_OTHER_PRODUCTS)
+def test_the_ops_that_an_instruction_set_shares_with_another(tmp_path, machine, isa):
     guest = Guest()
     guest.exact = False
     results = [case for make in cases.OTHER_CASES for case in make(guest, guest.handle)]
