@@ -118,7 +118,9 @@ class Passes:
         draft = getattr(self, "mtp", None)
         with_residual = draft is not None and draft.reads_residual
         is_prompt = batch.source is None and batch.layout.tokens > FEW_TOKENS and wanted.is_only_some_logits
-        drops_tokens = is_prompt and replayer and replayer.guards.is_untouched and self.model.can_drop_tokens()
+        is_alone = not getattr(self, "ranks", None)  # one rank may have a hook, and all must sum the same tokens
+        is_plain = is_alone and replayer and replayer.guards.is_untouched
+        drops_tokens = is_prompt and is_plain and self.model.can_drop_tokens()
 
         def run(replay: "Replay | None", ids: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
             x = self.model.embed_tokens(ids) if embeds is None else embeds

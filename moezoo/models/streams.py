@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from moezoo import ops
 from moezoo.layers import Cache, Embedding, HyperConnection, HyperHead, Linear, RMSNorm, Step
 from moezoo.layers.cache import LayerCache
-from moezoo.models.decoder import Block, Decoder, DraftLayer
+from moezoo.models.decoder import EVERY_TOKEN, Block, Decoder, DraftLayer, Kept
 from moezoo.models.family import BaseConfig
 
 
@@ -27,10 +27,10 @@ class StreamBlock(Block):
         self.hc_ffn = HyperConnection(*sizes, norm_eps=c.rms_norm_eps, eps=c.hc_eps, rounds=c.hc_sinkhorn_iters)
 
     @ops.replayable
-    def forward(self, streams: Tensor, step: Step, cache: LayerCache) -> Tensor:
+    def forward(self, streams: Tensor, step: Step, cache: LayerCache, kept: Kept = EVERY_TOKEN) -> Tensor:
         """streams [batch, token, stream, width] -> the same"""
         connection = self.hc_attn(streams)
-        streams = connection.update(streams, self.mix(connection.input, step, cache))
+        streams = connection.update(streams, self.mix(connection.input, step, cache))[:, kept]
         connection = self.hc_ffn(streams)
         return connection.update(streams, self.feed_forward(connection.input, step))
 

@@ -41,7 +41,7 @@ def test_other_sequences_change_no_bit(checkpoint, family):
     assert torch.equal(together[7], model(ids[7:8]).logits[0])
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "falcon_h1", "gemma4", "nemotron_h", "glm5_next"])
+@pytest.mark.parametrize("family", ["gpt_oss", "falcon_h1", "gemma4", "nemotron_h", "glm5_next", "deepseek_v4"])
 @pytest.mark.every_family
 @torch.no_grad()
 def test_the_last_mlp_runs_only_for_the_logits_that_are_kept(checkpoint, family, monkeypatch):
@@ -51,8 +51,9 @@ def test_the_last_mlp_runs_only_for_the_logits_that_are_kept(checkpoint, family,
     for op, form in zip((ops.experts, ops.dense_mlp), fused, strict=True):
         monkeypatch.setattr(op, "native_form", lambda k, x, *rest, form=form: seen.append(x) or form(k, x, *rest))
     assert torch.equal(model(ids, logits_to_keep=places).logits, whole[:, places])
+    assert model(ids, logits_to_keep=places[:0]).logits.shape == whole[:, :0].shape
     assert torch.equal(model(ids, logits_to_keep=3).logits, whole[:, -3:])
-    assert seen[-1].shape[:-1].numel() == (80 if family == "glm5_next" else 6)
+    assert seen[-1].shape[:-1].numel() == (80 if family == "deepseek_v4" else 6)  # whose router reads the ids
 
 
 @torch.no_grad()

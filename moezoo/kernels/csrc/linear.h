@@ -65,8 +65,8 @@ static void linear_task(const void *context, size_t task, int thread) {
 
 static void carve_linear(linear_job *job, arena *memory, int threads) {
     const mz_linear *call = job->call;
-    const size_t share =
-        call->precise && is_packed(call->weight.format) ? 0 : call->tokens; /* 0 keeps it from widening */
+    /* A share of 0 keeps packed weights from being rounded to bfloat16. */
+    const size_t share = call->precise && is_packed(call->weight.format) ? 0 : call->tokens;
     token_form form = call->is_gradient ? gradient_form(&call->weight, call->exact, share)
                                         : form_for(&call->weight, call->exact || call->transposed, call->tokens, share);
     for (const mz_linear *part = call; part->joined; part++)

@@ -149,8 +149,8 @@ INLINE void multiply_rounded(const mz_matrix *w, size_t row, workspace *space, s
    `next` is the strip that this thread will probably read next. */
 static void multiply(const mz_matrix *w, size_t row, token_form form, workspace *space, size_t count, float *out,
                      strip_place next) {
-    if (form != AS_INT8 || count > STREAM_TOKENS)
-        prefetch_row_factors(next, MZ_STRIP); /* a stream paces these itself */
+    /* A streaming tile paces these itself. */
+    if (form != AS_INT8 || count > STREAM_TOKENS) prefetch_row_factors(next, MZ_STRIP);
     if (form == AS_INT8) multiply_rounded(w, row, space, count, out, strip_data(next));
 #ifdef HAS_PAIR_DOT
     else if (form == AS_BFLOAT16) multiply_pairs(w, 0, row, space, count, out, strip_data(next));
