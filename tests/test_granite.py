@@ -85,7 +85,7 @@ def test_lm_eval_gets_the_scores_of_the_model_in_process(served, tmp_path):
 
     remote = scores(model="local-completions", model_args=dict(model="any", base_url=f"{served.url}/v1/completions"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
-    local = scores(model=HFLM(moezoo.from_pretrained(GRANITE, exact=True), tokenizer=tokenizer))
+    local = scores(model=HFLM(moezoo.from_pretrained(GRANITE, cache_dtype="float32"), tokenizer=tokenizer))
     assert len(remote) == 4
     assert [is_greedy for _, is_greedy in remote] == [is_greedy for _, is_greedy in local]
     assert [score for score, _ in remote] == pytest.approx([score for score, _ in local], abs=1e-3)

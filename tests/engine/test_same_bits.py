@@ -53,7 +53,7 @@ def test_the_last_mlp_runs_only_for_the_logits_that_are_kept(checkpoint, family,
     assert torch.equal(model(ids, logits_to_keep=places).logits, whole[:, places])
     assert model(ids, logits_to_keep=places[:0]).logits.shape == whole[:, :0].shape
     assert torch.equal(model(ids, logits_to_keep=3).logits, whole[:, -3:])
-    assert seen[-1].shape[:-1].numel() == (80 if family == "deepseek_v4" else 6)  # whose router reads the ids
+    assert seen[-1].shape[:-1].numel() == 6
 
 
 @torch.no_grad()

@@ -55,9 +55,9 @@ def test_padded_batches_equal_transformers(pair, options):
 
 def test_beams_that_swap_equal_the_uncached_search(pair):
     options = dict(num_beams=3, num_return_sequences=3, max_new_tokens=8)
-    cached = run(pair[0], prompt(1, 20), **options)
-    assert (cached.beam_indices.diff() != 0).sum() > 3
-    assert_same(cached, run(pair[0], prompt(1, 20), use_cache=False, **options))
+    searches = ((ids := prompt(1, 20, seed), run(pair[0], ids, **options)) for seed in range(5))
+    ids, cached = next(search for search in searches if (search[1].beam_indices.diff() != 0).sum() > 3)
+    assert_same(cached, run(pair[0], ids, use_cache=False, **options))
 
 
 @pytest.mark.parametrize("sample", [False, True])
