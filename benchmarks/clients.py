@@ -4,13 +4,8 @@ import argparse
 import asyncio
 import itertools
 import json
-import socket
-import subprocess
-import sys
 import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -18,37 +13,13 @@ from statistics import median
 import numpy as np
 import torch
 from common import alternate, print_machine
+from servers import MOEZOO, server
 
 import moezoo
 from moezoo.harness.speed import random_prompt, seconds, time_generate
 
 PROMPT, NEW, MOST_CLIENTS = 64, 64, 16
 SEEDS = itertools.count()  # every prompt is new, so no prefix is reused
-
-
-@contextmanager
-def server(*command: object) -> Iterator[int]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while not is_healthy(port):
-                if process.poll() is not None:
-                    sys.exit(f"this failed: {' '.join(arguments)}")
-                time.sleep(0.5)
-            yield port
-        finally:
-            process.kill()
-
-
-def is_healthy(port: int) -> bool:
-    try:
-        urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
-    except OSError:
-        return False
-    return True
 
 
 async def client(port: int, end_token: int) -> list[float]:
@@ -99,7 +70,7 @@ def main() -> None:
         return [NEW / seconds(partial(time_generate, model, prompt, NEW))]
 
     with ExitStack() as stack:
-        ports = {"moezoo serve": stack.enter_context(server(sys.executable, "-m", "moezoo", "serve", options.model))}
+        ports = {"moezoo serve": stack.enter_context(server(*MOEZOO, options.model))}
         if options.llama_cpp:
             program, gguf = options.llama_cpp
             sizes = f"-t {torch.get_num_threads()} -np {MOST_CLIENTS} -c {MOST_CLIENTS * 256}".split()

@@ -29,7 +29,10 @@ PASTE_GAP = 0.05  # seconds; nobody types on so soon after Enter
 
 
 class Session:
-    def __init__(self, model: CausalLM, template: Template, system: str | None, decoding: Decoding) -> None:
+    def __init__(
+        self, model: CausalLM, template: Template, system: str | None, decoding: Decoding, lookup: bool = True
+    ) -> None:
+        self.lookup = lookup
         self.model = model
         self.template = template
         self.system = system
@@ -39,7 +42,9 @@ class Session:
         self.clear()
 
     def clear(self) -> None:
-        self.conversation = Conversation(self.model, self.template, self.system, self.decoding.variables)
+        self.conversation = Conversation(
+            self.model, self.template, self.system, self.decoding.variables, self.decoding.thinking_budget, self.lookup
+        )
 
     def say(self, text: str) -> None:
         conversation = self.conversation
@@ -91,10 +96,10 @@ class Session:
                 raise ValueError(f"there is no command {name}; see /help, or start with /{name} to send this as it is")
 
 
-def chat(name: str, system: str | None, loading: dict[str, Any], decoding: Decoding) -> None:
+def chat(name: str, system: str | None, loading: dict[str, Any], decoding: Decoding, lookup: bool) -> None:
     template = Template(open_tokenizer(name, loading))
     template.render(Chat([Message("user", ".")], variables=decoding.variables))  # a bad template fails now
-    session = Session(from_pretrained(name, **loading), template, system, decoding)
+    session = Session(from_pretrained(name, **loading), template, system, decoding, lookup)
     if not sys.stdin.isatty():
         if text := _trimmed(read_prompt("-", None)):
             session.say(text)

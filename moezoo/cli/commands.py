@@ -56,6 +56,10 @@ Effort = Annotated[
     str | None,
     Option(metavar="LEVEL", help="From none, through low, medium and high, to max. The model's nearest is used."),
 ]
+ThinkingBudget = Annotated[
+    int | None, Option(min=0, metavar="TOKENS", help="Close the reasoning after so many tokens.")
+]
+NoLookup = Annotated[bool, Option("--no-lookup", help="Do not draft from the conversation's own text.")]
 Temperature = Annotated[float | None, Option(min=0, help="Sample at this temperature. 0 is greedy.")]
 TopP = Annotated[float | None, Option(min=0, max=1, help="Sample from the likeliest tokens that have this share.")]
 TopK = Annotated[int | None, Option(min=1, help="Sample from this many likeliest tokens.")]
@@ -112,6 +116,7 @@ def generate(
     seed: Seed = None,
     think: Think = None,
     reasoning_effort: Effort = None,
+    thinking_budget: ThinkingBudget = None,
     backend: Backend = "auto",
     threads: Threads = None,
     cache_dtype: CacheDtype = "auto",
@@ -130,7 +135,7 @@ def generate(
     _hand_to_ranks(ranks, expert_parallel)
     from moezoo.cli import text
 
-    decoding = text.Decoding(max_new_tokens, temperature, top_p, top_k, seed, think, reasoning_effort)
+    decoding = text.Decoding(max_new_tokens, temperature, top_p, top_k, seed, think, reasoning_effort, thinking_budget)
     loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
     loading |= dict(gpu_prefill_threshold=gpu_prefill_threshold, dynamic_experts=dynamic_experts)
     loading |= dict(mtp=mtp, expert_parallel=expert_parallel)
@@ -152,6 +157,7 @@ def chat(
     seed: Seed = None,
     think: Think = None,
     reasoning_effort: Effort = None,
+    thinking_budget: ThinkingBudget = None,
     backend: Backend = "auto",
     threads: Threads = None,
     cache_dtype: CacheDtype = "auto",
@@ -160,15 +166,16 @@ def chat(
     gpu_prefill_threshold: GpuPrefillThreshold = None,
     dynamic_experts: DynamicExperts = False,
     mtp: Mtp = False,
+    no_lookup: NoLookup = False,
 ) -> None:
     """Hold a conversation, with the model's own sampling settings unless a flag gives others."""
     from moezoo.cli import text
     from moezoo.cli.chat import chat
 
-    decoding = text.Decoding(max_new_tokens, temperature, top_p, top_k, seed, think, reasoning_effort)
+    decoding = text.Decoding(max_new_tokens, temperature, top_p, top_k, seed, think, reasoning_effort, thinking_budget)
     loading = dict(quantize=quantize, backend=backend, cache_dtype=cache_dtype, device=device, gpu_experts=gpu_experts)
     loading |= dict(gpu_prefill_threshold=gpu_prefill_threshold, dynamic_experts=dynamic_experts)
-    chat(_named(model, gguf_file), system, loading | dict(mtp=mtp), decoding)
+    chat(_named(model, gguf_file), system, loading | dict(mtp=mtp), decoding, lookup=not no_lookup)
 
 
 @app.command()
@@ -185,6 +192,13 @@ def serve(
     cache_memory: Annotated[
         float | None, Option(min=1e-4, max=1e6, help="GiB for running and kept sequences. By default half the free.")
     ] = None,
+    cache_dir: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Also keep prefixes here, across restarts. They show the prompts.")
+    ] = None,
+    cache_disk: Annotated[
+        float | None, Option(min=1e-4, max=1e6, metavar="GIB", help="The most to keep in --cache-dir. By default 20.")
+    ] = None,
+    no_lookup: NoLookup = False,
     max_running: Annotated[int, Option(min=1, help="Sequences that run at once.")] = 16,
     max_waiting: Annotated[int, Option(min=0, help="Sequences that may wait for them.")] = 256,
     reasoning_field: Annotated[
@@ -212,6 +226,8 @@ def serve(
     keys = tuple(key.strip() for key in api_key or ())
     if "" in keys:
         raise ValueError("--api-key is empty")
+    if cache_disk is not None and cache_dir is None:
+        raise ValueError("--cache-disk needs --cache-dir")
     _hand_to_ranks(ranks, expert_parallel)
     from moezoo.cli.serve import serve
     from moezoo.server.service import Settings
@@ -221,6 +237,9 @@ def serve(
         keys,
         context_length=context_length,
         cache_bytes=None if cache_memory is None else int(cache_memory * 2**30),
+        cache_dir=cache_dir and cache_dir.expanduser(),
+        disk_bytes=Settings.disk_bytes if cache_disk is None else int(cache_disk * 2**30),
+        lookup=not no_lookup,
         max_running=max_running,
         max_waiting=max_waiting,
         reasoning_fields=("reasoning_content", "reasoning") if reasoning_field == "both" else (reasoning_field,),
@@ -229,6 +248,17 @@ def serve(
     loading |= dict(gpu_prefill_threshold=gpu_prefill_threshold, dynamic_experts=dynamic_experts)
     loading |= dict(mtp=mtp, expert_parallel=expert_parallel)
     serve(_named(model, gguf_file), host, port, loading | dict(mmproj=mmproj), settings)
+
+
+@app.command()
+def recipe(
+    agent: Annotated[Literal["codex", "claude", "opencode"], Argument(help="The coding agent.", show_default=False)],
+    url: Annotated[str, Option(help="Where `moezoo serve` is running.")] = "http://127.0.0.1:8000",
+) -> None:
+    """Print the shell command that starts a coding agent on a running server, with its model and context length."""
+    from moezoo.cli.recipes import recipe
+
+    print(recipe(agent, url))
 
 
 @app.command(context_settings=dict(allow_interspersed_args=False, ignore_unknown_options=True))

@@ -7,9 +7,11 @@ from types import FrameType
 from typing import Any
 
 from moezoo.cli.text import advise_on_numa, open_tokenizer
+from moezoo.engine.cache_files import CacheFiles
 from moezoo.hf.pretrained import from_pretrained
 from moezoo.loaders.memory import gibibytes
 from moezoo.parallel.ranks import own_rank
+from moezoo.server.log import log_to_terminal
 from moezoo.server.run import STOPPING_SECONDS, Server, bind
 from moezoo.server.service import Service, Settings
 
@@ -18,6 +20,8 @@ SIGNALS = signal.SIGINT, signal.SIGTERM
 
 def serve(name: str, host: str, port: int, loading: dict[str, Any], settings: Settings) -> None:
     listener = None if loading["expert_parallel"] and own_rank() else bind(host, port)
+    if settings.cache_dir:
+        CacheFiles(settings.cache_dir, settings.disk_bytes)  # a folder that cannot be used fails before the long load
     tokenizer = open_tokenizer(name, loading)
     advise_on_numa("serve", loading)
     service = Service(from_pretrained(name, **loading), tokenizer, settings)
@@ -48,4 +52,8 @@ def serve(name: str, host: str, port: int, loading: dict[str, Any], settings: Se
     url = f"http://[{address}]:{port}/v1" if ":" in address else f"http://{address}:{port}/v1"
     sizes = f"{service.context:,} tokens of context, {gibibytes(service.cache_bytes)} of cache"
     print(f"Serving {settings.name} at {url} ({sizes})", file=sys.stderr, flush=True)
+    print(
+        f"For a coding agent's settings, run: moezoo recipe codex --url {url} (or claude, or opencode)", file=sys.stderr
+    )
+    log_to_terminal()
     server.run()

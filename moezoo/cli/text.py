@@ -15,6 +15,7 @@ from moezoo.hf.pretrained import from_pretrained, load_tokenizer
 from moezoo.kernels.threads import limit_torch_threads
 from moezoo.parallel import numa
 from moezoo.parallel.ranks import local_ranks, own_rank
+from moezoo.text.budget import ThinkingBudget, ThinkingLimit
 from moezoo.text.chat import ReplyStreamer, room_after
 from moezoo.text.replies import Piece, ToolCall
 from moezoo.text.schemas import Json
@@ -61,6 +62,7 @@ class Decoding:
     seed: int | None
     think: bool | None
     reasoning_effort: str | None
+    thinking_budget: int | None = None
 
     def __post_init__(self) -> None:
         if self.temperature is not None and not 0 <= self.temperature < float("inf"):
@@ -127,12 +129,13 @@ def generate(
     if not raw and not template.source:
         print("warning: this model has no chat template, so the prompt is continued as it is", file=sys.stderr)
         raw = True
-    if raw and (system is not None or decoding.variables):
+    if raw and (system is not None or decoding.variables or decoding.thinking_budget is not None):
         raise ValueError("--system and the flags about thinking need a chat template, and so cannot go with --raw")
     if not prompt:
         raise ValueError("the prompt is empty")
     messages = [Message("user", prompt)] if system is None else [Message("system", system), Message("user", prompt)]
-    text = prompt if raw else template.render(Chat(messages, variables=decoding.variables))
+    chat = Chat(messages, variables=decoding.variables, thinking_budget=decoding.thinking_budget)
+    text = prompt if raw else template.render(chat)
     tokens = template.vocabulary.encode(text, add_special_tokens=raw)
     advise_on_numa("generate", loading)
     model = from_pretrained(name, **loading)
@@ -148,6 +151,8 @@ def generate(
     clock = Clock(streamer)
     limit = decoding.max_new_tokens or room_after(model, ids.shape[1])
     options = _generate_options(model, decoding.sampling({})) | dict(max_new_tokens=limit, eos_token_id=ends or None)
+    if thinking := ThinkingLimit.of(template, chat, text):
+        options["logits_processor"] = [ThinkingBudget(template, thinking)]
     try:
         out = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **pixels, **options)
     finally:

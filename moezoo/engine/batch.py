@@ -17,14 +17,19 @@ class Joined(Cache):
         super().__init__([{} for _ in parts[0].layers], parts[0].owner)
         self.parts = parts
         self.counts: list[int] = []
-        self.recording = True in [part.recording for part in parts]
         for index, layer in enumerate(self.layers):
             for name, first in parts[0].layers[index].items():
                 states = [part.layers[index][name] for part in parts]
                 for state in states:
                     state.rows = state.rows or [state.new_row()]
                 layer[name] = first.with_rows([state.rows[0] for state in states])
-                layer[name].recording = self.recording
+        self.follow_recording()
+
+    def follow_recording(self) -> None:
+        """If one of the parts records its past, the pass makes all of them do so."""
+        self.recording = True in [part.recording for part in self.parts]
+        for state in self.states():
+            state.recording = self.recording
 
     def commit(self, ids: Tensor, layout: Layout) -> None:
         for part, own, span in zip(self.parts, ids.split(self.counts, 1), layout.spans, strict=True):

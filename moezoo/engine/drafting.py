@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 from transformers.generation import candidate_generator as candidates
 
+from moezoo.engine.lookup import DRAFT_COST, Lookup
 from moezoo.engine.prompt import PREFILL_CHUNK, Prompt
 from moezoo.layers import Cache
 from moezoo.ops.dispatch import run_with
@@ -15,10 +16,9 @@ from moezoo.ops.layout import Layout
 from moezoo.ops.linear import head_linear
 from moezoo.ops.marks import only_computes
 
-# (the prompt, the ids so far, the model's last output, the drafts that it rejected) -> drafts [1, count]
-Drafter = Callable[[Prompt, Tensor, Any, int], Tensor]
+# (the prompt, the ids so far, the model's last output, the drafts that it rejected) -> drafts
+Drafter = Callable[[Prompt, Tensor, Any, int], list[int]]
 MTP_DRAFTS = 3  # at most, a round, unless num_assistant_tokens is given
-DRAFT_COST = 0.4  # of a plain step, for making one more draft and checking it: it brings experts of its own
 MEMORY = 0.9  # the weight of what a round has shown, one round later
 COMMON_TOKENS = 32768  # the least part of the vocabulary that drafts come from
 COVERAGE = 0.95  # of the latest tokens, which that part grows to hold
@@ -33,8 +33,7 @@ def make_drafter(
             raise ValueError(f"{option} is not supported; use assistant_model, prompt_lookup_num_tokens or use_mtp")
     drafter: Drafter
     if config.prompt_lookup_num_tokens:
-        lookup = config.prompt_lookup_num_tokens, config.max_length, config._eos_token_tensor
-        drafter = prompt_lookup(*lookup, config.max_matching_ngram_size or 2)
+        drafter = fixed_lookup(config)
     elif getattr(config, "use_mtp", None):
         drafter = DraftLayerDrafter(model, config.num_assistant_tokens, config.num_assistant_tokens_schedule)
     elif assistant is not None:
@@ -46,11 +45,15 @@ def make_drafter(
     return drafter
 
 
-def prompt_lookup(count: int, max_length: int, end_tokens: Tensor | None, longest_match: int = 2) -> Drafter:
+def fixed_lookup(config: Any) -> Drafter:
+    """As transformers' options define it: any match gives all the drafts."""
     lookup = candidates.PromptLookupCandidateGenerator(
-        eos_token_id=end_tokens, num_output_tokens=count, max_matching_ngram_size=longest_match, max_length=max_length
+        eos_token_id=config._eos_token_tensor,
+        num_output_tokens=config.prompt_lookup_num_tokens,
+        max_matching_ngram_size=config.max_matching_ngram_size or 2,
+        max_length=config.max_length,
     )
-    return lambda prompt, ids, *_: lookup.get_candidates(ids)[0][:, ids.shape[1] :]
+    return lambda prompt, ids, *_: lookup.get_candidates(ids)[0][0, ids.shape[1] :].tolist()
 
 
 class AssistantDrafter:
@@ -64,14 +67,14 @@ class AssistantDrafter:
             self.options |= dict(target_tokenizer=tokenizer, assistant_tokenizer=assistant_tokenizer)
         self.generator: Any = None
 
-    def __call__(self, prompt: Prompt, ids: Tensor, out: Any, rejected: int) -> Tensor:
+    def __call__(self, prompt: Prompt, ids: Tensor, out: Any, rejected: int) -> list[int]:
         if self.generator is None:
             mask = prompt.mask_until(prompt.slots_with(ids))
             mask = torch.ones_like(ids) if mask is None else mask[:, -ids.shape[1] :]
             self.generator = self.kind(input_ids=ids, model_kwargs=dict(attention_mask=mask), **self.options)
         else:
             self.generator.update_candidate_strategy(ids, out.logits, out.logits.shape[1] - 1 - rejected)
-        return self.generator.get_candidates(ids)[0][:, ids.shape[1] :].to(ids.device)
+        return self.generator.get_candidates(ids)[0][0, ids.shape[1] :].tolist()
 
 
 class DraftLength:
@@ -101,9 +104,19 @@ def need_draft_layer(model: Any) -> None:
 
 
 class DraftLayerDrafter:
-    """The draft layer's slot t holds the model's state at t with the embedding of token t + 1."""
+    """The draft layer's slot t holds the model's state at t with the embedding of token t + 1.
 
-    def __init__(self, model: Any, count: int, schedule: str | None = None, cache: Cache | None = None) -> None:
+    With a `lookup`, the layer guesses only when that offers fewer drafts than the layer would make.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        count: int,
+        schedule: str | None = None,
+        cache: Cache | None = None,
+        lookup: Lookup | None = None,
+    ) -> None:
         need_draft_layer(model)
         if not isinstance(count, int) or count < 1:
             raise ValueError(f"num_assistant_tokens must be a whole number from 1 up, not {count!r}")
@@ -111,8 +124,10 @@ class DraftLayerDrafter:
         self.count = count
         self.length = DraftLength(count) if schedule in ("heuristic", "heuristic_transient") else None
         self.cache = cache or model.mtp.new_cache()
+        self.lookup = lookup
+        self._has_guessed = True  # whether the last drafts were the layer's
 
-    def __call__(self, prompt: Prompt, ids: Tensor, out: Any, rejected: int) -> Tensor:
+    def __call__(self, prompt: Prompt, ids: Tensor, out: Any, rejected: int) -> list[int]:
         # The model's states that are new and still stand, less those of left padding.
         slots = prompt.slots_with(ids)
         mask = prompt.mask_until(slots)
@@ -123,8 +138,12 @@ class DraftLayerDrafter:
         positions = prompt.positions_of(slots - hidden.shape[1], slots).to(hidden.device)
         for chunk in zip(*(x.split(PREFILL_CHUNK, 1) for x in (hidden, tokens, positions)), strict=True):
             hidden = self.advance(*chunk)
-        if self.length:
+        if self.length and self._has_guessed:
             self.count = self.length.next(out.logits.shape[1] - 1, rejected)
+        copied = self.lookup(prompt, ids) if self.lookup else []
+        self._has_guessed = len(copied) < self.count
+        if not self._has_guessed:
+            return copied
         vocabulary = likely_tokens(ids)
         drafts = [self.choose(hidden, vocabulary)]
         self.cache.activate_past_recording()  # the later slots rest on guesses, and are removed below
@@ -132,7 +151,7 @@ class DraftLayerDrafter:
             hidden = self.advance(hidden, drafts[-1], positions[:, -1:] + distance)
             drafts.append(self.choose(hidden, vocabulary))
         self.cache.crop(1 - self.count)
-        return torch.cat(drafts, 1).to(ids.device)
+        return torch.cat(drafts, 1)[0].tolist()
 
     def advance(self, hidden: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
         """-> the state at the last of these tokens"""

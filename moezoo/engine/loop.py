@@ -88,8 +88,6 @@ class Engine:
         lookup = checked_whole("prompt_lookup_num_tokens", prompt_lookup_num_tokens, least=0)
         if use_mtp:
             need_draft_layer(model)
-        if use_mtp and lookup:
-            raise ValueError("pass prompt_lookup_num_tokens or use_mtp, not both")
         sizes, longest = self.scheduler.sizes, ids.shape[1] + new_tokens
         if sizes and sizes.of(longest) > self.scheduler.cache_bytes:
             fitting = sizes.tokens_in(int(self.scheduler.cache_bytes))
@@ -179,6 +177,7 @@ class Engine:
             for cache in self._joined.parts:
                 if not cache.recording:
                     run_with(self.model.model.kernels, cache.crop, 0)
+            self._joined.follow_recording()
         if self._replay:
             self._replay.release()
         if True in [request.done for request in self.scheduler.requests]:
@@ -218,9 +217,9 @@ class Engine:
     def _run_together(self, feeds: dict[Request, Feed]) -> dict[Request, Output]:
         arguments = [feed.arguments for feed in feeds.values()]
         caches = [own["cache"] for own in arguments]
-        is_recording = True in [cache.recording for cache in caches]
-        if self._joined is None or self._joined.parts != caches or self._joined.recording != is_recording:
+        if self._joined is None or self._joined.parts != caches:
             self._joined = Joined(caches)
+        self._joined.follow_recording()
         counts = self._joined.counts = [feed.count for feed in feeds.values()]
         kept = [own["logits_to_keep"] for own in arguments]
         places = [end - back for end, own in zip(accumulate(counts), kept, strict=True) for back in range(own, 0, -1)]

@@ -143,10 +143,18 @@ class Request:
         self.proposed += len(drafts)
         self.accepted += kept
         if self.drafter and self.cache and not self.done:
-            self._drop_rejected()
-            self.cache.activate_past_recording()
-            guesses = self.drafter(self.prompt, self.ids, out, len(drafts) - kept)
-            self.drafts = guesses[0, : max(0, (self.stopping.max_length or 1 << 30) - self.ids.shape[1] - 1)].tolist()
+            self._draft(self.drafter, self.cache, out, len(drafts) - kept)
+
+    def _draft(self, drafter: Drafter, cache: Cache, out: Any, rejected: int) -> None:
+        """The cache records its past only while there are drafts, so a step with none costs what a plain one does."""
+        self._drop_rejected()
+        room = (self.stopping.max_length or 1 << 30) - self.ids.shape[1] - 1
+        drafts = drafter(self.prompt, self.ids, out, rejected)[: max(0, room)]
+        if drafts:
+            cache.activate_past_recording()
+        self.drafts = drafts
+        if cache.recording and not (drafts or self._was_recording):
+            run_with(self.kernels, cache.stop_recording)
 
     def close(self) -> None:
         """Leaves no draft in the cache, and lets go of it."""

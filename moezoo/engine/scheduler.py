@@ -29,8 +29,9 @@ class Scheduler:
         self.cache_bytes = math.inf if cache_bytes is None else cache_bytes
         self.max_running = max_running
         self.shortest_first = shortest_first
-        self.prefixes = None if cache_bytes is None else Prefixes(model, cache_bytes)
         self.sizes = None if self.cache_bytes == math.inf else Sizes(model, drafts=model.mtp is not None)
+        snapshot_bytes = self.sizes.snapshot if self.sizes else 0
+        self.prefixes = None if cache_bytes is None else Prefixes(model, cache_bytes, snapshot_bytes)
         self.requests: list[Request] = []  # the oldest first
         self.running: list[Request] = []
         self.prompt_tokens = 0  # that the last step read

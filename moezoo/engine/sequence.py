@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
-from moezoo.engine.drafting import MTP_DRAFTS, DraftLayerDrafter, prompt_lookup
+from moezoo.engine.drafting import MTP_DRAFTS, DraftLayerDrafter
+from moezoo.engine.entry import NEAR, SNAPSHOT_INTERVAL, Entry
 from moezoo.engine.images import Image, PlacedImage, with_keys
-from moezoo.engine.prefix import NEAR, Entry, Prefixes
+from moezoo.engine.lookup import Lookup
+from moezoo.engine.prefix import Prefixes
 from moezoo.engine.prompt import Prompt
+from moezoo.engine.replay.capture import FEW_TOKENS
 from moezoo.engine.request import Feed, Request
 from moezoo.engine.sampling import Sampler, refuse_nan
 from moezoo.ops.dispatch import run_with
 
-SNAPSHOT_INTERVAL = 2048  # tokens of a prompt
 SCORED_CHUNK = 256  # tokens whose logits are held at once: 200 MiB at GPT-OSS's vocabulary
 
 Score = Callable[[int, Tensor, Tensor], None]  # gets a place in the prompt, logits, and the ids from there on
@@ -37,7 +39,7 @@ class SequenceRequest(Request):
         images: Sequence[PlacedImage] = (),
         streamer: Any = None,
         use_mtp: bool = False,
-        lookup_tokens: int | None = None,  # to draft from its own text
+        lookup_tokens: int | None = None,  # the most to draft from its own text
         branch_points: Sequence[int] = (),  # the lengths that later prompts are likely to share with this one
         boundaries: Sequence[int] = (),  # the lengths at which its messages begin or end
         owner: int = 0,  # it shares prefixes only with requests of the same owner
@@ -46,6 +48,7 @@ class SequenceRequest(Request):
         longest = len(ids) + max_new_tokens
         stopping = StoppingCriteriaList([MaxLengthCriteria(longest)])
         stopping += [EosTokenCriteria(end_tokens)] if end_tokens else []
+        self.lookup = Lookup(lookup_tokens) if lookup_tokens else None
         super().__init__(
             model,
             Prompt(torch.tensor([ids], device=model.device), len(ids), images=images),
@@ -53,7 +56,7 @@ class SequenceRequest(Request):
             sampler,
             stopping,
             streamer=streamer,
-            drafter=prompt_lookup(lookup_tokens, longest, None) if lookup_tokens else None,
+            drafter=self.lookup,
             options=dict(output_hidden_states=-1) if use_mtp else None,
         )
         self.model = model
@@ -66,7 +69,9 @@ class SequenceRequest(Request):
         self.cached_tokens = 0  # of its prompt, which it did not have to read
         self.prefixes: Prefixes | None = None
         self.draft_layer: DraftLayerDrafter | None = None
-        self._pauses: list[int] = []
+        self._snapshot_points: list[int] = []  # ahead, in the prompt
+        self._reply_snapshot = 0  # the length at which one is next due in the reply, if the model needs them
+        self._checkpoints: list[int] = []  # the snapshot points inside the last feed
         self._start = 0  # of the last feed
         self._has_images_ahead = False
 
@@ -88,30 +93,38 @@ class SequenceRequest(Request):
         self.entry = entry = self._new_entry()
         if prefixes:
             prefixes.open(entry, reuses=not self._must_score)
-            self._pauses = _pauses(entry.length, self.slots, self.branch_points, entry.needs_snapshots)
+            self._snapshot_points = _snapshot_points(entry, self.branch_points)
+            self._reply_snapshot = self.slots + SNAPSHOT_INTERVAL // 2 if entry.needs_snapshots else 0
         if not self.last_tokens:
             self.cached_tokens = entry.length
         if self.use_mtp:
-            self.drafter = self.draft_layer = DraftLayerDrafter(self.model, MTP_DRAFTS, "heuristic", entry.caches[1])
+            self.draft_layer = DraftLayerDrafter(self.model, MTP_DRAFTS, "heuristic", entry.caches[1], self.lookup)
+            self.drafter = self.draft_layer
         self._has_images_ahead = bool(self.prompt.images)
         self.cache = entry.caches[0]
 
     def next_feed(self, most: int) -> Feed:
         assert self.cache
         self._start = self.cache.length
-        most = min([most, *(pause - self._start for pause in self._pauses if pause > self._start)])
-        most = int(min(most, self._next_image()[1]))
-        if not self._must_score:
-            return super().next_feed(most)
-        feed = super().next_feed(min(most, SCORED_CHUNK))
-        feed.arguments["logits_to_keep"] = feed.count
+        most = int(min(most, self._next_image()[1], SCORED_CHUNK if self._must_score else most))
+        feed = super().next_feed(self._plan_snapshots(most) if self._snapshot_points else most)
+        if self._must_score:
+            feed.arguments["logits_to_keep"] = feed.count
         return feed
 
     def advance(self, out: Any) -> None:
         if self._has_images_ahead:
             self._forget_passed_images()
-        if not (self._pauses or self.use_mtp or self.score):
-            return super().advance(out)
+        if self._snapshot_points or self.use_mtp or self.score:
+            self._advance_with_prompt_work(out)
+        else:
+            super().advance(out)
+        if self._reply_snapshot and self.slots > self._reply_snapshot and not self.done:
+            self._reply_snapshot = self.slots + SNAPSHOT_INTERVAL // 2
+            run_with(self.kernels, self._take_snapshots, [self.slots - 1])
+
+    def _advance_with_prompt_work(self, out: Any) -> None:
+        """Scores, the draft layer and snapshots."""
         assert self.cache
         start = self._start
         stop = self.cache.length
@@ -120,7 +133,7 @@ class SequenceRequest(Request):
             self.score(start + 1, out.logits[0, : len(following)], following)
             out.logits = out.logits[:, -1:]
         if stop >= self.slots:
-            self._pauses = []
+            self._snapshot_points = []
             super().advance(out)
         else:
             refuse_nan(out.logits)  # now, before another request can go on from this state
@@ -130,12 +143,37 @@ class SequenceRequest(Request):
             hidden = self.model.mtp.state_among(out.hidden_states)[:, : stop - start]
             positions = self.prompt.positions_of(start + 1, stop + 1)
             self.draft_layer.advance(hidden, self.ids[:, start + 1 : stop + 1], positions)
-        if stop in self._pauses:
-            run_with(self.kernels, self.entry.take_snapshot)
+        if points := [point for point in self._snapshot_points if start < point <= stop]:
+            run_with(self.kernels, self._take_snapshots, points)
+
+    def _plan_snapshots(self, most: int) -> int:
+        """-> how many tokens to feed. A pass that may be replayed ends at the next point. Longer ones cross it."""
+        ahead = [point for point in self._snapshot_points if point > self._start]
+        stop = min([self._start + most, *ahead[-1:]])
+        if stop - self._start <= FEW_TOKENS:
+            stop = min([stop, *ahead])
+        self._set_checkpoints([point for point in ahead if point < stop])
+        return stop - self._start
+
+    def _set_checkpoints(self, lengths: list[int]) -> None:
+        if lengths or self._checkpoints:
+            self._checkpoints = lengths or self._checkpoints  # until all the caches have them, for an interrupt
+            for cache in self.entry.caches:
+                cache.set_checkpoints(lengths)
+            self._checkpoints = lengths
+
+    def _take_snapshots(self, lengths: list[int]) -> None:
+        assert self.prefixes
+        self._set_checkpoints([])
+        self.entry.take_snapshots(lengths)
+        for cache in self.entry.caches:
+            cache.crop(0)  # which lets go of what it held for them
+        self.prefixes.evict()
 
     def close(self) -> None:
         if self.cache is None:
             return
+        self._set_checkpoints([])
         super().close()
         for placed in self.prompt.images:
             placed.image.forget()
@@ -174,16 +212,16 @@ class SequenceRequest(Request):
         self._has_images_ahead = self.prompt.images[-1].stop > self.cache.length
 
 
-def _pauses(start: int, length: int, branch_points: Sequence[int], needs_snapshots: bool) -> list[int]:
-    """Where a prompt's passes end, for a snapshot. Each is a token early, for the draft layer and for the logits.
+def _snapshot_points(entry: Entry, branch_points: Sequence[int]) -> list[int]:
+    """The lengths of a prompt at which to take a snapshot. Each is a token early, for the draft layer and the logits.
 
     The last token always has a pass of its own. It has one when the same prompt comes again, and a pass of another
     size would round otherwise, and could give another reply.
     """
-    pauses = [start]
-    for point in (
-        sorted({*branch_points, *range(SNAPSHOT_INTERVAL, length, SNAPSHOT_INTERVAL)}) if needs_snapshots else ()
-    ):
-        if pauses[-1] + NEAR < point < length:
-            pauses.append(point - 1)
-    return [*pauses[1:], length - 1]
+    start, last = entry.length, len(entry.ids) - 1
+    if not entry.needs_snapshots:
+        return [last]
+    entry.forks |= {point - 1 for point in branch_points if point > NEAR}
+    points = set(range(SNAPSHOT_INTERVAL - 1, last, SNAPSHOT_INTERVAL))
+    points |= {point for point in entry.forks if start + NEAR <= point < last}
+    return [*sorted(point for point in points if point > start), last]

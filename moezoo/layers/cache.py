@@ -91,6 +91,13 @@ class Cache:
         self._settle()
         self.recording = False
 
+    def set_checkpoints(self, lengths: Sequence[int]) -> None:
+        """For one sequence: after the next pass, which must cross these lengths, it will still reach them."""
+        for state in self.states():
+            if not state.keeps_every_token:
+                state.rows = state.rows or [state.new_row()]
+                state.rows[0].checkpoints = tuple(lengths)
+
     def reaches(self, length: int) -> bool:
         return all(state.reaches(row, own) for state, row, own in self._rows(length))
 

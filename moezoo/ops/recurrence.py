@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_structure, tree_unflatten
 
 from moezoo.kernels.isas import extension
 from moezoo.ops.dispatch import Kernels, Op
@@ -75,6 +76,14 @@ class RecurrentState(State[RecurrentRow]):
             row.replace({span.end: new} | ({} if old is None else {span.past: old}))
         return out
 
+    def scan_from(self, state: Tensor | None, start: int, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """One sequence's inputs [token, ...] -> its outputs, and its new state. No row changes."""
+        count = len(inputs[0])
+        alone = RecurrentState(self.scan).with_rows([RecurrentRow()])
+        alone.rows[0].replace({} if state is None else {start: state})
+        out = scan(alone, Layout.of((1, count), start), *(x[None] for x in inputs))
+        return out[0], tree_map(torch.clone, alone.rows[0].at(start + count))
+
     def new_row(self) -> RecurrentRow:
         return RecurrentRow()
 
@@ -89,10 +98,7 @@ class RecurrentState(State[RecurrentRow]):
             raise ValueError(f"the recurrent state cannot go back to {length} tokens")
         start, state, inputs = row.history
         if length > start:
-            again = RecurrentState(self.scan).with_rows([RecurrentRow()])
-            again.rows[0].replace({} if state is None else {start: state})
-            scan(again, Layout.of((1, length - start), start), *(x[None, : length - start] for x in inputs))
-            state = again.rows[0].at(length)
+            _, state = self.scan_from(state, start, [x[: length - start] for x in inputs])
         assert state is not None
         row.replace({length: state})
         return state
@@ -131,12 +137,24 @@ class RecurrentState(State[RecurrentRow]):
         twin.replace({length: tree_map(torch.clone, self.state_at(row, length))})
         return twin
 
+    def export(self, row: RecurrentRow, start: int, stop: int) -> list[Tensor]:
+        return tree_leaves(row.at(stop))
+
+    def restore(self, like: RecurrentRow, parts: list[list[Tensor]], length: int) -> RecurrentRow:
+        example = like.at(max(like.held()))
+        leaves = [leaf.to(own.device, copy=True) for leaf, own in zip(parts[-1], tree_leaves(example), strict=True)]
+        row = RecurrentRow()
+        row.replace({length: tree_unflatten(leaves, tree_structure(example))})
+        return row
+
     def footprint(self, row: RecurrentRow, length: int) -> Footprint:
         return Footprint(row.nbytes, snapshot=self.row_at(row, length).nbytes)
 
     def settle(self, row: RecurrentRow, length: int) -> None:
         self.state_at(row, length)
         row.history = None
+        if len(row.states) > 2 and not row.checkpoints:
+            row.replace({length: row.states[length]} if length else {})
 
 
 @Op
@@ -144,6 +162,8 @@ def scan(state: RecurrentState, step: Sequences, *inputs: Tensor) -> Tensor:
     """Takes each sequence's state through its share of the inputs [batch, token, ...], with `state.scan`."""
     layout = step.layout(inputs[0])
     rows = state.rows_for(layout)
+    if _has_checkpoints(state):
+        return _scan_by_checkpoints(state, layout, inputs)
     shares = list(zip(*map(layout.split, inputs), strict=True))
     alike: dict[tuple[int, bool], list[int]] = {}  # sequences that can go through as one batch
     for index, span in enumerate(layout.spans):
@@ -166,7 +186,27 @@ def _(kernels: Kernels, state: RecurrentState, step: Sequences, *inputs: Tensor)
     if state.scan not in NATIVE_SCANS:
         return NotImplemented
     layout = step.layout(inputs[0])
+    if _has_checkpoints(state):
+        return _scan_by_checkpoints(state, layout, inputs)
     packed = tuple(map(layout.pack, inputs))
     out = NATIVE_SCANS[state.scan](kernels, state, layout, *packed)
     kernels.remember(state, layout, packed)
     return layout.unpack(torch.from_numpy(out))
+
+
+def _has_checkpoints(state: RecurrentState) -> bool:
+    return True in [bool(row.checkpoints) for row in state.rows]
+
+
+def _scan_by_checkpoints(state: RecurrentState, layout: Layout, inputs: tuple[Tensor, ...]) -> Tensor:
+    """Only the scan is cut there. The rest of the pass stays whole, so the experts are still read once."""
+    outputs = []
+    for row, span, *share in zip(state.rows, layout.spans, *map(layout.split, inputs), strict=True):
+        states = {span.past: tree_map(torch.clone, state.state_at(row, span.past))} if span.past else {}
+        for start, stop in pairwise([span.past, *row.checkpoints, span.end]):
+            piece = [x[start - span.past : stop - span.past] for x in share]
+            out, states[stop] = state.scan_from(states.get(start), start, piece)
+            outputs.append(out)
+        row.replace(states)
+    state.remember(layout, tuple(map(layout.pack, inputs)))
+    return layout.join(outputs)

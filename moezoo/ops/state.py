@@ -28,6 +28,8 @@ class Footprint(NamedTuple):
 
 
 class Row(ABC):
+    checkpoints: tuple[int, ...] = ()  # rising lengths inside the next pass, which it must still reach after that
+
     @abstractmethod
     def tensors(self) -> list[Tensor]: ...
 
@@ -75,6 +77,14 @@ class State(ABC, Generic[RowType]):
     @abstractmethod
     def row_at(self, row: RowType, length: int) -> RowType:
         """A row with memory of its own, and just what it needs to go on from a length that `row` reaches."""
+
+    @abstractmethod
+    def export(self, row: RowType, start: int, stop: int) -> list[Tensor]:
+        """What a row needs to go on from `stop`. If it keeps every token, only those from `start` on."""
+
+    @abstractmethod
+    def restore(self, like: RowType, parts: list[list[Tensor]], length: int) -> RowType:
+        """A row from consecutive exports that end at `length`. `like` is any row that has read some tokens."""
 
     @abstractmethod
     def footprint(self, row: RowType, length: int) -> Footprint:

@@ -16,7 +16,7 @@ from moezoo.ops.layout import Layout, Sequences, Span
 from moezoo.ops.state import Footprint, Form, Row, State
 
 SPARE_SLOTS = 64
-DRAFT_SLOTS = 8
+DRAFT_SLOTS = 16
 GROWTH = 1.5  # a full buffer's new capacity, over its length
 
 
@@ -146,6 +146,24 @@ class TokenBuffer(State[TokenRow]):
             twin.move(first, length, length - first + (SPARE_SLOTS if self.window is None else 1))
         return twin
 
+    def export(self, row: TokenRow, start: int, stop: int) -> list[Tensor]:
+        first = start // self.rate if self.window is None else max(0, stop - self.window + 1)
+        return [row.view(first, stop // self.rate)]
+
+    def restore(self, like: TokenRow, parts: list[list[Tensor]], length: int) -> TokenRow:
+        pieces = [piece for (piece,) in parts]
+        heads, _, width = pieces[-1].shape
+        count = sum(piece.shape[1] for piece in pieces)
+        dtype = max((piece.dtype for piece in pieces), key=lambda own: own.itemsize)  # one may have been widened
+        held = _empty((heads, count + SPARE_SLOTS, width), dtype, like.tensors()[0].device)
+        for target, piece in zip(
+            _as_tensor(held)[:, :count].split([own.shape[1] for own in pieces], 1), pieces, strict=True
+        ):
+            target.copy_(piece)
+        row = TokenRow()
+        row.replace(held, length // self.rate - count)
+        return row
+
     def footprint(self, row: TokenRow, length: int) -> Footprint:
         if self.rate > 1:  # its spare slots count runs
             run = row.view(0, 1).nbytes
@@ -159,7 +177,7 @@ class TokenBuffer(State[TokenRow]):
     def settle(self, row: TokenRow, length: int) -> None:
         if length == 0:  # a new sequence may have another type or device
             row.replace(None, 0)
-        if self.window is None or row.held is None:
+        if self.window is None or row.held is None or row.checkpoints:
             return
         capacity = 2 * self.window + SPARE_SLOTS
         is_nearly_full = length - row.first + DRAFT_SLOTS > row.held.shape[1]  # while recording, it could only grow

@@ -29,7 +29,8 @@ def json_response(body: Json, status: int = 200, headers: dict[str, str] | None 
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def refusal_response(refusal: Refusal) -> Response:
+def refusal_response(refusal: Refusal, scope: Scope) -> Response:
+    scope["outcome"] = refusal.cause
     headers = {503: {"retry-after": "5"}, 401: {"www-authenticate": "Bearer"}}
     return json_response(refusal.body, refusal.status, headers.get(refusal.status))
 
@@ -44,10 +45,11 @@ class Answer(Response):
         try:
             if self.streams:
                 await self._stream(send)
-            elif response := await self._whole():
+            elif response := await self._whole(scope):
                 await response(scope, receive, send)
         finally:
             watcher.cancel()
+            scope["outcome"] = self.writer.generation.summary()
             self.writer.generation.abandon()
 
     async def _watch(self, receive: Receive) -> None:
@@ -55,12 +57,12 @@ class Answer(Response):
             pass
         self.writer.generation.abandon()
 
-    async def _whole(self) -> Response | None:
+    async def _whole(self, scope: Scope) -> Response | None:
         try:
             async for events in self._events():
                 list(events)
         except Refusal as refusal:
-            return refusal_response(refusal)
+            return refusal_response(refusal, scope)
         except ConnectionAbortedError:
             return None
         return json_response(self.writer.whole())

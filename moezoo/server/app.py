@@ -19,6 +19,7 @@ from moezoo.server.guard import Guard
 from moezoo.server.intake import Intake
 from moezoo.server.messages import MessageBody
 from moezoo.server.refusal import Refusal
+from moezoo.server.response_events import FailedResponse
 from moezoo.server.responses import ResponseBody
 from moezoo.server.service import Service
 from moezoo.server.worker import QueueFull
@@ -54,7 +55,7 @@ class Routes:
         compiled = None
         if grammar := generation.choices[0].spec.grammar:
             compiled = await self.intake.run(request, "grammar", partial(service.matchers.checked, grammar))
-        generation.connect(streams)
+        generation.connect(streams, request.scope["label"])
         for choice in generation.choices:
             choice.spec.owner = request.scope["owner"]
             choice.compiled = compiled
@@ -131,4 +132,8 @@ def make_app(service: Service) -> ASGIApp:
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(error.status_code, f"there is no route {request.method} {request.scope['path'][:200]}")
-    return refusal_response(error if isinstance(error, Refusal) else Refusal(500, f"{type(error).__name__}: {error}"))
+    refusal = error if isinstance(error, Refusal) else Refusal(500, f"{type(error).__name__}: {error}")
+    if isinstance(refusal, FailedResponse):
+        request.scope["outcome"] = refusal.cause
+        return Response(refusal.events, media_type="text/event-stream")
+    return refusal_response(refusal, request.scope)

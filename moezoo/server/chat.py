@@ -1,15 +1,16 @@
 """/v1/chat/completions"""
 
 import json
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
 from moezoo.server.choices import ChoicesWriter
-from moezoo.server.content import Content, Parts, with_notes_for_media
+from moezoo.server.content import Content, Parts
 from moezoo.server.fields import (
     MOST_MESSAGES,
     MOST_TOOLS,
+    VERBOSITY,
     Call,
     ChoicesBody,
     Effort,
@@ -17,6 +18,7 @@ from moezoo.server.fields import (
     Function,
     Many,
     Part,
+    functions_only,
 )
 from moezoo.server.generation import Generation, Update
 from moezoo.server.service import Service
@@ -25,7 +27,7 @@ from moezoo.server.writer import Events, Writer, new_id
 from moezoo.text.calls import ToolCall
 from moezoo.text.grammar import Constraints
 from moezoo.text.schemas import Json, Schema
-from moezoo.text.template import Chat, Message, thinking_variables
+from moezoo.text.template import Chat, Message, leading_system, thinking_variables
 
 
 class PastCall(Part):
@@ -50,10 +52,8 @@ class ChatMessage(Part):
             return fields
         if fields.get("function_call"):
             raise ValueError("function_call is not supported; send tool_calls")
-        if fields.get("audio"):
-            raise ValueError("audio is not supported")
-        if fields.get("role") == "tool":
-            return fields | dict(content=with_notes_for_media(fields.get("content") or ""))
+        if fields.get("audio") and not fields.get("content"):
+            return fields | dict(content=[dict(type="audio")])
         return fields
 
     @property
@@ -91,11 +91,12 @@ class ChatBody(ChoicesBody):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: Many[Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
+    tools: Annotated[Many[Tool], functions_only("function")] = Field(default_factory=list, max_length=MOST_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat.model_validate({})
     reasoning_effort: Effort | None = None
+    verbosity: str = ""
     chat_template_kwargs: dict[str, Json] = Field(default_factory=dict)
     continue_final_message: bool = True
     add_generation_prompt: bool = False  # beside a message that is continued. vLLM's clients send the two together
@@ -105,6 +106,9 @@ class ChatBody(ChoicesBody):
         functions = [tool.function for tool in self.tools]
         variables = thinking_variables(self.reasoning_effort) | self.chat_template_kwargs
         chat = Chat([own.message for own in self.messages], [function.tool for function in functions], variables)
+        if self.verbosity in VERBOSITY:
+            chat.messages.insert(leading_system(chat.messages), Message("system", VERBOSITY[self.verbosity]))
+        chat.thinking_budget = self.budget()
         chat.response_format = self.response_format.shown
         chat.continues = self.continue_final_message and not self.add_generation_prompt
         is_opened = not (chat.continues and self.messages[-1].role == "assistant")
@@ -145,16 +149,17 @@ class ChatWriter(ChoicesWriter):
         said = self.said[index]
         deltas: list[Schema] = []
         for kind, value in update.pieces:
-            if isinstance(value, ToolCall):
-                place = len(said[kind])
-                arguments = json.dumps(value.arguments, ensure_ascii=False)
-                call = dict(id=new_id("call_"), type="function", function=dict(name=value.name, arguments=arguments))
-                said[kind].append(call)
-                deltas.append(dict(tool_calls=[call | dict(index=place, function=dict(name=value.name, arguments=""))]))
-                deltas.append(dict(tool_calls=[dict(index=place, function=dict(arguments=arguments))]))
-            else:
+            calls = said["tool_call"]
+            if kind == "call_start":
+                calls.append(_call(str(value), ""))
+                deltas.append(dict(tool_calls=[calls[-1] | dict(index=len(calls) - 1)]))
+            elif kind == "arguments":
+                deltas.append(dict(tool_calls=[dict(index=len(calls) - 1, function=dict(arguments=value))]))
+            elif isinstance(value, ToolCall) and not update.choice.stream.reader.streams_calls:
+                calls.append(_call(value.name, json.dumps(value.arguments, ensure_ascii=False)))
+            elif kind in ("content", "reasoning"):
                 said[kind].append(value)
-                deltas.append(dict(content=value) if kind == "content" else self.reasoning(value))
+                deltas.append(dict(content=value) if kind == "content" else self.reasoning(str(value)))
         ends = update.choice.spec.end_tokens
         logprobs = [self.logprob(scored) for scored in update.logprobs if scored.token not in ends]
         said["logprobs"] += logprobs
@@ -184,3 +189,7 @@ class ChatWriter(ChoicesWriter):
             return dict(token=self.spelt(token), logprob=logprob, bytes=list(self.service.vocabulary.bytes_of(token)))
 
         return entry(scored.token, scored.logprob) | dict(top_logprobs=[entry(*other) for other in scored.top])
+
+
+def _call(name: str, arguments: str) -> Schema:
+    return dict(id=new_id("call_"), type="function", function=dict(name=name, arguments=arguments))

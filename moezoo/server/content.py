@@ -1,15 +1,17 @@
 """A message's content, which each protocol sends as a string or as a list of parts."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, PlainValidator
+from pydantic import PlainValidator
 
 from moezoo.server.images import OMITTED
+from moezoo.server.log import note_once, printable
 from moezoo.text.calls import ToolCall
-from moezoo.text.images import Attachment
-from moezoo.text.schemas import Json
+from moezoo.text.images import MARK, Attachment
+from moezoo.text.schemas import Json, Schema, mapped
 from moezoo.text.template import Message
 
 TEXT_PARTS = "text", "input_text", "output_text", "reasoning_text", "summary_text"
@@ -56,12 +58,28 @@ def attachment(part: dict[str, Json]) -> Attachment:
     return Attachment(part["type"], source if isinstance(source, str) else "")
 
 
+def type_of(block: Json) -> str | None:
+    kind = mapped(block).get("type")
+    return kind if isinstance(kind, str) else None
+
+
+def text_for(block: dict[str, Json]) -> str:
+    """For a block of any other type: a plain document's own text, or a note that the model cannot read it."""
+    source = mapped(block.get("source"))
+    if block["type"] == "document" and source.get("type") == "text" and isinstance(source.get("data"), str):
+        return source["data"]
+    note_once(f"content of type {printable(block['type'])} is replaced by a note to the model")
+    return OMITTED
+
+
 def _part(part: Json) -> str | Attachment:
     kind = part.get("type") if isinstance(part, dict) else type(part).__name__
     if kind in IMAGE_PARTS:
         return attachment(part)
+    if not isinstance(part, dict) or not isinstance(kind, str):
+        raise ValueError("each part must be an object with a type")
     if kind not in (*TEXT_PARTS, "refusal"):
-        raise ValueError(f"content of type {kind!r} is not supported")
+        return text_for(part)
     key = "refusal" if kind == "refusal" else "text"
     if not isinstance(part.get(key), str):
         raise ValueError(f"a part of type {kind!r} needs a string in {key!r}")
@@ -76,19 +94,13 @@ def _content(value: Json) -> Content:
 
 def _text(value: Json) -> str:
     content = _content(value)
-    if content.images:
-        raise ValueError(f"content of type {content.images[0].kind!r} is not supported here, only text")
-    return content.text
-
-
-def with_notes_for_media(content: Json) -> Json:
-    """A model can make its own tool return a document, and a refusal would end the conversation for good."""
-    if not isinstance(content, list):
-        return content
-    note, known = dict(type="text", text=OMITTED), (*TEXT_PARTS, *IMAGE_PARTS)
-    return [note if isinstance(part, dict) and part.get("type") not in known else part for part in content]
+    return MARK.sub(OMITTED, content.text) if content.images else content.text
 
 
 Text = Annotated[str, PlainValidator(_text)]
 Parts = Annotated[Content, PlainValidator(_content)]
-ResultParts = Annotated[Parts, BeforeValidator(with_notes_for_media)]
+
+
+def loaded_tool(tool: Schema) -> str:
+    """A tool that an agent loads late is described where it did so. At the top, it would spoil the prefix."""
+    return f"This tool can now be called: {json.dumps(tool, ensure_ascii=False)}"

@@ -1,12 +1,15 @@
-"""Who may ask. It is plain ASGI, which leaves the routes able to see a client go."""
+"""Who may ask, and each request's line in the log. It is plain ASGI, so the routes can still see a client go."""
 
+import hashlib
 import ipaddress
+import itertools
 import secrets
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moezoo.server.answer import refusal_response
+from moezoo.server.log import LOG, printable
 from moezoo.server.refusal import Refusal
 from moezoo.server.service import Service
 
@@ -16,27 +19,43 @@ class Guard:
         self.app = app
         self.settings = service.settings
         self.responses = service.metrics.responses
+        self._numbers = itertools.count(1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] == "/health":
+            await self.app(scope, receive, self._counting(scope, send))
+            return
+        scope["label"] = f"[{next(self._numbers)}] {scope['method']} {printable(scope['path'])}"
+        try:
+            await (self._refuse(scope) or self.app)(scope, receive, self._counting(scope, send))
+        finally:
+            if scope["path"] != "/metrics" or scope.get("status") != 200:
+                LOG.info("%s %s %s", scope["label"], scope.get("status", "-"), scope.get("outcome", ""))
+
+    def _counting(self, scope: Scope, send: Send) -> Send:
         async def counting(message: Message) -> None:
             if message["type"] == "http.response.start":
+                scope["status"] = message["status"]
                 self.responses.labels(message["status"]).inc()
             await send(message)
 
-        refusal = self._refusal(scope) if scope["type"] == "http" and scope["path"] != "/health" else None
-        await (refusal_response(refusal) if refusal else self.app)(scope, receive, counting)
+        return counting
+
+    def _refuse(self, scope: Scope) -> ASGIApp | None:
+        refusal = self._refusal(scope)
+        return refusal_response(refusal, scope) if refusal else None
 
     def _refusal(self, scope: Scope) -> Refusal | None:
-        """It also notes in the scope, as "owner", the number of the key that the request has."""
+        """It also notes in the scope, as "owner", a digest of the key that the request has."""
         headers = Headers(scope=scope)
         scope["owner"] = 0
         if keys := self.settings.api_keys:
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
             offers = bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-            owners = [number for offer in offers for number, key in enumerate(keys) if _is_key(offer, key)]
+            owners = [key for offer in offers for key in keys if _is_key(offer, key)]
             if not owners:
                 return Refusal(401, "the API key is wrong or missing", code="invalid_api_key")
-            scope["owner"] = owners[0]
+            scope["owner"] = int.from_bytes(hashlib.sha256(owners[0].encode()).digest())
         # With no key, these two keep a web page from using the server through its visitor's browser.
         elif self.settings.is_local and not _is_local(headers.get("host", "localhost")):
             return Refusal(403, "the Host header names another machine; to serve behind a proxy, set --api-key")

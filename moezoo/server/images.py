@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from moezoo.engine.vision import VisionEncoder
+from moezoo.server.log import note_once
 from moezoo.server.spec import ImageSpec
 from moezoo.text.images import MARK, count_pixels, decoded, encode_with_images
 from moezoo.text.template import Chat, Message
@@ -19,16 +20,13 @@ MOST_REQUEST_PIXELS = 1 << 29
 
 
 def without_unseen_images(chat: Chat, model: Any) -> Chat:
-    """A model that cannot see may still make its tool return a picture, and a refusal would end its conversation."""
+    """A note takes each one's place. An agent sends its history again, so a refusal would end it for good."""
 
     def fitted(message: Message) -> Message:
-        if message.role == "assistant":
-            raise ValueError("an assistant's message cannot have an image")
-        if model.vision:
+        if model.vision and message.role != "assistant":
             return message
-        if message.role != "tool":
-            kind = message.images[0].kind
-            raise ValueError(f"content of type {kind!r} is not supported, since {model.why_blind}")
+        reason = "the assistant cannot show one" if model.vision else model.why_blind
+        note_once(f"an image is replaced by a note to the model, since {reason}")
         marks = {image.mark for image in message.images}
         content = MARK.sub(lambda found: OMITTED if found[0] in marks else found[0], message.content)
         return replace(message, content=content, images=())

@@ -15,7 +15,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 
 from moezoo.server.fields import Part, explained
-from moezoo.server.refusal import Refusal
+from moezoo.server.refusal import OVERFLOW, Refusal
 from moezoo.server.service import ContextOverflow
 
 MOST_BODY_BYTES = 16 << 20
@@ -99,9 +99,11 @@ def _attempt(work: Callable[[], Result]) -> Result | Refusal:
     """The refusal is returned, so that no traceback keeps the parsed body alive."""
     try:
         return work()
+    except Refusal as refusal:
+        return refusal.with_traceback(None)
     except ValidationError as error:
         return Refusal(400, *explained(error))
     except ContextOverflow as error:
-        return Refusal(400, str(error), code="context_length_exceeded")
+        return Refusal(400, str(error), code=OVERFLOW)
     except ValueError as error:
         return Refusal(400, str(error)[:1000])

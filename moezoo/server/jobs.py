@@ -5,7 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from moezoo.engine.cache_files import CacheFiles
+from moezoo.engine.disk_cache import DiskCache
 from moezoo.engine.images import Image, PlacedImage
+from moezoo.engine.lookup import LOOKUP_DRAFTS
 from moezoo.engine.loop import Engine
 from moezoo.engine.sequence import SequenceRequest
 from moezoo.errors import RankError
@@ -13,6 +16,7 @@ from moezoo.server.matchers import Matchers
 from moezoo.server.scores import LogitsProcessors, scored
 from moezoo.server.spec import Listener, Scored, SequenceSpec
 from moezoo.text.images import patches_of
+from moezoo.text.template import Template
 
 
 def _placed(model: Any, spec: SequenceSpec) -> list[PlacedImage]:
@@ -38,6 +42,7 @@ class Job:
             images=_placed(model, spec),
             streamer=self,
             use_mtp=model.mtp is not None,
+            lookup_tokens=LOOKUP_DRAFTS if spec.lookup else None,
             branch_points=spec.branch_points,
             boundaries=spec.boundaries,
             owner=spec.owner,
@@ -61,9 +66,21 @@ class Job:
 class Jobs:
     """The sequences that have not ended, by the number that all ranks know each under."""
 
-    def __init__(self, model: Any, matchers: Matchers, cache_bytes: int, max_running: int) -> None:
+    def __init__(
+        self,
+        model: Any,
+        matchers: Matchers,
+        cache_bytes: int,
+        max_running: int,
+        template: Template | None = None,
+        files: CacheFiles | None = None,
+    ) -> None:
         self.engine = Engine(model, cache_memory=cache_bytes / 2**30, max_running=max_running, shortest_first=True)
         self.matchers = matchers
+        self.template = template
+        self.disk = DiskCache(model, files, most_pending_bytes=cache_bytes // 2) if files else None
+        assert self.engine.scheduler.prefixes
+        self.engine.scheduler.prefixes.disk = self.disk
         self.by_number: dict[int, Job] = {}  # the oldest first
 
     @property
@@ -78,7 +95,7 @@ class Jobs:
         model = self.engine.model
         try:
             self.by_number[number] = Job(
-                model, spec, listener, LogitsProcessors(spec, self.matchers, model.model.kernels)
+                model, spec, listener, LogitsProcessors(spec, self.matchers, model.model.kernels, self.template)
             )
         except Exception as error:
             if model.ranks and not isinstance(error, ValueError):
@@ -94,10 +111,21 @@ class Jobs:
             self.engine.scheduler.retire(self.engine.fail)
             self.by_number.pop(number).end(None)
 
+    def keep_unfinished(self) -> None:
+        """When the server stops, what has been read so far goes to the disk too."""
+        if self.disk:
+            for job in self.by_number.values():
+                job.request.cancel()
+            self.engine.scheduler.retire(self.engine.fail)
+            self.disk.flush()
+
     def take_step(self, chunk: int) -> None:
         """Reads at most `chunk` tokens of prompts. A request that fails ends alone, with its own error."""
         self.engine.chunk = chunk
         failures = self.engine.try_step()
+        for job in self.by_number.values():
+            if job.request.cache and not job.request.last_tokens:
+                job.listener.progress(job.request.cached_tokens, job.request.cache.length)
         for number in [number for number, job in self.by_number.items() if job.request.done]:
             job = self.by_number.pop(number)
             job.end(failures.get(job.request))

@@ -3,9 +3,9 @@
 import json
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from moezoo.server.content import Content, ResultParts, attachment, joined
+from moezoo.server.content import Content, Parts, attachment, joined, loaded_tool, text_for, type_of
 from moezoo.server.fields import (
     MOST_MESSAGES,
     MOST_TOOLS,
@@ -16,6 +16,7 @@ from moezoo.server.fields import (
     Many,
     Part,
     Stops,
+    functions_only,
 )
 from moezoo.server.generation import Generation, Update
 from moezoo.server.refusal import Refusal
@@ -23,10 +24,11 @@ from moezoo.server.service import Service
 from moezoo.server.writer import Events, Writer, new_id
 from moezoo.text.calls import ToolCall
 from moezoo.text.grammar import Constraints
-from moezoo.text.schemas import Json, Schema
+from moezoo.text.schemas import Json, Schema, listed, mapped
 from moezoo.text.template import Chat, Message, thinking_variables
 
 BILLING = "x-anthropic-billing-header:"  # Claude Code's first line. It differs each time, and would spoil every prefix
+BLOCKS = None, "text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"
 STOP_REASONS = dict(stop="end_turn", length="max_tokens", tool_calls="tool_use")
 
 
@@ -55,7 +57,7 @@ class UseBlock(Part):
 class ResultBlock(Part):
     type: Literal["tool_result"]
     tool_use_id: str = ""
-    content: ResultParts = Content()
+    content: Parts = Content()
     is_error: bool = False
 
     @property
@@ -65,7 +67,47 @@ class ResultBlock(Part):
 
 
 def _as_blocks(content: Json) -> Json:
-    return [dict(type="text", text=content)] if isinstance(content, str) else content
+    if not isinstance(content, list):
+        return [dict(type="text", text=content)] if isinstance(content, str) else content
+    return [dict(type="text", text=text_for(own)) if type_of(own) not in BLOCKS else own for own in content]
+
+
+def _as_texts(content: Json) -> Json:
+    return (
+        [dict(type="text", text=text_for(own)) if type_of(own) == "image" else own for own in content]
+        if isinstance(content, list)
+        else content
+    )
+
+
+def _with_loaded_tools(fields: dict[str, Json]) -> dict[str, Json]:
+    """Each `tool_reference` becomes the description of its tool."""
+    tools = {
+        tool["name"]: tool
+        for tool in listed(fields.get("tools"))[:MOST_TOOLS]
+        if isinstance(mapped(tool).get("name"), str)
+    }
+
+    def described(block: Json) -> Json:
+        if type_of(block) == "tool_result" and isinstance(block.get("content"), list):
+            return block | dict(content=list(map(referred, block["content"])))
+        return referred(block)
+
+    def referred(block: Json) -> Json:
+        if type_of(block) != "tool_reference":
+            return block
+        name = str(block.get("tool_name"))
+        tool = tools.pop(name, None)  # once, so that no body can multiply a schema
+        text = loaded_tool(Tool.model_validate(tool).tool) if tool else f"The tool {name} was loaded."
+        return dict(type="text", text=text)
+
+    turns = [
+        turn | dict(content=list(map(described, turn["content"])))
+        if isinstance(mapped(turn).get("content"), list)
+        else turn
+        for turn in fields["messages"]
+    ]
+    return fields | dict(messages=turns)
 
 
 Block = Annotated[TextBlock | ImageBlock | ThinkingBlock | UseBlock | ResultBlock, Field(discriminator="type")]
@@ -94,6 +136,7 @@ class Turn(Part):
 class Tool(Function):
     type: Literal["custom"] = "custom"
     parameters: Schema | None = Field(None, validation_alias=AliasChoices("input_schema", "parameters"))
+    defer_loading: bool = False
     input_examples: Many[Json] = Field(default_factory=list)
 
     @property
@@ -111,7 +154,8 @@ class ToolChoice(Part):
 
 
 class Thinking(Part):
-    type: Literal["disabled", "enabled", "adaptive"] = "disabled"
+    type: str = "disabled"  # every other asks for some kind of thinking
+    budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class OutputConfig(Part):
@@ -120,17 +164,27 @@ class OutputConfig(Part):
 
 
 class MessageBody(Body):
-    ignored = Body.ignored | {"context_management", "inference_geo", "speed"}
-
     messages: Many[Turn] = Field(min_length=1, max_length=MOST_MESSAGES)
-    system: Annotated[Many[TextBlock], BeforeValidator(_as_blocks)] = Field(default_factory=list)
+    system: Annotated[Many[TextBlock], BeforeValidator(_as_blocks), BeforeValidator(_as_texts)] = Field(
+        default_factory=list
+    )
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: Stops = Field(default_factory=list)
-    tools: Many[Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
+    tools: Annotated[Many[Tool], functions_only("custom")] = Field(default_factory=list, max_length=MOST_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: dict[str, Json] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _described(cls, fields: Json) -> Json:
+        if not isinstance(mapped(fields).get("messages"), list) or len(fields["messages"]) > MOST_MESSAGES:
+            return fields
+        tools = listed(fields.get("tools"))
+        if any((type_of(tool) or "").startswith("tool_search") for tool in tools):  # that search is not run here
+            fields = fields | dict(tools=[tool | dict(defer_loading=False) if mapped(tool) else tool for tool in tools])
+        return _with_loaded_tools(fields)
 
     @property
     def chat(self) -> Chat:
@@ -141,7 +195,11 @@ class MessageBody(Body):
         variables = thinking_variables(self.output_config.effort, self.thinking.type != "disabled")
         tools = [tool.tool for tool in self.tools]
         shown = self.output_config.format.shown
-        return Chat(messages, tools, variables | self.chat_template_kwargs, shown, continues=True)
+        chat = Chat(messages, tools, variables | self.chat_template_kwargs, shown, continues=True)
+        chat.thinking_budget = self.budget(self.thinking.budget_tokens)
+        late = frozenset(tool.name for tool in self.tools if tool.defer_loading and tool.name != self.tool_choice.name)
+        chat.late_tools = late if len(late) < len(tools) else frozenset()  # one must be there to load the others
+        return chat
 
     def prepare(self, service: Service) -> Writer:
         choice = self.tool_choice
@@ -166,6 +224,7 @@ class MessageWriter(Writer):
         self.blocks: list[Schema] = []  # that are done
         self.kind = ""  # of the open block: "text" or "thinking"
         self.texts: list[str] = []
+        self.call: Schema = {}  # the open block, if it is a call
 
     def start(self) -> Events:
         yield dict(type="message_start", message=self.whole())
@@ -175,10 +234,14 @@ class MessageWriter(Writer):
 
     def update(self, update: Update) -> Events:
         for kind, value in update.pieces:
-            if isinstance(value, ToolCall):
-                yield from self.call(value)
+            if kind == "call_start":
+                yield from self.open_call(str(value))
+            elif kind == "arguments":
+                yield self.event("delta", delta=dict(type="input_json_delta", partial_json=value))
+            elif kind in ("tool_call", "broken_call"):
+                yield from self.close_call(value)
             elif kind == "content" or self.shows_thinking:
-                yield from self.text("text" if kind == "content" else "thinking", value)
+                yield from self.text("text" if kind == "content" else "thinking", str(value))
         if update.finish_reason:
             found = update.choice.stream.stops.found
             reason = STOP_REASONS[update.finish_reason] if found is None else "stop_sequence"
@@ -227,11 +290,15 @@ class MessageWriter(Writer):
         self.kind = ""
         self.texts = []
 
-    def call(self, call: ToolCall) -> Events:
+    def open_call(self, name: str) -> Events:
         yield from self.close_text()
-        block = dict(type="tool_use", id=new_id("toolu_"), name=call.name, input={})
-        yield self.event("start", content_block=block)
-        arguments = json.dumps(call.arguments, ensure_ascii=False)
-        yield self.event("delta", delta=dict(type="input_json_delta", partial_json=arguments))
+        self.call = dict(type="tool_use", id=new_id("toolu_"), name=name, input={})
+        yield self.event("start", content_block=self.call)
+
+    def close_call(self, call: ToolCall | str) -> Events:
+        """A broken one has only its name. In a reply that is not streamed, a call is opened here."""
+        if isinstance(call, ToolCall) and not self.call:
+            yield from self.open_call(call.name)
         yield self.event("stop")
-        self.blocks.append(block | dict(input=call.arguments))
+        self.blocks.append(self.call | dict(input=call.arguments if isinstance(call, ToolCall) else {}))
+        self.call = {}

@@ -1,7 +1,9 @@
 """Errors, in the shapes that OpenAI's and Anthropic's clients parse."""
 
+from moezoo.server.log import cause_of, printable
 from moezoo.text.schemas import Schema
 
+OVERFLOW = "context_length_exceeded"
 KINDS = {
     401: "authentication_error",
     403: "permission_error",
@@ -18,6 +20,15 @@ class Refusal(Exception):
         self.status = status
         self.param = param
         self.code = code
+
+    @property
+    def cause(self) -> str:
+        """For the log, which has none of a client's text."""
+        if self.code == OVERFLOW:
+            return str(self)
+        if self.param:
+            return f"{printable(self.param)}: {cause_of(str(self).removeprefix(f'{self.param}: '))}"
+        return cause_of(str(self))
 
     @property
     def body(self) -> Schema:

@@ -11,6 +11,8 @@ from moezoo.engine.sampling import Sampler, make_warpers, refuse_nan
 from moezoo.ops.dispatch import Kernels
 from moezoo.server.matchers import Matchers
 from moezoo.server.spec import Scored, SequenceSpec
+from moezoo.text.budget import ThinkingBudget
+from moezoo.text.template import Template
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -18,7 +20,9 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity
 class LogitsProcessors:
     """Its `sampler` chooses a token, and then `chosen` must be told of it."""
 
-    def __init__(self, spec: SequenceSpec, matchers: Matchers, kernels: Kernels | None) -> None:
+    def __init__(
+        self, spec: SequenceSpec, matchers: Matchers, kernels: Kernels | None, template: Template | None
+    ) -> None:
         self.spec = spec
         self.counts = Counter[int]()  # of the new tokens
         self.matcher = matchers.compiled(spec.grammar).deep_copy() if spec.grammar else None
@@ -31,9 +35,10 @@ class LogitsProcessors:
             (self.matcher is not None, self._mask),
         ]
         warpers = make_warpers(spec.temperature, spec.top_k, spec.top_p, spec.min_p)
-        processors = [step for is_used, step in steps if is_used] + warpers
+        processors = [step for is_used, step in steps if is_used]
+        processors += [ThinkingBudget(template, spec.thinking)] if template and spec.thinking else []
         self.sampler = Sampler(
-            processors, spec.temperature > 0, False, kernels, torch.Generator().manual_seed(spec.seed)
+            processors + warpers, spec.temperature > 0, False, kernels, torch.Generator().manual_seed(spec.seed)
         )
 
     def chosen(self, token: int) -> Scored | None:

@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerFast
 
+from moezoo.engine.cache_files import CacheFiles
 from moezoo.engine.images import LARGEST_KEY
 from moezoo.engine.inputs import refuse_media_tokens
 from moezoo.engine.loop import Engine
@@ -26,6 +28,7 @@ from moezoo.server.matchers import Matchers
 from moezoo.server.metrics import Metrics
 from moezoo.server.spec import ImageSpec, SequenceSpec
 from moezoo.server.worker import Worker
+from moezoo.text.budget import ThinkingLimit
 from moezoo.text.grammar import Constraints, callable_functions
 from moezoo.text.limits import check_json, check_length
 from moezoo.text.stream import ReplyStream
@@ -57,6 +60,9 @@ class Settings:
     is_local: bool = True  # whether it listens on a loopback address
     context_length: int | None = None
     cache_bytes: int | None = None
+    cache_dir: Path | None = None
+    disk_bytes: int = 20 << 30
+    lookup: bool = True
     max_running: int = 16
     max_waiting: int = 256
     reasoning_fields: tuple[str, ...] = ("reasoning_content",)
@@ -87,7 +93,8 @@ class Service:
         self.cache_bytes = settings.cache_bytes or _spare_memory(model) // 2  # for running and finished sequences
         if model.ranks:
             self.cache_bytes = model.ranks.broadcast(self.cache_bytes)
-        jobs = Jobs(model, self.matchers, self.cache_bytes, settings.max_running)
+        files = CacheFiles(settings.cache_dir, settings.disk_bytes) if settings.cache_dir else None
+        jobs = Jobs(model, self.matchers, self.cache_bytes, settings.max_running, self.template, files)
         self.context = _context(jobs.engine, settings.context_length)  # tokens of a prompt and its reply
         self.worker = Worker(jobs, model.ranks, settings.max_waiting)
         self.metrics = Metrics(self.worker)
@@ -121,6 +128,7 @@ class Service:
         spec = replace(self._spec(ids, options, placed), files=images.files)
         if functions is not None:
             spec.grammar = self.template.grammar(text, functions, constraints, chat.continued)
+        spec.thinking = ThinkingLimit.of(self.template, chat, text)
         spec.boundaries = self.template.boundaries(_masked(ids, placed))
         if self._needs_snapshots:
             spec.branch_points = self.template.branch_points(
@@ -201,6 +209,7 @@ class Service:
         seed = secrets.randbits(63) if options.seed is None else options.seed % 2**64
         spec = SequenceSpec(ids, max_tokens, self.end_tokens, seed, **self.sampling | options.sampling)
         self.check_tokens("logit_bias", [token for token, _ in spec.logit_bias])
+        spec.lookup = self.settings.lookup
         spec.images = list(images)
         spec.scores_prompt = options.echo and spec.logprobs is not None
         return spec

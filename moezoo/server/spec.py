@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from moezoo.text.budget import ThinkingLimit
+
 
 class ImageSpec(NamedTuple):
     start: int  # the slot of its first placeholder
@@ -29,9 +31,11 @@ class SequenceSpec:
     logprobs: int | None = None  # how many of the likeliest tokens to score, beside the chosen one
     scores_prompt: bool = False
     grammar: str | None = None
+    thinking: ThinkingLimit | None = None
+    lookup: bool = False  # whether to draft from its own text
     branch_points: list[int] = field(default_factory=list)  # the lengths that later prompts are likely to share
     boundaries: list[int] = field(default_factory=list)  # the lengths of the prompt at which a message begins or ends
-    owner: int = 0  # which API key sent it. Sequences of different owners share no prefix
+    owner: int = 0  # a digest of its API key. Sequences of different owners share no prefix
     images: list[ImageSpec] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)  # of the images, by digest
 
@@ -46,6 +50,9 @@ class Listener:
     """The engine's thread calls these. On the ranks that only follow, they do nothing."""
 
     is_over = False  # any thread may set it, and the sequence then leaves before the next step
+
+    def progress(self, cached_tokens: int, read_tokens: int) -> None:
+        """After each step of its prompt. The cached tokens count as read."""
 
     def begin(self, cached_tokens: int, prompt: list[Scored]) -> None:
         """Just before the first token."""

@@ -11,6 +11,7 @@ from moezoo.engine.prompt import PREFILL_CHUNK
 from moezoo.parallel.ranks import Ranks
 from moezoo.server.jobs import Jobs
 from moezoo.server.spec import Listener, SequenceSpec
+from moezoo.text.budget import ThinkingLimit
 
 PAUSE_SECONDS = 0.5  # that reading prompts may add between two tokens of a running reply
 ALONE_SECONDS = 4.0  # of a step with nothing to decode: a new request or a cancellation waits as long
@@ -44,6 +45,7 @@ class StepInput:
         files = {digest: b64decode(data) for digest, data in fields.pop("files").items()}
         for _, spec in fields["specs"]:
             spec["files"] = {digest: files[digest] for digest in spec["files"]}
+            spec["thinking"] = spec["thinking"] and ThinkingLimit(**spec["thinking"])
         fields["specs"] = [(number, SequenceSpec(**spec)) for number, spec in fields["specs"]]
         return cls(**fields)
 
@@ -88,6 +90,7 @@ class Worker:
         try:
             while not (step := self._shared_input()).stops:
                 self._step(step)
+            self.jobs.keep_unfinished()
         except BaseException as error:
             self.failure = error
             raise

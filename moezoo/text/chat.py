@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from moezoo.engine.lookup import LOOKUP_DRAFTS
 from moezoo.engine.loop import Engine
 from moezoo.engine.sampling import make_sampler
 from moezoo.engine.sequence import SequenceRequest
+from moezoo.text.budget import ThinkingBudget, ThinkingLimit
 from moezoo.text.reader import Piece, Reply
 from moezoo.text.schemas import Json
 from moezoo.text.stream import ReplyStream
@@ -47,12 +49,20 @@ class Conversation:
     """Each turn feeds only what the kept prefix lacks."""
 
     def __init__(
-        self, model: Any, template: Template, system: str | None = None, variables: dict[str, Json] | None = None
+        self,
+        model: Any,
+        template: Template,
+        system: str | None = None,
+        variables: dict[str, Json] | None = None,
+        thinking_budget: int | None = None,
+        lookup: bool = True,
     ) -> None:
         self.model = model
         self.template = template
         self.messages = [] if system is None else [Message("system", system)]
         self.variables = variables or {}
+        self.thinking_budget = thinking_budget
+        self.lookup = lookup
         self.engine = Engine(model, cache_memory=math.inf)
         assert self.engine.scheduler.prefixes
         self.engine.scheduler.prefixes.most = 1  # a conversation has one line of descent
@@ -62,19 +72,25 @@ class Conversation:
     def say(self, text: str, show: Callable[[Piece], None], max_new_tokens: int | None, **sampling: float) -> Reply:
         """If it is interrupted, the conversation keeps the reply so far."""
         model = self.model
-        chat = Chat([*self.messages, Message("user", text)], variables=self.variables)
+        chat = Chat(
+            [*self.messages, Message("user", text)], variables=self.variables, thinking_budget=self.thinking_budget
+        )
         prompt = self.template.render(chat)
         ids = self.template.vocabulary.encode(prompt)
         ends = self.template.end_tokens(model.generation_config.eos_token_id)
         streamer = ReplyStreamer(ReplyStream.after(self.template, prompt), ends, show)
+        sampler = make_sampler(model.model.kernels, None, **sampling)
+        if limit := ThinkingLimit.of(self.template, chat, prompt):
+            sampler.processors.append(ThinkingBudget(self.template, limit))
         request = SequenceRequest(
             model,
             ids,
-            make_sampler(model.model.kernels, None, **sampling),
+            sampler,
             max_new_tokens or room_after(model, len(ids)),
             ends,
             streamer=streamer,
             use_mtp=model.mtp is not None,
+            lookup_tokens=LOOKUP_DRAFTS if self.lookup else None,
             branch_points=self.template.branch_points(chat, ids),
         )
         try:

@@ -3,6 +3,7 @@
 Text is kept in lists and joined once, so the time is linear in the length of the reply.
 """
 
+import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -22,6 +23,11 @@ class Reply:
 
 
 class Piece(NamedTuple):
+    """A reader that streams calls also gives a "call_start" with a name, and then "arguments" with runs of JSON.
+
+    The whole call follows those as a "tool_call", or else a "broken_call" says that it will never be whole.
+    """
+
     kind: str  # "reasoning", "content" or "tool_call"
     value: str | ToolCall
 
@@ -54,6 +60,8 @@ class Reader:
         self.trims = trims
         self.problems: list[str] = []
         self.is_reasoning = False
+        self.streams_calls = False
+        self._begun: list[str] = []  # the name of the call that is being streamed, and its arguments so far
         self._pieces: list[Piece] = []
         self._said: dict[str, list[str]] = {"reasoning": [], "content": []}
         self._spaces: dict[str, list[str]] = {"reasoning": [], "content": []}  # they wait for more text
@@ -62,6 +70,15 @@ class Reader:
     @property
     def reply(self) -> Reply:
         return Reply("".join(self._said["reasoning"]), "".join(self._said["content"]), list(self._calls))
+
+    @property
+    def is_thinking(self) -> bool:
+        """Whether it is in the reasoning, and not in a call that was opened there."""
+        return self.is_reasoning
+
+    @property
+    def is_in_call(self) -> bool:
+        return bool(self._begun)
 
     def read(self, part: str) -> None:
         """A run of text, or a `Mark`."""
@@ -85,6 +102,7 @@ class Reader:
             text = text.lstrip()
         words = text.rstrip() if self.trims else text
         if words:
+            self.break_call()
             said = "".join([*self._spaces[kind], words]) if self._said[kind] else str(words)
             self._spaces[kind] = []
             self._said[kind].append(said)
@@ -92,7 +110,32 @@ class Reader:
         if len(words) < len(text):
             self._spaces[kind].append(text[len(words) :])
 
+    def begin_call(self, name: str) -> None:
+        self.break_call()
+        self._begun = [name]
+        self._pieces.append(Piece("call_start", name))
+
+    def add_arguments(self, text: str) -> None:
+        if not (self._begun and text):
+            return
+        self._begun.append(text)
+        if self._pieces and self._pieces[-1].kind == "arguments":
+            text = f"{self._pieces.pop().value}{text}"
+        self._pieces.append(Piece("arguments", text))
+
+    def break_call(self) -> None:
+        if self._begun:
+            self._pieces.append(Piece("broken_call", self._begun[0]))
+            self._begun = []
+
     def add_call(self, call: ToolCall) -> None:
+        if self.streams_calls:
+            arguments, sent = json.dumps(call.arguments, ensure_ascii=False), "".join(self._begun[1:])
+            if self._begun[:1] != [call.name] or not arguments.startswith(sent):
+                self.begin_call(call.name)
+                sent = ""
+            self.add_arguments(arguments[len(sent) :])
+            self._begun = []
         self._calls.append(call)
         self._pieces.append(Piece("tool_call", call))
 

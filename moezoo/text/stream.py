@@ -98,6 +98,7 @@ class ReplyStream:
         """`finished` says that the model ended its turn, and was not cut off."""
         self._read(b"", final=True)
         self.reader.end(finished)
+        self.reader.break_call()
         pieces = self._take()
         return [*pieces, Piece("content", held)] if (held := self.stops.flush()) else pieces
 

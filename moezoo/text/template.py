@@ -11,7 +11,7 @@ from typing import Literal
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from moezoo.engine.prefix import shared_length
+from moezoo.engine.entry import shared_length
 from moezoo.text.calls import ToolCall
 from moezoo.text.dialects import DIALECTS, find_dialect
 from moezoo.text.dialects.base import UNKNOWN_CALLS
@@ -51,6 +51,12 @@ class Chat:
     variables: dict[str, Json] = field(default_factory=dict)  # for the template
     response_format: Schema | None = None  # a schema, and perhaps a name and a description
     continues: bool = False  # whether the reply goes on with a last message that is the assistant's
+    thinking_budget: int | None = None  # the most tokens of reasoning
+    late_tools: frozenset[str] = frozenset()  # those of `tools` that a message describes, and the template does not
+
+    @property
+    def listed_tools(self) -> list[Schema]:
+        return [tool for tool in self.tools if tool["name"] not in self.late_tools]
 
     @property
     def continued(self) -> Continued:
@@ -107,7 +113,7 @@ class Template:
         if len(fitted) > (most := self.dialect.most_messages):
             raise ValueError(f"this model's chat template is too slow for more than {most:,} messages and results")
         fields = [self._fields(message) for message in fitted]
-        tools = [dict(type="function", function=quoted(self.dialect.shown_tool(tool))) for tool in chat.tools]
+        tools = [dict(type="function", function=quoted(self.dialect.shown_tool(tool))) for tool in chat.listed_tools]
         start = self._fields(begun) if begun and chat.continued else {}
         return self.dialect.render(
             partial(self._apply_with_words, variables=variables), fields, tools, variables, start
@@ -140,7 +146,7 @@ class Template:
         A template rewrites a reply once a user has answered it: the reasoning goes, back to the last user's message.
         """
         next_turn = [*chat.messages, Message("assistant", "."), Message("user", ".")]
-        another = [*chat.messages[: _leading_system(chat.messages)], Message("user", "\N{SECTION SIGN}")]
+        another = [*chat.messages[: leading_system(chat.messages)], Message("user", "\N{SECTION SIGN}")]
         lengths = []
         for messages in (next_turn, another):
             try:
@@ -196,7 +202,7 @@ class Template:
             heading = f"# Response Formats\n\n## {form.get('name') or 'response'}\n"
             schema = json.dumps(form["schema"], ensure_ascii=False)
             lines = [heading, *lines, schema, "\nAnswer with JSON that fits this schema."]
-        place = _leading_system(messages)
+        place = leading_system(messages)
         if (
             not place
             and self._probes.has_default_system
@@ -212,7 +218,7 @@ class Template:
             raise ValueError("only the assistant's messages can have tool calls or reasoning")
         if any(message.role == "tool" for message in messages) and not self._probes.shows_results:
             raise ValueError("this model's chat template does not show the results of tools")
-        start = _leading_system(messages)
+        start = leading_system(messages)
         system = "\n\n".join(map(_named, messages[:start]))
         fitted = [Message("system" if self._probes.shows_system else "user", system)] if start else []
         indices = count()
@@ -282,7 +288,7 @@ class Template:
         return fields
 
 
-def _leading_system(messages: list[Message]) -> int:
+def leading_system(messages: list[Message]) -> int:
     return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
 
 

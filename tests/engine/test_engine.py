@@ -91,12 +91,13 @@ def test_an_engine_with_cache_memory_reuses_finished_sequences(checkpoint, famil
 @pytest.mark.parametrize("cache_memory", [None, 0.01])
 def test_requests_that_draft_in_different_ways_share_their_steps(checkpoint, cache_memory):
     model = load(checkpoint("glm4_moe_lite", mtp=True), mtp=True)
-    ids = list(range(1, 256))  # the lookup then always finds a match
+    ids = list(range(1, 256))
     expected = alone(model, ids, max_new_tokens=12, eos_token_id=None)
     engine = moezoo.Engine(model, cache_memory=cache_memory)
     for _ in range(2):
         ways = {}, dict(use_mtp=True), dict(prompt_lookup_num_tokens=3)
         requests = [engine.add(ids, max_new_tokens=12, eos_token_id=[], **way) for way in ways]
+        requests[2].drafter = lambda *_: [9, 9, 9]
         while engine.busy:
             engine.step()
         assert [request.tokens for request in requests] == [expected] * 3
@@ -319,7 +320,7 @@ def test_a_request_that_drafts_does_not_make_the_others_grow(checkpoint, family)
     results = []
     for lookup in (None, 3):
         engine = moezoo.Engine(model)
-        engine.add(prompt(1, 9), max_new_tokens=900, eos_token_id=[], prompt_lookup_num_tokens=lookup)
+        engine.add(prompt(1, 9), max_new_tokens=900, eos_token_id=[]).drafter = lookup and (lambda *_: [9, 9, 9])
         bystander = engine.add(prompt(1, 5), eos_token_id=[])
         for _ in range(120):
             engine.step()

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from driving import Driver, Heard, assert_as_cold
 from generating import with_draft
 from helpers import FAMILIES, load, prompt
 from stepping import calls_in_a_step
@@ -11,59 +12,11 @@ from stepping import calls_in_a_step
 import moezoo
 from moezoo.engine import scheduler as scheduling
 from moezoo.engine import sequence
-from moezoo.engine.prefix import NEAR, SNAPSHOTS
+from moezoo.engine.entry import NEAR, SNAPSHOTS
+from moezoo.engine.lookup import LOOKUP_DRAFTS, Lookup
 from moezoo.engine.sizes import Sizes
-from moezoo.server.jobs import Jobs
-from moezoo.server.spec import Listener, SequenceSpec
 
 DRAFTING = ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa"]
-
-
-class Heard(Listener):
-    def __init__(self, ids):
-        self.ids = ids
-        self.tokens = []
-        self.logprobs = []
-        self.cached = None
-        self.ends = []
-
-    def begin(self, cached_tokens, prompt):
-        self.cached = cached_tokens
-
-    def put(self, token, scored):
-        self.tokens.append(token)
-        self.logprobs.append(scored.logprob)
-
-    def end(self, error):
-        self.ends.append(error)
-
-
-class Driver:
-    def __init__(self, model, cache_bytes=1 << 30, running=4):
-        self.sizes = Sizes(model, model.mtp is not None)
-        self.jobs = Jobs(model, None, cache_bytes, running)
-        self.heard = []
-
-    def ask(self, ids, count, branch_points=(), **fields):
-        self.heard.append(Heard(ids))
-        order = SequenceSpec(ids, count, [], 0, logprobs=0, branch_points=list(branch_points), **fields)
-        self.jobs.submit(len(self.heard) - 1, order, self.heard[-1])
-        return self.heard[-1]
-
-    def finish(self, chunk=2048):
-        while self.jobs.by_number:
-            self.jobs.take_step(chunk)
-
-
-@torch.no_grad()
-def assert_as_cold(model, heard):
-    """The scores show a stale state even where it changes no token."""
-    assert heard.ends == [None]
-    if heard.tokens:
-        logits = model(torch.tensor([heard.ids + heard.tokens[:-1]])).logits[0, len(heard.ids) - 1 :]
-        best = logits.log_softmax(-1).max(-1)
-        assert heard.tokens == best.indices.tolist()
-        assert heard.logprobs == pytest.approx(best.values.tolist(), abs=2e-4)
 
 
 @pytest.mark.parametrize(("family", "mtp"), [(name, False) for name in FAMILIES] + [(name, True) for name in DRAFTING])
@@ -84,7 +37,13 @@ def test_edited_branched_cancelled_and_evicted_conversations(checkpoint, monkeyp
         whole = (earlier.ids + earlier.tokens)[:150]
         edited = whole[: rng.randint(1, len(whole))] + words(40)
         ids = rng.choice([earlier.ids, whole, whole + words(30), earlier.ids[:-1] + words(30), edited])
-        driver.ask(ids, rng.randint(1, 9), branch_points=[len(ids) - 1, 20], boundaries=list(range(0, len(ids), 3)))
+        driver.ask(
+            ids,
+            rng.randint(1, 9),
+            branch_points=[len(ids) - 1, 20],
+            boundaries=list(range(0, len(ids), 3)),
+            lookup=True,
+        )
         for _ in range(rng.randint(0, 7)):
             jobs.take_step(rng.choice([7, 30, 200]))
             assert jobs.engine.scheduler.prefixes.nbytes <= budget
@@ -95,7 +54,10 @@ def test_edited_branched_cancelled_and_evicted_conversations(checkpoint, monkeyp
         assert_as_cold(model, heard)
     assert sum(bool(heard.cached) for heard in driver.heard) > 12
     assert not jobs.engine.scheduler.prefixes.running
-    assert all(len(entry.snapshots) <= SNAPSHOTS for entry in jobs.engine.scheduler.prefixes.finished)
+    assert all(
+        len(entry.snapshots) <= jobs.engine.scheduler.prefixes.most_snapshots
+        for entry in jobs.engine.scheduler.prefixes.finished
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -112,6 +74,57 @@ def test_a_second_turn_after_4000_tokens_reads_only_what_is_new(checkpoint, fami
         read += driver.jobs.engine.scheduler.prompt_tokens
     assert 4000 - NEAR <= second.cached <= 4000
     assert 49 <= read <= 50 + NEAR
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe_lite", "qwen3_5_moe"])
+@pytest.mark.every_family
+def test_another_conversation_reuses_all_but_512_of_what_it_shares(checkpoint, family):
+    """No snapshot cuts a pass. A third conversation then goes on from where the first two parted."""
+    model = load(checkpoint(family))
+    driver = Driver(model)
+    ids = prompt(length=6000)[0].tolist()
+    driver.ask(ids, 1)
+    passes = []
+    with model.register_forward_pre_hook(lambda _, __, own: passes.append(own["input_ids"].shape[1]), with_kwargs=True):
+        driver.finish()
+    assert passes == [2048, 2048, 1903, 1]
+    driver.ask(ids, 1)  # the hook has emptied the cache
+    driver.finish()
+    for shared in (5900, 5119, 3072, 1000):
+        second = driver.ask([*ids[:shared], 7, *ids[:40]], 3)
+        driver.finish()
+        assert shared - 512 <= second.cached <= shared
+    third = driver.ask([*ids[:1000], 6, *ids[:40]], 3)
+    driver.finish()
+    assert third.cached >= 895
+    assert_as_cold(model, second)
+    assert_as_cold(model, third)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "falcon_h1"])
+def test_a_reply_that_comes_back_changed_is_reused_up_to_near_the_change(checkpoint, family):
+    model = load(checkpoint(family))
+    driver = Driver(model)
+    first = driver.ask(prompt(length=20)[0].tolist(), 450, lookup=True)
+    driver.finish()
+    second = driver.ask([*first.ids, *first.tokens[:400], 7, 7], 2)
+    driver.finish()
+    assert second.cached >= 256
+    assert_as_cold(model, second)
+
+
+def test_snapshots_beyond_the_reserved_ones_take_only_spare_memory(checkpoint, monkeypatch):
+    monkeypatch.setattr(sequence, "SNAPSHOT_INTERVAL", 24)
+    model = load(checkpoint("falcon_h1"))
+    sizes = Sizes(model)
+    driver = Driver(model, sizes.of(601) + 3 * sizes.snapshot)
+    prefixes = driver.jobs.engine.scheduler.prefixes
+    prefixes.most_snapshots = 64
+    driver.ask(prompt(length=600)[0].tolist(), 1, branch_points=[100])
+    for _ in range(6):
+        driver.jobs.take_step(100)
+    (entry,) = prefixes.running
+    assert len(entry.snapshots) == SNAPSHOTS + 3 and {99, 599} <= entry.snapshots.keys()
 
 
 def test_the_draft_layers_context_is_kept(checkpoint):
@@ -273,8 +286,8 @@ def test_reuse_tells_nothing_of_a_partly_right_guess(checkpoint, family, is_runn
         found.append(guess.cached)
     if family == "granitemoe":
         assert found == [0, 40, 40, 40, 128, 128, 128, 128, 170, 170]
-    else:  # from the snapshots before those
-        assert found == [0, 39, 39, 39, 39, 39, 39, 39, 169, 169]
+    else:  # from the snapshots before those. The guess of 168 tokens has left one where it parted
+        assert found == [0, 39, 39, 39, 39, 39, 39, 127, 169, 169]
 
 
 def test_each_failure_at_admission_or_in_a_step_goes_to_its_own_request(checkpoint, monkeypatch):
@@ -330,12 +343,14 @@ def test_the_budget_is_what_a_sequence_allocates(own_checkpoint, monkeypatch, fa
     folder = with_draft(own_checkpoint, family, 2, **UNLIKE_THE_DRAFT_LAYER[family]) if mtp else own_checkpoint(family)
     model = moezoo.from_pretrained(folder, mtp=mtp)
     driver = Driver(model)
-    heard = driver.ask(prompt(length=220)[0].tolist(), 120)
+    driver.jobs.engine.scheduler.prefixes.most_snapshots = SNAPSHOTS  # more take only memory that is spare
+    heard = driver.ask(prompt(length=220)[0].tolist(), 120, lookup=True)
+    monkeypatch.setattr(Lookup, "__call__", lambda *_: [7] * LOOKUP_DRAFTS)
 
     def spare():
         (job,) = driver.jobs.running
         entry = job.request.entry
-        rows = [row for snapshot in entry.snapshots.values() for rows in snapshot for row in rows]
+        rows = [row for snapshot in entry.snapshots.values() for rows in snapshot.rows for row in rows]
         held = sum(cache.nbytes for cache in entry.caches) + sum(own.nbytes for row in rows for own in row.tensors())
         return 1 - (held + 16 * job.request.slots) / driver.sizes.of(job.request.slots)
 

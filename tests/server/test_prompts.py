@@ -244,7 +244,7 @@ CALL = dict(id="a", function=dict(name="f", arguments="{}"))
     [
         ("/v1/chat/completions", dict(messages=[HI[0] | dict(tool_calls=[CALL])]), "only the assistant's"),
         ("/v1/chat/completions", dict(messages=[*HI, dict(role="assistant", tool_calls=[CALL])]), "has no calls"),
-        ("/v1/chat/completions", dict(messages=[*BEGUN, HI[0] | dict(audio=dict(id="a"))]), "audio"),
+        ("/v1/responses", dict(input=[dict(type="item_reference", id="a")]), "stores no responses"),
         ("/v1/chat/completions", dict(messages=BEGUN, response_format=dict(type="json_object")), "cannot be continued"),
         ("/v1/chat/completions", dict(messages=HI, tools=[dict(function=TOOL)] * 2), "two tools are named weather"),
         ("/v1/responses", dict(input=HI, tools=[dict(type="file_search")]), "file_search"),

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 import torch
 from helpers import stock
-from serving import model_for, serving, wait_until
+from serving import last_prompt, model_for, serving, wait_until
 
 from moezoo.server.chat import ChatBody
 from moezoo.server.messages import MessageBody
@@ -47,12 +47,6 @@ def reference(checkpoint):
 def glm(model):
     with serving(model, "glm") as live:
         yield live
-
-
-def last_prompt(live):
-    wait_until(lambda: not live.service.worker.jobs.by_number)
-    entry = [*live.service.worker.jobs.engine.scheduler.prefixes.finished][-1]
-    return live.service.vocabulary.decode(entry.ids[: entry.prompt_length].tolist())
 
 
 def streamed_chat(live, **fields):
@@ -316,7 +310,7 @@ def schema_format(schema):
     ("fields", "words"),
     [
         (dict(typical_p=0.5), "typical_p is not supported"),
-        (dict(messages=PICTURE), "'image_url' is not supported"),
+        (dict(guided_regex="a+"), "guided_regex is not supported"),
         (dict(messages=[]), "messages"),
         (dict(messages=[dict(role="assistant", function_call=dict(name="f"))]), "function_call is not supported"),
         (dict(messages=[dict(role="narrator", content="x")]), "messages.0.role"),
@@ -352,7 +346,6 @@ def test_each_client_parses_each_error(glm):
     with pytest.raises(openai.NotFoundError, match="no route POST /v1/embeddings"):
         glm.openai.embeddings.create(model="any", input="Hi")
     for messages, kind, words in [
-        (PICTURE, anthropic.BadRequestError, "image_url"),
         ([dict(role="user", content="x" * 9000)], anthropic.BadRequestError, "prompt is too long"),
         ([dict(role="user", content="x" * (17 << 20))], anthropic.RequestTooLargeError, "16 MiB"),
     ]:

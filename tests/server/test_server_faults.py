@@ -229,6 +229,9 @@ def any_request(clients, seed):
         body = RICH[path] if kind == "rich" else spoiled(RICH[path], rng)
         body = BODIES[path] | body if isinstance(body, dict) else [body]
     status, text = clients.raw(path, body)
+    if kind == "overlong" and path == "/v1/responses" and body["stream"]:
+        assert "event: response.failed" in text and "context_length_exceeded" in text
+        return status
     assert status in dict(plain=[200], rich=[200], spoiled=[200, 400]).get(kind, [400]), (path, body, text)
     assert status == 400 or "api_error" not in text
     return status
@@ -249,7 +252,8 @@ def test_spoiled_bodies_and_hang_ups(model, dialect):
 
 @pytest.mark.extended
 def test_a_soak_of_2000_requests_leaves_memory_flat(folder):
-    with command(folder, "--cache-memory", 0.01, "--context-length", 2048) as (clients, _):
+    with command(folder, "--cache-memory", 0.01, "--context-length", 2048) as (clients, process):
+        threading.Thread(target=process.stderr.read, daemon=True).start()  # or its log would fill the pipe
         soak(clients, range(500))
         warm = clients.metric("process_resident_memory_bytes")
         soak(clients, range(500, 2000))

@@ -15,10 +15,10 @@ import pytest
 import seeing
 from helpers import load
 from seeing import PLACEHOLDER, START, file_of, inputs, picture
-from serving import Clients, Live, command, model_for, serving
+from serving import Clients, Live, command, last_prompt, model_for, serving
 
 import moezoo
-from moezoo.server import images, jobs
+from moezoo.server import images, jobs, log
 from moezoo.server.service import Service, Settings
 
 CAT, DOG = picture(22, 13), picture(9, 26, 1)
@@ -210,8 +210,6 @@ def test_bad_images_are_refused_and_harm_no_running_reply(live, monkeypatch):
         (user(*[image_part(picture(150, 150))] * 2), "45,000 pixels, but a request may have"),
         (user(*[image_part(picture(80, 80))] * 3), "maximum context length"),
         (user(*[image_part(picture(1, 1))] * 513), "at most 512 images"),
-        (user(dict(type="video_url", video_url=dict(url=url_of(CAT)))), "'video_url' is not supported"),
-        ([*user(text_part("Hi")), dict(role="assistant", content=[image_part(CAT)])], "assistant's message cannot"),
         ([*user(text_part("Hi")), dict(role="tool", content=[image_part(b"no image")])], "not a PNG"),
     ]:
         with pytest.raises(openai.BadRequestError, match=reason):
@@ -226,11 +224,13 @@ def test_a_template_that_would_drop_an_image_is_caught(live, monkeypatch):
         live.chat([*user(image_part(CAT)), dict(role="assistant", content="Yes"), *user(text_part("And?"))])
 
 
-def test_a_model_without_a_tower_says_so(checkpoint):
+def test_a_model_without_a_tower_gets_a_note_and_the_log_says_why(checkpoint, caplog, monkeypatch):
+    monkeypatch.setattr(log, "_noted", set())
     with serving(model_for(checkpoint), "glm") as live:
         for protocol in ("chat", "responses", "messages"):
-            with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match="only the text model"):
-                send(live, protocol, user(image_part(CAT, protocol)))
+            send(live, protocol, user(image_part(CAT, protocol)))
+            assert "[omitted: " in last_prompt(live)
+    assert caplog.text.count("only the text model") == 1
 
 
 @pytest.mark.extended

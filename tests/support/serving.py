@@ -64,12 +64,13 @@ class Live(Clients):
 
     @contextlib.contextmanager
     def says(self, text):
-        """The model then prefers this text, as far as a grammar lets it."""
-        script = torch.tensor(self.service.vocabulary.encode(text))
+        """The model then prefers this text, as far as a grammar lets it. A function gives the text for each prompt."""
+        vocabulary = self.service.vocabulary
 
         class Scripted(LogitsProcessors):
             def __init__(self, spec, *others):
                 super().__init__(spec, *others)
+                script = torch.tensor(vocabulary.encode(text(vocabulary.decode(spec.ids)) if callable(text) else text))
 
                 def prefer(ids, scores):
                     place = ids.shape[1] - len(spec.ids)
@@ -93,7 +94,7 @@ def model_for(checkpoint, family="glm4_moe", **options):
 @contextlib.contextmanager
 def serving(model, dialect, **settings):
     settings = Settings("tiny", **dict(context_length=2048, cache_bytes=1 << 26) | settings)
-    live = Live(Service(model, dialects.tokenizer(dialect), settings))
+    live = Live(Service(model, dialects.tokenizer(dialect) if isinstance(dialect, str) else dialect, settings))
     thread = threading.Thread(target=live.server.run, daemon=True)
     thread.start()
     try:
@@ -125,3 +126,9 @@ def wait_until(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def last_prompt(live):
+    wait_until(lambda: not live.service.worker.jobs.by_number)
+    entry = [*live.service.worker.jobs.engine.scheduler.prefixes.finished][-1]
+    return live.service.vocabulary.decode(entry.ids[: entry.prompt_length].tolist())

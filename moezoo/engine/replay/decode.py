@@ -96,7 +96,7 @@ class DecodeReplay:
 
 def _feeds_one_token(request: Request, cache: Cache) -> bool:
     prompt = request.prompt
-    if request.drafter or request.outputs or any(request.options.values()) or not request.last_tokens:
+    if request.drafts or request.outputs or any(request.options.values()) or not request.last_tokens:
         return False
     if prompt.embeds is not None or prompt.mask is not None or prompt.positions is not None:
         return False

@@ -107,6 +107,10 @@ class Dialect(Tags):
         reader.is_reasoning = continued == "reasoning" or (self.reasons and prompt.rstrip().endswith(self.thinking[0]))
         return reader
 
+    def reasoning_ends(self, has_begun: bool, has_tools: bool) -> list[str]:
+        """The texts among which the model must choose when its budget of reasoning is spent."""
+        return [self.thinking[1]]
+
     def reply_grammar(self, grammar: Grammar, prompt: str, continued: Continued) -> str:
         """The expression for a whole reply. Its reasoning stays free."""
         schema = grammar.constraints.schema

@@ -24,6 +24,9 @@ class DeepSeekReader(SectionReader):
         name, _, arguments = body.removesuffix("```").partition("```")
         return name.strip(), arguments.removeprefix("json").strip()
 
+    def name_before(self, head: str, body: str) -> str:
+        return body.partition("```")[0].strip() if head == "function" and "```" in body else head
+
 
 class DeepSeek(Dialect):
     """Its templates take no tools. They disagree on the form of arguments, and some garble a second round of calls."""

@@ -30,6 +30,10 @@ class DsmlReader(ElementReader):
             raise ValueError("the argument does not say whether it is a string")
         return found[1], found[3] if found[2] == "true" else loads(found[3])
 
+    def opening(self, text: str) -> tuple[str, str, bool | None] | None:
+        found = ARGUMENT.fullmatch(text)
+        return (found[1], found[3], found[2] == "true") if found else None
+
 
 class DsmlV4Reader(DsmlReader):
     elements = ELEMENTS._replace(block_end=f"</{TOKEN}tool_calls>")

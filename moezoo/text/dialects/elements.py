@@ -12,6 +12,7 @@ from moezoo.text.dialects.arguments import FREE_KEY, Arguments
 from moezoo.text.dialects.hermes import JsonExtent
 from moezoo.text.dialects.tags import CallReader, TagReader
 from moezoo.text.grammar import Grammar, either, literal
+from moezoo.text.partial import LONGEST_TOKEN, BareArguments
 from moezoo.text.schemas import Json, typed
 
 
@@ -70,6 +71,37 @@ class _Argument:
         return self._has_newline or not (self._json and self._json.depth > 0 and self._json.quote == '"')
 
 
+class _PartialArgument:
+    """Streams an argument's key and value, up to the first marker in it."""
+
+    def __init__(self, reader: "ElementReader", arguments: BareArguments) -> None:
+        self.reader = reader
+        self.arguments = arguments
+        self.is_open = False
+        self._held = ""  # the start, until it shows the key; then a newline that may only pad the value
+        self._has_stopped = False
+
+    def add(self, part: str, marker: str) -> None:
+        self._has_stopped |= marker in self.reader.markers or len(self._held) > LONGEST_TOKEN
+        if self._has_stopped:
+            return
+        text = self._held + part
+        if not self.is_open:
+            self._held = text
+            if not (opening := self.reader.opening(text)):
+                return
+            key, text, is_text = opening
+            self.arguments.open(key, is_text)
+            self.is_open = True
+        self._held = "\n" * text.endswith("\n")
+        self.arguments.add(text.removesuffix("\n"))
+
+    def close(self, key: str, value: Json) -> None:
+        if not self.is_open:
+            self.arguments.open(key)
+        self.arguments.close(value)
+
+
 class ElementReader(CallReader):
     """Nothing is escaped, so a closing tag ends a value only if another argument or the call's end follows it.
 
@@ -86,6 +118,7 @@ class ElementReader(CallReader):
         self._head: list[str] | None = None  # the text after a call's opening marker, while that is being read
         self._argument: _Argument | None = None
         self._call: ToolCall | None = None  # it is given only once something follows that may follow a call
+        self._partial: _PartialArgument | None = None
 
     def __init_subclass__(cls) -> None:
         cls.markers = cls.elements[:-1]
@@ -96,6 +129,11 @@ class ElementReader(CallReader):
         if not found:
             raise ValueError("the key does not end")
         return key, typed(self.bare(value), key, self.reader.parameters.get(name, {}), self.words)
+
+    def opening(self, text: str) -> tuple[str, str, bool | None] | None:
+        """From the start of that text: the key, the value so far, and whether the syntax says that it is a string."""
+        key, _, value = text.partition(self.elements.after_name)
+        return (key, value, None) if value else None
 
     def bare(self, value: str) -> str:
         """Without what the syntax puts around every value."""
@@ -147,6 +185,8 @@ class ElementReader(CallReader):
             raise ValueError("the call has no name")
         self._head, self._call = None, ToolCall(name, {})
         self._argument = _Argument(self.elements) if marker == self.elements.argument else None
+        if self._argument and self.reader.streams_calls and self._nests and not self._has_nested:
+            self._partial = _PartialArgument(self, BareArguments(self.reader, name))
 
     def _read_argument(self, part: str, marker: str, argument: _Argument) -> None:
         assert self._call
@@ -155,6 +195,10 @@ class ElementReader(CallReader):
             key, value = self.key_and_value(argument.text, self._call.name)
             self._call.arguments[key] = value
             self._argument = _Argument(self.elements) if is_next else None
+            partial, self._partial = self._partial, None
+            if partial and is_next and not self._has_nested:  # with a quoted call, the text may yet be read again
+                partial.close(key, value)
+                self._partial = _PartialArgument(self, partial.arguments)
             return
         if is_next and self._nests and argument.begins_call:
             argument.quoted_calls += 1
@@ -162,6 +206,8 @@ class ElementReader(CallReader):
         elif is_last and argument.is_closed:
             argument.quoted_calls -= 1
         argument.add(part, marker)
+        if self._partial:
+            self._partial.add(part, marker)
 
     def _read_again(self) -> None:
         openers = {

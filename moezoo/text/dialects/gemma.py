@@ -9,6 +9,7 @@ from moezoo.text.dialects.arguments import FOLLOWED, Arguments
 from moezoo.text.dialects.base import Apply, Dialect, with_schema
 from moezoo.text.dialects.tags import CallReader, TagReader
 from moezoo.text.grammar import Grammar, either, literal
+from moezoo.text.partial import JsonArguments
 from moezoo.text.schemas import TYPES, Case, Json, Schema, constants, listed, loads_or_text, mapped
 
 QUOTE = '<|"|>'
@@ -26,6 +27,7 @@ class GemmaReader(CallReader):
     def __init__(self, reader: TagReader, held: list[str]) -> None:
         super().__init__(reader, held)
         self._runs: list[list[str]] = [[]]  # every second one is a string
+        self._partial: JsonArguments | None = None
 
     def read(self, part: str) -> str:
         marker = part if isinstance(part, Mark) and (part == QUOTE or not self.is_quoting) else ""
@@ -33,6 +35,8 @@ class GemmaReader(CallReader):
             self.give_up()
             return part
         self.held.append(part)
+        if self.reader.streams_calls and marker in ("", QUOTE):
+            self._stream(part, is_quote=bool(marker))
         if marker == QUOTE:
             self._runs.append([])
             self.is_quoting = not self.is_quoting
@@ -41,6 +45,18 @@ class GemmaReader(CallReader):
         else:
             self._runs[-1].append(part)
         return ""
+
+    def _stream(self, part: str, is_quote: bool) -> None:
+        """What lies between strings is short, and is passed on when the next string opens."""
+        if self.is_quoting and self._partial:
+            self._partial.feed('"' if is_quote else json.dumps(part)[1:-1])
+        elif is_quote:
+            run = "".join(self._runs[-1])
+            if self._partial is None:
+                head, brace, rest = run.partition("{")
+                kind, _, name = head.strip().partition(":")
+                self._partial, run = JsonArguments(self.reader, name if kind == "call" else ""), brace + rest
+            self._partial.feed(BARE.sub(_as_json, run) + '"')
 
     def _close(self) -> None:
         first, *others = ("".join(run) for run in self._runs)
@@ -85,6 +101,9 @@ class Gemma(Dialect):
         if "thinking" in start and not start["content"]:
             start = start | dict(thinking="\n" + start["thinking"])  # it ends the channel's name
         return super().render(apply, messages, tools, variables, start)
+
+    def reasoning_ends(self, has_begun: bool, has_tools: bool) -> list[str]:
+        return [self.thinking[1] if has_begun else f"\n{self.thinking[1]}"]  # the newline ends the channel's name
 
     def calls_grammar(self, grammar: Grammar) -> str:
         ways = [

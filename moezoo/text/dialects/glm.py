@@ -12,6 +12,7 @@ from moezoo.text.dialects.base import Dialect
 from moezoo.text.dialects.hermes import JsonCallReader
 from moezoo.text.dialects.tags import MALFORMED, CallReader, TagReader
 from moezoo.text.grammar import Grammar, either, literal
+from moezoo.text.partial import BareArguments
 from moezoo.text.schemas import Schema, typed
 
 ARGUMENT_TAGS = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
@@ -32,6 +33,7 @@ class TaggedCallReader(CallReader):
     def __init__(self, reader: TagReader, held: list[str]) -> None:
         super().__init__(reader, held)
         self._tags: set[str] = set()  # that have come since the opener
+        self._partial = _PartialCall(reader) if reader.streams_calls else None
 
     def read(self, part: str) -> str:
         marker = part if isinstance(part, Mark) else ""
@@ -40,6 +42,8 @@ class TaggedCallReader(CallReader):
             return part
         self.held.append(part)
         self._tags.add(marker)
+        if self._partial and not self._partial.read(part, marker):
+            self._partial = None
         if marker in ("<arg_value>", "</arg_value>"):
             self.is_quoting = marker == "<arg_value>"
         elif marker == "</tool_call>" and "<arg_value>" not in self._tags:
@@ -58,6 +62,45 @@ class TaggedCallReader(CallReader):
                 reader.is_reasoning = reader.thinking[found]
             else:
                 reader.say("reasoning" if reader.is_reasoning else "content", found)
+
+
+class _PartialCall:
+    """Streams a call for as long as its tags come in their plain order."""
+
+    def __init__(self, reader: TagReader) -> None:
+        self.reader = reader
+        self._arguments: BareArguments | None = None
+        self._tags = 0  # that have come
+        self._runs: list[str] = []  # since the last one
+        self._key = ""
+        self._last: tuple[str, str] | None = None  # an argument, whose end is certain once the next value opens
+
+    def read(self, part: str, marker: str) -> bool:
+        """False once the rest must wait for the call's end."""
+        if marker not in LETTERS:
+            self._runs.append(part)
+            if self._arguments and ARGUMENT_TAGS[self._tags % 4] == "</arg_value>":
+                self._arguments.add(part)
+            return True
+        text = "".join(self._runs)
+        if marker != ARGUMENT_TAGS[self._tags % 4]:
+            return False
+        self._runs = []
+        self._tags += 1
+        if self._arguments is None:
+            self._arguments = BareArguments(self.reader, text.strip()) if NAME.fullmatch(text.strip()) else None
+            return self._arguments is not None
+        if marker == "</arg_key>":
+            self._key = text.strip()
+        elif marker == "</arg_value>":
+            self._last = text, self._key
+        elif text.strip():
+            return False
+        elif marker == "<arg_value>":
+            if self._last:
+                self._arguments.close(typed(*self._last, self._arguments.parameters))
+            self._arguments.open(self._key)
+        return True
 
 
 class Glm(Dialect):

@@ -7,6 +7,7 @@ from copy import deepcopy
 from moezoo.text.calls import Mark, ToolCall
 from moezoo.text.dialects.base import Apply, Dialect, with_schema
 from moezoo.text.grammar import Grammar, either, literal
+from moezoo.text.partial import JsonArguments
 from moezoo.text.probes import MARK, Probes
 from moezoo.text.reader import Continued, Reader, Scanner
 from moezoo.text.schemas import Json, Schema, listed, loads_or_text, mapped
@@ -74,6 +75,11 @@ class Harmony(Dialect):
             reader.read(part)
         return reader
 
+    def reasoning_ends(self, has_begun: bool, has_tools: bool) -> list[str]:
+        """With the next header's channel, or the model could open more reasoning."""
+        headers = [ANSWER, "<|channel|>commentary"] if has_tools else [ANSWER]
+        return [f"<|end|><|start|>assistant{header}" for header in headers]
+
     def reply_grammar(self, grammar: Grammar, prompt: str, continued: Continued) -> str:
         answer = "TEXT" if grammar.constraints.schema is None else grammar.json(grammar.constraints.schema)
         if continued == "content" or prompt.endswith(ANSWER):
@@ -99,6 +105,11 @@ class HarmonyReader(Reader):
         self._in_header = True
         self._held: list[str] = []  # of a header or a call
         self._recipient = ""
+        self._partial = JsonArguments(self, "")
+
+    @property
+    def is_thinking(self) -> bool:
+        return self.is_reasoning and not self._recipient
 
     def read(self, part: str) -> None:
         in_answer = self.verbatim and not self._in_header and not self.is_reasoning
@@ -110,8 +121,11 @@ class HarmonyReader(Reader):
         elif marker == "<|end|>" or (not self._in_header and marker in ("<|start|>", "<|channel|>")):
             self.end(finished=False)
             self._held = [marker] if marker == "<|channel|>" else []
-        elif self._in_header or self._recipient:
+        elif self._in_header:
             self._held.append(part)
+        elif self._recipient:
+            self._held.append(part)
+            self._partial.feed(part)
         else:
             self.say("reasoning" if self.is_reasoning else "content", part)
 
@@ -137,6 +151,7 @@ class HarmonyReader(Reader):
         if channel not in ("analysis", "commentary", "final"):
             self.problems.append(f"the reply has a malformed harmony channel {channel!r}")
         self._recipient = recipient[1].removeprefix("functions.") if recipient and recipient[1] != "all" else ""
+        self._partial = JsonArguments(self, self._recipient)
         # Commentary is meant for the user. A channel that nobody knows is not shown as the answer.
         self.is_reasoning = channel not in ("commentary", "") and not channel.startswith("final")
         self._in_header = False

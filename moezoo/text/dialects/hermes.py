@@ -9,6 +9,7 @@ from moezoo.text.calls import NAME, Mark, ToolCall
 from moezoo.text.dialects.base import Dialect
 from moezoo.text.dialects.tags import CallReader, TagReader
 from moezoo.text.grammar import Grammar, either, literal
+from moezoo.text.partial import JsonCalls
 from moezoo.text.schemas import Json, Schema, loads, loads_or_text
 
 LONGEST_LITERAL = 100_000  # Python's parser takes far more memory than its text
@@ -22,6 +23,8 @@ class JsonCallReader(CallReader):
     def __init__(self, reader: TagReader, held: list[str]) -> None:
         super().__init__(reader, held)
         self._extent: JsonExtent | None = None  # None between values
+        self._partial = JsonCalls()
+        self._given = 0  # of the calls in a list that has not ended
 
     @staticmethod
     def begins(part: str) -> bool:
@@ -39,7 +42,7 @@ class JsonCallReader(CallReader):
                 self.reader.say("content", "".join(self.held))
                 self.is_over = True
                 return part
-            self._extent = JsonExtent()
+            self._extent, self._partial, self._given = JsonExtent(), JsonCalls(), 0
         elif isinstance(part, Mark) and not self.is_quoting:
             self.held.append(part)
             self.give_up()
@@ -50,17 +53,25 @@ class JsonCallReader(CallReader):
         length = extent.feed(part)
         self.is_quoting = bool(extent.quote)
         self.held.append(part[:length])
+        if self.reader.streams_calls:
+            self._stream(part[:length])
         if length is None:
             return ""
         calls = json_calls("".join(held for held in self.held if not isinstance(held, Mark)))
         if not calls:
             self.give_up()
             return part[length:]
-        for call in calls:
+        for call in calls[self._given :]:
             self.reader.add_call(call)
         self._extent = None
         self.held = []
         return part[length:]
+
+    def _stream(self, text: str) -> None:
+        for whole in self._partial.feed(text, self.reader):
+            for call in json_calls(whole):
+                self.reader.add_call(call)
+                self._given += 1
 
     def end(self) -> None:
         if self._extent:

@@ -7,6 +7,7 @@ from moezoo.text.dialects.hermes import JsonCallReader, JsonExtent
 from moezoo.text.dialects.mistral import ID, Mistral
 from moezoo.text.dialects.tags import CallReader, TagReader
 from moezoo.text.grammar import Grammar, either, literal
+from moezoo.text.partial import JsonArguments
 from moezoo.text.schemas import loads_or_text
 
 
@@ -20,6 +21,7 @@ class ArgsReader(CallReader):
         self._head: list[str] = []
         self._arguments: list[str] | None = None
         self._extent = JsonExtent()
+        self._partial: JsonArguments | None = None
 
     def read(self, part: str) -> str:
         marker = part if isinstance(part, Mark) and not self.is_quoting else ""
@@ -35,9 +37,12 @@ class ArgsReader(CallReader):
         self.is_quoting = bool(self._extent.quote)
         self.held.append(part[:length])
         self._arguments.append(part[:length])
+        if self._partial is None:
+            self._partial = JsonArguments(self.reader, "".join(self._head[:-1]).partition("[CALL_ID]")[0].strip())
+        self._partial.feed(part[:length])
         if length is None:
             return ""
-        name = "".join(self._head[:-1]).partition("[CALL_ID]")[0].strip()
+        name = self._partial.name
         arguments = loads_or_text("".join(self._arguments))
         if NAME.fullmatch(name) and isinstance(arguments, dict):
             self.reader.add_call(ToolCall(name, arguments))

@@ -16,6 +16,10 @@ class QwenXmlReader(ElementReader):
     def begins(part: str) -> bool:
         return part == ELEMENTS.call
 
+    def opening(self, text: str) -> tuple[str, str, bool | None] | None:
+        found = super().opening(text)
+        return found and (found[0], found[1].removeprefix("\n"), None)
+
     def bare(self, value: str) -> str:
         return value.removeprefix("\n").removesuffix("\n")
 

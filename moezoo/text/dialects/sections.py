@@ -8,6 +8,7 @@ from moezoo.text.calls import NAME, Mark, ToolCall
 from moezoo.text.dialects.hermes import JsonExtent
 from moezoo.text.dialects.tags import MALFORMED, CallReader, TagReader
 from moezoo.text.grammar import Grammar, either
+from moezoo.text.partial import JsonArguments
 from moezoo.text.schemas import loads_or_text
 
 
@@ -30,6 +31,7 @@ class SectionReader(CallReader):
         self._fields: list[list[str]] = []  # the head and then the body of a call. Empty between calls
         self._extent: JsonExtent | None = None  # of the arguments, until they are complete
         self._has_call = False
+        self._partial: JsonArguments | None = None
 
     def __init_subclass__(cls) -> None:
         cls.markers = cls.section
@@ -37,6 +39,10 @@ class SectionReader(CallReader):
     @abstractmethod
     def name_and_arguments(self, head: str, body: str) -> tuple[str, str]:
         """From the texts on each side of the separator. The name is empty if there is none."""
+
+    def name_before(self, head: str, body: str) -> str:
+        """From the texts that precede the arguments."""
+        return self.name_and_arguments(head, body)[0]
 
     def read(self, part: str) -> str:
         marker = part if isinstance(part, Mark) and not self.is_quoting else ""
@@ -47,13 +53,15 @@ class SectionReader(CallReader):
             return part
         self.held.append(part)
         if not marker:
+            if self.reader.streams_calls and self._extent:
+                self._stream(part)
             self._fields[-1].append(part)
             if self._extent and self._extent.feed(part) is not None:
                 self._extent = None
             self.is_quoting = bool(self._extent and self._extent.quote)
         elif marker == self.section.separator:
             self._fields.append([])
-            self._extent = JsonExtent()
+            self._extent, self._partial = JsonExtent(), None
         else:
             self._close_call()
         return ""
@@ -61,6 +69,15 @@ class SectionReader(CallReader):
     def end(self) -> None:
         if self._fields:
             self.give_up()
+
+    def _stream(self, part: str) -> None:
+        if self._partial is None and "{" in part:
+            before, brace, rest = part.partition("{")
+            head, body = ("".join(field) for field in self._fields)
+            self._partial = JsonArguments(self.reader, self.name_before(head.strip(), (body + before).strip()))
+            part = brace + rest
+        if self._partial:
+            self._partial.feed(part)
 
     def _read_between_calls(self, part: str, marker: str) -> str:
         if marker == self.section.call or part.isspace():

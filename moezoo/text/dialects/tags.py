@@ -78,6 +78,10 @@ class TagReader(Reader):
         self._trial: TagReader | None = None  # reads on from a call that was opened inside the reasoning
         self._tried: list[str] = []
 
+    @property
+    def is_thinking(self) -> bool:
+        return self.is_reasoning and not (self._trial and (self._trial._call or self._trial._opened))
+
     def read(self, part: str) -> None:
         while part:  # a call may end in the middle of a part
             part = self._read_part(part)
