@@ -1,10 +1,11 @@
 """Decode through the server with prompt lookup and with --no-lookup, as a model rewrites a file or writes prose."""
 
 import argparse
+import ast
 import importlib
-import inspect
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 from common import GRANITE, alternate, print_machine
@@ -16,7 +17,7 @@ NEW = 256
 # Functions of Python's library, each with a name to change in it.
 FUNCTIONS = [
     ("shutil.copyfile", "fsrc", "source_file"),
-    ("posixpath.normpath", "new_comps", "parts"),
+    ("posixpath.commonpath", "split_paths", "parts"),
     ("posixpath.relpath", "start_list", "start_parts"),
     ("os.makedirs", "head", "parent"),
     ("textwrap.dedent", "margin", "common"),
@@ -30,8 +31,10 @@ TOPICS += ["how rivers shape cities", "a night train", "the life of a honeybee",
 
 def rewriting(function: str, old: str, new: str) -> str:
     module, _, name = function.rpartition(".")
-    source = inspect.getsource(getattr(importlib.import_module(module), name))
-    return f"```python\n{source}```\nRewrite this file with `{old}` renamed to `{new}`. Keep all the rest."
+    text = Path(importlib.import_module(module).__file__).read_text()  # `inspect` cannot read a frozen module
+    nodes = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef) and node.name == name)
+    source = ast.get_source_segment(text, next(nodes))
+    return f"```python\n{source}\n```\nRewrite this file with `{old}` renamed to `{new}`. Keep all the rest."
 
 
 TASKS = {

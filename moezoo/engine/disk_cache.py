@@ -19,9 +19,11 @@ from moezoo.engine.images import LARGEST_KEY
 from moezoo.engine.model_state import model_digest
 from moezoo.engine.sizes import example_caches
 from moezoo.errors import CheckpointError
+from moezoo.kernels.threads import worker_pool
 from moezoo.ops.state import Row, State
 
 Tensors = dict[str, Tensor]  # under "the state's number.the tensor's number"
+READERS = 16  # at most
 HEADER_BYTES = 128  # at most, for each tensor in a file
 
 
@@ -75,10 +77,10 @@ class DiskCache:
             length = self._among_ranks(self._longest(entry, most))
             if length < least:
                 break
-            parts = self._read(entry, length)
-            if self._among_ranks(parts is not None):
-                assert parts is not None
-                self._fill(entry, length, parts)
+            rows = self._read(entry, length)
+            if self._among_ranks(rows is not None):
+                assert rows is not None
+                self._fill(entry, length, rows)
                 return True
             most = length - 1
         return False
@@ -103,20 +105,32 @@ class DiskCache:
                 break
         return longest
 
-    def _read(self, entry: Entry, length: int) -> list[Tensors] | None:
+    def _read(self, entry: Entry, length: int) -> dict[int, Row] | None:
+        """Each state's row, by its number. None if a file is missing or damaged."""
         names = self._names(entry, {*_intervals(length), length})
-        files = [f"tokens{name}" for name in names.values()] + [f"snapshot{names[length]}"] * entry.needs_snapshots
-        with ThreadPoolExecutor(torch.get_num_threads()) as readers:
-            parts = [part for part in readers.map(self.files.read, files) if part is not None]
-        self.files.mark_used(files)
-        return parts if len(parts) == len(files) else None
+        earlier = {f"tokens{name}": stop for stop, name in names.items() if stop < length}
+        last = [f"{kind}{names[length]}" for kind in ("tokens", "snapshot")[: 1 + entry.needs_snapshots]]
+        self.files.mark_used([*earlier, *last])
+        states = self._examples
+        rows = {}
+        for name in last:
+            if (tensors := self.files.read(name)) is None:
+                return None
+            rows |= {i: states[i].restore(states[i].rows[0], own, length) for i, own in _by_state(tensors).items()}
 
-    def _fill(self, entry: Entry, length: int, parts: list[Tensors]) -> None:
-        by_state = [_by_state(part) for part in parts]
-        for number, (state, example) in enumerate(zip(entry.states(), self._examples, strict=True)):
-            if own := [part[number] for part in by_state if number in part]:
-                state.form = example.form
-                state.rows = [state.restore(example.rows[0], own, length)]
+        def read_earlier(name: str) -> bool:
+            tensors = self.files.read(name)
+            for number, own in _by_state(tensors or {}).items():
+                states[number].restore_earlier(rows[number], own, earlier[name])
+            return tensors is not None
+
+        with worker_pool(READERS) as readers:
+            return rows if all(list(readers.map(read_earlier, earlier))) else None
+
+    def _fill(self, entry: Entry, length: int, rows: dict[int, Row]) -> None:
+        for number, state in enumerate(entry.states()):
+            if number in rows:
+                state.form, state.rows = self._examples[number].form, [rows[number]]
         for cache in entry.caches:
             cache.move_to(torch.tensor(entry.ids[None, :length], device=self.model.device), [length])
         entry.take_snapshots([length])

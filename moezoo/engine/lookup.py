@@ -15,6 +15,8 @@ DRAFT_COUNTS = 1, 2, 3, 7, 15  # each size of a pass needs a capture of its own,
 SHORTEST_MATCH, LONGEST_MATCH = 2, 32
 # The chance that a match goes on for one more token, by the bits of its length: 2 to 3, 4 to 7, and so on up to 32.
 PRIOR_CHANCES = {2: 0.3, 3: 0.55, 4: 0.75, 5: 0.88, 6: 0.96}
+# A long copy that breaks off, as at a changed name, usually goes on within so many tokens, here and in its source.
+COPY_LENGTH, LONGEST_CHANGE = 16, 10
 PRIOR_WEIGHT = 4  # in tokens seen
 MEMORY = 0.97  # the weight of what a token has shown, after another with a match of the same class
 
@@ -25,6 +27,8 @@ class Lookup:
         self.text = ""  # a character for each token, since Python searches a string at the speed of C
         self.source = 0  # the place after the earlier copy of the last `matched` tokens
         self.matched = 0
+        self.broken_source = 0  # where the last long copy broke off
+        self.broken_at = -LONGEST_CHANGE  # and the length of the text then
         self.hits = {bits: PRIOR_WEIGHT * chance for bits, chance in PRIOR_CHANCES.items()}
         self.tries = dict.fromkeys(PRIOR_CHANCES, float(PRIOR_WEIGHT))
 
@@ -45,10 +49,22 @@ class Lookup:
             is_hit = self.text[self.source : self.source + 1] == new
             self.hits[bits] = MEMORY * self.hits[bits] + (1 - MEMORY) * PRIOR_WEIGHT * PRIOR_CHANCES[bits] + is_hit
             self.tries[bits] = MEMORY * self.tries[bits] + (1 - MEMORY) * PRIOR_WEIGHT + 1
+            if self.matched > COPY_LENGTH + 1 and not is_hit:
+                self.broken_source, self.broken_at = self.source, len(self.text)
             self.matched = min(self.matched + 1, LONGEST_MATCH) if is_hit else 0
             self.source += 1
         self.text += new
+        if self.matched < COPY_LENGTH and len(self.text) < self.broken_at + LONGEST_CHANGE:
+            self._resume_copy()
         self._find_longer_match()
+
+    def _resume_copy(self) -> None:
+        """The last two tokens, or one, just after the break count as a long match."""
+        stop = min(self.broken_source + LONGEST_CHANGE, len(self.text) - 1)
+        for length in (2, 1):
+            if (start := self.text.find(self.text[-length:], self.broken_source, stop)) >= 0:
+                self.source, self.matched = start + length, COPY_LENGTH
+                return
 
     def _find_longer_match(self) -> None:
         """The latest of the longest."""

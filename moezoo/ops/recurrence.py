@@ -140,9 +140,9 @@ class RecurrentState(State[RecurrentRow]):
     def export(self, row: RecurrentRow, start: int, stop: int) -> list[Tensor]:
         return tree_leaves(row.at(stop))
 
-    def restore(self, like: RecurrentRow, parts: list[list[Tensor]], length: int) -> RecurrentRow:
+    def restore(self, like: RecurrentRow, exported: list[Tensor], length: int) -> RecurrentRow:
         example = like.at(max(like.held()))
-        leaves = [leaf.to(own.device, copy=True) for leaf, own in zip(parts[-1], tree_leaves(example), strict=True)]
+        leaves = [leaf.to(own.device, copy=True) for leaf, own in zip(exported, tree_leaves(example), strict=True)]
         row = RecurrentRow()
         row.replace({length: tree_unflatten(leaves, tree_structure(example))})
         return row

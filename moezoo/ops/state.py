@@ -83,8 +83,12 @@ class State(ABC, Generic[RowType]):
         """What a row needs to go on from `stop`. If it keeps every token, only those from `start` on."""
 
     @abstractmethod
-    def restore(self, like: RowType, parts: list[list[Tensor]], length: int) -> RowType:
-        """A row from consecutive exports that end at `length`. `like` is any row that has read some tokens."""
+    def restore(self, like: RowType, exported: list[Tensor], length: int) -> RowType:
+        """A row from its export at `length`. `like` is any row that has read some tokens."""
+
+    def restore_earlier(self, row: RowType, exported: list[Tensor], stop: int) -> None:
+        """If it keeps every token, a restored row also needs each export before its last."""
+        raise NotImplementedError
 
     @abstractmethod
     def footprint(self, row: RowType, length: int) -> Footprint:

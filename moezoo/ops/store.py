@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from moezoo.errors import CacheOverflow
+from moezoo.formats.weights import allocate
 from moezoo.kernels.isas import extension
 from moezoo.ops.blocks import from_blocks, row_bytes, to_blocks
 from moezoo.ops.dispatch import Kernels, Op, array
@@ -150,19 +151,18 @@ class TokenBuffer(State[TokenRow]):
         first = start // self.rate if self.window is None else max(0, stop - self.window + 1)
         return [row.view(first, stop // self.rate)]
 
-    def restore(self, like: TokenRow, parts: list[list[Tensor]], length: int) -> TokenRow:
-        pieces = [piece for (piece,) in parts]
-        heads, _, width = pieces[-1].shape
-        count = sum(piece.shape[1] for piece in pieces)
-        dtype = max((piece.dtype for piece in pieces), key=lambda own: own.itemsize)  # one may have been widened
-        held = _empty((heads, count + SPARE_SLOTS, width), dtype, like.tensors()[0].device)
-        for target, piece in zip(
-            _as_tensor(held)[:, :count].split([own.shape[1] for own in pieces], 1), pieces, strict=True
-        ):
-            target.copy_(piece)
+    def restore(self, like: TokenRow, exported: list[Tensor], length: int) -> TokenRow:
+        """It takes the export's type, since a row that was widened stays so."""
+        heads, count, width = exported[0].shape
+        first = 0 if self.window is None else length - count
+        shape = heads, length // self.rate - first + SPARE_SLOTS, width
         row = TokenRow()
-        row.replace(held, length // self.rate - count)
+        row.replace(_empty(shape, exported[0].dtype, like.tensors()[0].device), first)
+        self.restore_earlier(row, exported, length)
         return row
+
+    def restore_earlier(self, row: TokenRow, exported: list[Tensor], stop: int) -> None:
+        row.view(stop // self.rate - exported[0].shape[1], stop // self.rate).copy_(exported[0])
 
     def footprint(self, row: TokenRow, length: int) -> Footprint:
         if self.rate > 1:  # its spare slots count runs
@@ -235,7 +235,7 @@ def _(kernels: Kernels, x: Tensor, buffer: TokenBuffer, step: Sequences, dtype: 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> np.ndarray | Tensor:
     with torch.inference_mode(False):  # or it could not be written to outside that mode
-        tensor = torch.empty(shape, dtype=dtype, device=device)  # torch aligns it to a cache line
+        tensor = allocate(shape, dtype) if device.type == "cpu" else torch.empty(shape, dtype=dtype, device=device)
     return tensor.numpy() if _suits_numpy(tensor) else tensor
 
 

@@ -30,6 +30,12 @@ def test_a_copy_gets_ever_longer_drafts_and_new_text_gets_none():
     assert counts[0] == 0 and counts == sorted(counts) and counts[-1] == LOOKUP_DRAFTS and len(counts) < 30
 
 
+def test_a_copy_goes_on_at_once_after_a_changed_name():
+    text = list(range(1000, 1300))
+    changed = [*text[:100], 1, 2, *text[101:200], 3, *text[203:]]
+    assert len(rounds(text + changed, 300)) <= len(rounds(text + text, 300)) + 7
+
+
 def test_the_longest_match_is_followed_and_of_those_the_latest():
     run = list(range(10, 30))
     text = [*run, 1, 1, 1, *run, 2, 2, 2, *run[-5:], 3, 3, 3, *run]

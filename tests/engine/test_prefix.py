@@ -286,8 +286,8 @@ def test_reuse_tells_nothing_of_a_partly_right_guess(checkpoint, family, is_runn
         found.append(guess.cached)
     if family == "granitemoe":
         assert found == [0, 40, 40, 40, 128, 128, 128, 128, 170, 170]
-    else:  # from the snapshots before those. The guess of 168 tokens has left one where it parted
-        assert found == [0, 39, 39, 39, 39, 39, 39, 127, 169, 169]
+    else:  # from the snapshots before those. The guess of 168 tokens leaves one where it parts from the running prompt
+        assert found == [0, 39, 39, 39, 39, 39, 39, 127 if is_running else 39, 169, 169]
 
 
 def test_each_failure_at_admission_or_in_a_step_goes_to_its_own_request(checkpoint, monkeypatch):
@@ -357,7 +357,8 @@ def test_the_budget_is_what_a_sequence_allocates(own_checkpoint, monkeypatch, fa
     spares = []
     with model.register_forward_hook(lambda *_: spares.append(spare())):
         driver.finish(chunk=24)
-    assert heard.ends == [None] and abs(min(spares)) < 0.02
+    # The draft layer's cache holds no looked-up draft, so its buffers grow in another step than the model's.
+    assert heard.ends == [None] and -0.02 < min(spares) < (0.07 if mtp else 0.02)
 
 
 def test_a_reply_starts_before_more_of_a_long_prompt_is_read(checkpoint):

@@ -28,6 +28,7 @@ DECODE_TOKENS = 4  # of one sequence in a decode step: its last token and a few 
 # A capture holds its tokens' activations in every layer. Those of decode are all kept, since a busy engine goes through
 # every batch size again and again. Of the others, such as short prompts', the latest are kept up to so many tokens.
 KEPT_TOKENS = 64
+RETURN_PASSES = 16  # in Python, before a capture that was dropped is recorded again. Together they cost about as much
 
 Pass = Callable[..., Sequence[Tensor]]  # (what runs the blocks, *input tensors) -> output tensors
 
@@ -111,7 +112,7 @@ class Replayer:
 
     def __init__(self, blocks: nn.ModuleList, outer: Sequence[nn.Module] = ()) -> None:
         self.guards = Guards(blocks, outer)
-        self.seen: set[Hashable] = set()
+        self.waits: dict[Hashable, int] = {}  # the passes of each kind that are still to run before one is recorded
         self.idle: list[Capture] = []  # the latest last
 
     def __reduce__(self) -> tuple:
@@ -196,8 +197,8 @@ class Replayer:
             if replayed is not None:
                 self.keep(capture)
             return replayed
-        if key not in self.seen:  # recording costs several steps, and many shapes come only once
-            self.seen.add(key)
+        if wait := self.waits.get(key, 1):  # recording costs several steps, and many shapes come only once
+            self.waits[key] = wait - 1
             return None
         if _carry_gradients(caches):
             return None
@@ -233,5 +234,6 @@ class Replayer:
             return
         others = [kept for kept in self.idle if not kept.is_decode]
         while sum([kept.tokens for kept in others]) > KEPT_TOKENS:
+            self.waits[others[0].key] = RETURN_PASSES
             with suppress(ValueError):  # another thread has taken it
                 self.idle.remove(others.pop(0))
