@@ -279,19 +279,23 @@ def convert(
     gguf_file: GgufFile = None,
     mmproj: Mmproj = None,
     quantize: Quantize = None,
+    size: Annotated[
+        str | None, Option(metavar="60GB", help="Choose each matrix's format so that the weight files fit in this.")
+    ] = None,
+    calibration: Annotated[
+        Path | None, Option(metavar="FILE", help="A UTF-8 text by which to choose the formats and to round.")
+    ] = None,
     threads: Threads = None,
 ) -> None:
     """Write a model in the packed format, which loads by memory mapping. Run it again to resume.
 
     An adapter is merged into its base.
     """
-    from moezoo.hf.options import storage_options
-    from moezoo.kernels.threads import limit_torch_threads
-    from moezoo.loaders import convert
+    if size is not None and quantize is not None:
+        raise ValueError("pass --size or --quantize, not both")
+    from moezoo.cli.convert import convert
 
-    limit_torch_threads()
-    convert.convert(_named(model, gguf_file), out, storage_options(quantize, None), mmproj and mmproj.expanduser())
-    print(out)
+    convert(_named(model, gguf_file), out, quantize, mmproj, size, calibration)
 
 
 @app.command()
@@ -375,7 +379,7 @@ def inspect(model: Model, gguf_file: GgufFile = None, as_json: Json = False) -> 
     from moezoo.loaders import opening, summary
 
     facts = summary.summarize(opening.find_model(_named(model, gguf_file)))
-    _show(facts, inspect_rows(facts), as_json)
+    _show(facts, inspect_rows(facts, _named(model, gguf_file)), as_json)
 
 
 @app.command()

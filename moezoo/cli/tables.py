@@ -1,11 +1,13 @@
-"""The rows that `inspect` and `bench` print for people."""
+"""The rows that `inspect`, `convert` and `bench` print for people."""
 
+from itertools import groupby
 from typing import Any
 
-from moezoo.loaders.memory import gibibytes
+from moezoo.loaders.fitting.fit import Outcome
+from moezoo.loaders.memory import fitting_command, gibibytes
 
 
-def inspect_rows(facts: dict[str, Any]) -> list[tuple[str, Any]]:
+def inspect_rows(facts: dict[str, Any], name: str) -> list[tuple[str, Any]]:
     verdicts = {True: "fits", False: "does not fit (a converted copy still runs, from disk)", None: ""}
     formats = ", ".join(f"{_count(count)} in {format}" for format, count in facts["stored_formats"].items())
     return [
@@ -21,7 +23,20 @@ def inspect_rows(facts: dict[str, Any]) -> list[tuple[str, Any]]:
             (label, f"{gibibytes(size):>11}  {verdicts[facts['fits'][label]]}")
             for label, size in facts["memory_bytes"].items()
         ),
+        *([("to fit", fitting_command(name, facts["fitting_size"]))] if facts["fitting_size"] else []),
     ]
+
+
+def conversion_lines(outcome: Outcome) -> list[str]:
+    weights = sum(outcome.mix.values())
+    lines = [f"{outcome.size / 1e6:,.1f} MB of weight files, {8 * outcome.size / weights:.2f} bits a weight"]
+    for role, pairs in groupby(outcome.mix.items(), lambda pair: pair[0][0]):
+        lines.append(f"{role}: {', '.join(f'{_count(count)} in {format}' for (_, format), count in pairs)}")
+    if outcome.mean_kl is not None:
+        lines.append(
+            f"mean KL divergence from the source: {outcome.mean_kl:.4g}, on {outcome.held_out_tokens:,} held-out tokens"
+        )
+    return lines
 
 
 def bench_rows(facts: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -112,7 +112,7 @@ class DiskCache:
         last = [f"{kind}{names[length]}" for kind in ("tokens", "snapshot")[: 1 + entry.needs_snapshots]]
         self.files.mark_used([*earlier, *last])
         states = self._examples
-        rows = {}
+        rows: dict[int, Row] = {}
         for name in last:
             if (tensors := self.files.read(name)) is None:
                 return None

@@ -7,7 +7,7 @@ from moezoo.formats.floats import FLOAT_FORMATS
 from moezoo.formats.weights import FORMATS, GROUP, Codes, Weight, allocate, dtype_name
 
 for _file in iter_modules(__path__):
-    if _file.name not in ("quantize", "editing"):  # which read the finished table
+    if _file.name not in ("quantize", "editing", "feedback"):  # which read the finished table
         import_module(f"{__name__}.{_file.name}")
 
 __all__ = ["FLOAT_FORMATS", "FORMATS", "GROUP", "Codes", "Weight", "allocate", "dtype_name"]

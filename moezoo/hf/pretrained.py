@@ -1,5 +1,6 @@
 """`from_pretrained`: check the options, find the files, plan, and stream the tensors in."""
 
+import math
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
+from moezoo.engine.inputs import checked_number
 from moezoo.engine.vision import VisionEncoder
 from moezoo.errors import CheckpointError
 from moezoo.formats import FLOAT_FORMATS
@@ -19,6 +21,8 @@ from moezoo.hf.turn_ends import add_turn_ends
 from moezoo.layers.base import use_kernels
 from moezoo.layers.linear import Matrix
 from moezoo.loaders.adapters import Adapter, Base, fingerprint, need_peft
+from moezoo.loaders.fitting.sizes import fitting_size, least_weight_bytes
+from moezoo.loaders.gguf.file_experts import leave_experts_in_file
 from moezoo.loaders.hub import Location
 from moezoo.loaders.load import Storage, load_items
 from moezoo.loaders.memory import check_fits
@@ -57,6 +61,7 @@ def from_pretrained(
     gpu_prefill_threshold: int | None = None,
     dynamic_experts: bool | None = False,
     expert_parallel: bool | None = False,
+    expert_memory: float | None = None,
     mtp: bool | None = False,
     replay: bool | None = True,
     latent_norm_eps: float | None = None,
@@ -86,6 +91,7 @@ def from_pretrained(
         gpu_prefill_threshold: in a pass of so many tokens or more, the CPU's experts are streamed to `device`.
         dynamic_experts: the experts on `device` follow the routing.
         expert_parallel: share each layer among the ranks that `moezoo launch` or torchrun has started.
+        expert_memory: the GiB for a GGUF file's experts. The rest stay in the file, as they do if it does not fit.
         mtp: also load the model's draft layer, for `generate(use_mtp=True)`.
         replay: False runs every `forward` in Python at every step, for a debugger or a `print`.
         latent_norm_eps: the epsilon of latent attention's two norms. By default the config's rms_norm_eps.
@@ -103,6 +109,7 @@ def from_pretrained(
     target = options.usable_device(own["device"])
     placement = options.placement(gpu_experts, gpu_prefill_threshold, dynamic_experts)
     mtp = options.flag("mtp", mtp)
+    expert_memory = checked_number("expert_memory", expert_memory, math.inf)
     replay = replay is None or options.flag("replay", replay)
     latent_norm_eps = options.epsilon("latent_norm_eps", latent_norm_eps)
     mmproj = options.path("mmproj", mmproj)
@@ -124,7 +131,7 @@ def from_pretrained(
         location = with_draft_files(location) if mtp else location
         if not location.is_here:
             in_memory = _storage(asked, adapter) if on_cpu and not ranks else None
-            check_download(location, in_memory, overrides_for(adapter, overrides))
+            check_download(location, in_memory, overrides_for(adapter, overrides), os.fspath(name_or_folder))
         return location.fetch()
 
     opened = open_model(find_model(name_or_folder, hub), hub, overrides, fetch=fetch)
@@ -148,6 +155,9 @@ def from_pretrained(
     widened = [item for item in items if storage.dtype == "auto" and not item.is_quantizable]
     dtypes = {item.name: item.entries[0].dtype for item in widened if item.format in FLOAT_FORMATS}
     mapped = list({entry.file for item in items if uses_cpu and storage.maps(item) for entry in item.entries})
+    is_plain = kernels is not None and on_cpu and not (ranks or opened.adapter or placement.experts is not None)
+    if stored := leave_experts_in_file(network, items, storage, expert_memory, is_plain):
+        items, mapped = stored.rest, [*mapped, *stored.files]
     shared = list(shared_feed_forwards(network))
     rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
     items = place(network, items, storage, placement.loaded_there(network), rank, size)
@@ -158,7 +168,8 @@ def from_pretrained(
     # The host's other ranks are about to take as much.
     in_memory = [item for item in items if on_cpu or item.on_cpu] * (ranks.on_this_host if ranks else 1)
     smaller = {name: sum(map(replace(storage, quantize=name).private_bytes, in_memory)) for name in QUANTIZERS}
-    check_fits(sum(map(storage.private_bytes, in_memory)), smaller)
+    fitting = fitting_size(least_weight_bytes([(item, item.format) for item in in_memory]))
+    check_fits(sum(map(storage.private_bytes, in_memory)), smaller, fitting, os.fspath(name_or_folder))
     load_items(items, storage, target, show_progress=not ranks or ranks.rank == 0)
     network.tie()
     placement.start(network, target)

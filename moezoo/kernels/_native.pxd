@@ -45,6 +45,8 @@ cdef extern from "kernels.h" nogil:
         const int64_t *ids
         const float *weights
         float *out
+        const int64_t *places
+        size_t matrices
     ctypedef struct mz_routed:
         mz_matrix stack
         size_t count, choices, share, summed
@@ -199,6 +201,18 @@ cdef extern from "kernels.h" nogil:
         uint8_t *data
         uint16_t *scales
         uint8_t *zeros
+    ctypedef struct mz_round:
+        size_t rows, level_count, trial_count
+        const float *originals
+        const float *values
+        const float *feedback
+        const float *importances
+        const int32_t *levels
+        const float *trials
+        const float *units
+        float *errors
+        uint8_t *codes
+        float *scales
     ctypedef struct mz_pack:
         size_t rows, row_bytes, lines
         int bits, paired
@@ -239,6 +253,7 @@ cdef extern from "kernels.h" nogil:
         mz_status (*delta)(mz_host *, const mz_delta *) noexcept nogil
         mz_status (*sample)(mz_host *, const mz_sample *) noexcept nogil
         mz_status (*quantize)(mz_host *, const mz_quantize *) noexcept nogil
+        mz_status (*round)(mz_host *, const mz_round *) noexcept nogil
         mz_status (*pack)(mz_host *, const mz_pack *) noexcept nogil
         mz_status (*repack)(mz_host *, const mz_repack *) noexcept nogil
         mz_status (*limit)(mz_host *, const mz_limit *) noexcept nogil

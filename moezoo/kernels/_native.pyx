@@ -124,8 +124,11 @@ cdef class Ops:
         call.x, call.out = inputs.floats(), out.floats()
         return self.run(<any_op>self.isa.linear, &call, sizeof(call), out, (inputs, weight))
 
-    def experts(self, x, ids, weights, Matrix gate, Matrix up not None, Matrix down not None, activation):
-        """x [..., hidden], ids and weights [..., top_k] -> [..., hidden]. For "relu2" the gate is None."""
+    def experts(self, x, ids, weights, Matrix gate, Matrix up not None, Matrix down not None, activation, places=None):
+        """x [..., hidden], ids and weights [..., top_k] -> [..., hidden]. For "relu2" the gate is None.
+
+        With `places`, expert i is the matrix places[i] of the stacks.
+        """
         cdef Array inputs = array(x, "x", FLOAT32), given = array(ids, "ids", INT64)
         cdef mz_experts call
         call.activation = activation_of(activation)
@@ -138,14 +141,17 @@ cdef class Ops:
         call.tokens, call.top_k = inputs.rows_of(gate.c.cols), given.size(-1)
         given.expect(inputs.shape()[:-1] + (call.top_k,))
         cdef Array shares = array(weights, "weights", FLOAT32).expect(given.shape())
-        call.ids = <int64_t *>given.view.buf
+        cdef Array table = Array.__new__(Array) if places is None else array(places, "places", INT64)
+        cdef Py_ssize_t count = gate.count if places is None else table.expect((table.size(0) or 1,)).size(0)
+        call.ids, call.places, call.matrices = <int64_t *>given.view.buf, <int64_t *>table.view.buf, gate.count
         for i in range(call.tokens * call.top_k):  # the op checks too, for replays, but names none
-            if not 0 <= call.ids[i] < gate.count:
-                raise ValueError(f"expert id {call.ids[i]} is outside 0 to {gate.count - 1}")
+            if not 0 <= call.ids[i] < count:
+                raise ValueError(f"expert id {call.ids[i]} is outside 0 to {count - 1}")
         cdef Array out = output(inputs.shape())
-        call.gate, call.up, call.down, call.experts, call.exact = gate.c, up.c, down.c, gate.count, self.exact
+        call.gate, call.up, call.down, call.experts, call.exact = gate.c, up.c, down.c, count, self.exact
         call.x, call.weights, call.out = inputs.floats(), shares.floats(), out.floats()
-        return self.run(<any_op>self.isa.experts, &call, sizeof(call), out, (inputs, given, shares, gate, up, down))
+        held = inputs, given, shares, gate, up, down, table
+        return self.run(<any_op>self.isa.experts, &call, sizeof(call), out, held)
 
     def routed(self, x, ids, Matrix stack not None, bint transposed, bint summed=False):
         """x [tokens, 1 or top_k, cols], ids [tokens, top_k] -> [tokens, top_k, rows], or from rows to cols.
@@ -452,6 +458,10 @@ cdef class Ops:
     def quantize(self, values, str source, str format, data, scales, zeros=None):
         """Fills the parts of a packed matrix from values [rows, cols] in the float format `source`."""
         run_quantize(self, values, source, format, data, scales, zeros)
+
+    def round_group(self, originals, values, feedback, importances, errors, codes, scales, levels, trials, units):
+        """Fills `errors`, `codes` and `scales` for one group of inputs. See mz_round in csrc/kernels.h."""
+        run_round(self, originals, values, feedback, importances, errors, codes, scales, levels, trials, units)
 
     def pack(self, codes, int bits, bint paired, data):
         """Fills the data of a packed matrix from codes [rows, cols], or from pairs of them [rows, cols / 2]."""

@@ -40,6 +40,29 @@ cdef run_quantize(Ops ops, values, str source, str format, data, scales, zeros):
     ops.run(<any_op>ops.isa.quantize, &call, sizeof(call), out, (given, steps, points))
 
 
+cdef run_round(Ops ops, originals, values, feedback, importances, errors, codes, scales, levels, trials, units):
+    cdef Array given = plain_matrix(values, "values", FLOAT32)
+    cdef Py_ssize_t rows = given.size(1)
+    shape = given.expect((MZ_GROUP, ceil_div(rows, MZ_PANEL) * MZ_PANEL)).shape()
+    cdef Array first = array(originals, "originals", FLOAT32).expect(shape)
+    cdef Array upper = array(feedback, "feedback", FLOAT32).expect((MZ_GROUP, MZ_GROUP))
+    cdef Array weights = array(importances, "importances", FLOAT32).expect((MZ_GROUP,))
+    cdef Array out = array(errors, "errors", FLOAT32).expect(shape), chosen = array(codes, "codes", "B").expect(shape)
+    cdef Array steps = array(scales, "scales", FLOAT32).expect((rows,)), bases = optional(units, "units", FLOAT32, (rows,))
+    cdef Array table = array(levels, "levels", "i"), tried = array(trials, "trials", FLOAT32)
+    tried.expect((tried.size(0) or 1,))
+    if table.shape() not in [(4,), (8,), (16,), (32,), (64,)]:
+        raise ValueError(f"there must be 4, 8, 16, 32 or 64 levels, not {table.shape()}")
+    if out.view.readonly or chosen.view.readonly or steps.view.readonly:
+        raise ValueError("errors, codes and scales must be writable")
+    cdef mz_round call = mz_round(
+        rows=rows, level_count=table.size(0), trial_count=tried.size(0), originals=first.floats(), values=given.floats(),
+        feedback=upper.floats(), importances=weights.floats(), levels=<int32_t *>table.view.buf, trials=tried.floats(),
+        units=bases.floats(), errors=out.floats(), codes=<uint8_t *>chosen.view.buf, scales=steps.floats(),
+    )
+    ops.run(<any_op>ops.isa.round, &call, sizeof(call), out, (given, first, upper, weights, chosen, steps, bases, table, tried))
+
+
 cdef run_pack(Ops ops, codes, int bits, bint paired, data):
     if bits != 4 and (bits != 8 or paired):
         raise ValueError(f"cannot pack {'pairs of ' if paired else ''}codes of {bits} bits")

@@ -32,14 +32,19 @@ def worker_pool(most: int) -> ThreadPoolExecutor:
     """
     threads = thread_counter()()
     workers = min(most, threads)
+    return ThreadPoolExecutor(workers, initializer=_take_threads, initargs=(threads // workers,))
 
-    def take_share() -> None:
-        _pooled.threads = threads // workers
-        torch.get_num_threads()  # a thread's first call sets its count, which would undo the next line
-        # torch.set_num_threads would also change the count of threads that start later.
-        ctypes.CDLL(torch._C.__file__).omp_set_num_threads(_pooled.threads)
 
-    return ThreadPoolExecutor(workers, initializer=take_share)
+def reader_pool(workers: int) -> ThreadPoolExecutor:
+    """Workers that mostly wait for a disk, and so may outnumber the cores. Each has one thread."""
+    return ThreadPoolExecutor(workers, initializer=_take_threads, initargs=(1,))
+
+
+def _take_threads(count: int) -> None:
+    _pooled.threads = count
+    torch.get_num_threads()  # a thread's first call sets its count, which would undo the next line
+    # torch.set_num_threads would also change the count of threads that start later.
+    ctypes.CDLL(torch._C.__file__).omp_set_num_threads(count)
 
 
 def limit_torch_threads(local_ranks: int = 1) -> None:

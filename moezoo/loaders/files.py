@@ -118,6 +118,11 @@ class File:
                 buffer = buffer[count:]
                 offset = offset + count
 
+    @property
+    def identity(self) -> tuple[int, ...]:
+        """The same in another process only if the file has been neither replaced nor written to."""
+        return self.status.st_ino, self.status.st_ctime_ns, *self.stamp
+
     def is_as_opened(self, status: os.stat_result) -> bool:
         return _stamp(status) == self.stamp and (self.descriptor >= 0 or os.path.samestat(status, self.status))
 

@@ -1,7 +1,7 @@
 """Streams a plan's tensors into its model, quantising on the way. A worker holds one matrix beside the model."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
@@ -9,6 +9,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
+from transformers.utils.logging import is_progress_bar_enabled
 
 from moezoo.errors import CheckpointError
 from moezoo.formats import FORMATS
@@ -76,8 +77,6 @@ class Storage:
 
 def progress(items: list[Item], description: str, show: bool = True) -> Iterator[Item]:
     """Yields the items under a progress bar, unless transformers' bars are switched off."""
-    from transformers.utils.logging import is_progress_bar_enabled
-
     sizes = [prod(item.shape) for item in items]
     with tqdm(
         total=sum(sizes),
@@ -89,6 +88,11 @@ def progress(items: list[Item], description: str, show: bool = True) -> Iterator
         for item, size in zip(items, sizes, strict=True):
             yield item
             bar.update(size)
+
+
+def counted(layers: int, description: str) -> Iterable[int]:
+    """The same for the numbers of so many layers."""
+    return tqdm(range(layers), description, unit=" layers", disable=not is_progress_bar_enabled())
 
 
 def load_items(items: list[Item], storage: Storage, device: torch.device, show_progress: bool) -> None:
@@ -131,7 +135,7 @@ def read_weight(item: Item, storage: Storage) -> Weight:
     if len(item.shape) == 3:
         return _read_stack(item, format)
     if piece and piece.by_rows and format != piece.format:
-        return _read_in_bands(item, format)
+        return in_bands(item.shape, lambda rows: encode(item, item.read_matrix(None, rows), format))
     return encode(item, item.read_matrix(None), format)
 
 
@@ -170,17 +174,19 @@ def encode(item: Item, matrix: Tensor | Codes, format: str, index: int = 0, into
         raise CheckpointError(f"{item.stored_name(index)} cannot be quantised: {error}") from error
 
 
-def _read_in_bands(item: Item, format: str) -> Weight:
-    """An embedding table can be larger than a whole layer, so it is converted a band of rows at a time."""
-    rows, cols = item.shape
+def in_bands(shape: tuple[int, ...], make: Callable[[Tensor | None], Weight]) -> Weight:
+    """An embedding table can be larger than a whole layer, so it is made a band of rows at a time. None is all rows."""
+    rows, cols = shape
     height = STRIP * max(1, BAND_VALUES // cols // STRIP)
+    if rows <= height:
+        return make(None)
     filled = 0  # of the first axis, which counts rows or panels of them
     for start in range(0, rows, height):
-        band = encode(item, item.read_matrix(None, torch.arange(start, min(start + height, rows))), format)
+        band = make(torch.arange(start, min(start + height, rows)))
         if start == 0:
-            layouts = FORMATS[format].part_layouts(item.shape, band.block)
+            layouts = FORMATS[band.format].part_layouts(shape, band.block)
             parts = {name: allocate_lasting(layouts[name].shape, part.dtype) for name, part in band.parts.items()}
-            whole = Weight(format, item.shape, block=band.block, **parts)
+            whole = Weight(band.format, shape, block=band.block, **parts)
         for name, part in band.parts.items():
             whole.parts[name][filled:][: len(part)] = part
         filled += len(band.data)

@@ -1,6 +1,7 @@
 """Whether a model fits this machine, and keeping a load to the model's size."""
 
 import ctypes
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,16 +21,21 @@ def available_memory(root: Path = Path("/")) -> int | None:
     return min(limits, default=None)
 
 
-def check_fits(needed: int, smaller: dict[str, int]) -> None:
-    """`smaller` gives the bytes that each value of `quantize` would need."""
+def check_fits(needed: int, smaller: dict[str, int], fitting_size: str | None = None, name: str = "MODEL") -> None:
+    """`smaller` gives the bytes that each value of `quantize` would need, and `fitting_size` a --size that fits."""
     available = available_memory()
     if available is None or needed <= available:
         return
-    ways = [f'quantize="{name}" ({gibibytes(size)})' for name, size in smaller.items() if size <= available]
+    ways = [f'quantize="{format}" ({gibibytes(size)})' for format, size in smaller.items() if size <= available]
+    ways += [f"`{fitting_command(name, fitting_size)}`"] if fitting_size else []
     ways.append("`moezoo convert`, whose output is mapped from disk and may be larger than memory")
     raise MemoryError(
         f"the weights need {gibibytes(needed)}, but {gibibytes(available)} is free. Use {', or '.join(ways)}"
     )
+
+
+def fitting_command(name: str, size: str) -> str:
+    return f"moezoo convert {shlex.quote(name)} OUT --size {size} --calibration TEXT_FILE"
 
 
 def gibibytes(size: float) -> str:

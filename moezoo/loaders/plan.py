@@ -43,6 +43,7 @@ class Item:
     in_feed_forward: bool = False
     in_indexer: bool = False
     is_sensitive: bool = False
+    is_tied: bool = False  # an embedding table that is also the head
     source: Source = field(default_factory=lambda: Source("", ""))
     pieces: list[Encoded] = field(default_factory=list)  # one, or one for each expert
     packed: Packed | None = None
@@ -89,6 +90,12 @@ class Item:
         if weight.order is not None and not (weight.order.sort().values == torch.arange(self.shape[-1])).all():
             raise CheckpointError(f"{entries['order'].name} is not an order of the inputs; the file is damaged")
         return weight
+
+    def unmap(self) -> None:
+        """Lets go of a mapped file's pages, once no module holds them."""
+        vars(self).pop("mapping", None)
+        for entry in self.entries:
+            vars(entry.file).pop("mapping", None)
 
     def stored_name(self, index: int) -> str:
         return self.name if self.packed else self.source.theirs.replace("{expert}", str(index))
@@ -231,6 +238,8 @@ class BaseCheckpoint(ABC):
                 network.tied &= item.module is not network.lm_head  # a stored head is used, whatever the config says
             elif not (network.tied and item.module is network.lm_head):
                 raise self.missing(item, network)
+        for item in items:
+            item.is_tied = network.tied and item.module is network.model.embed_tokens
         used = {entry.name for item in items for entry in item.entries}
         if strays := sorted(filterfalse(self.is_needless, self.entries.keys() - used - self.skippable.keys())):
             more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""

@@ -30,6 +30,7 @@ from moezoo.loaders.files import (
     shard_names,
 )
 from moezoo.loaders.generation_fields import typed_fields
+from moezoo.loaders.gguf.file_experts import FileExperts
 from moezoo.loaders.names import Names, our_rows, stored_rows
 from moezoo.loaders.origin import Origin
 from moezoo.loaders.plan import Item, build, model_items
@@ -174,6 +175,8 @@ def _checked_items(model: Any, config: PreTrainedConfig, origin: Origin) -> list
     network = build(find_family(origin.fields["model_type"]), config, CONFIG, draft=model.mtp is not None)
     if any(getattr(module, "is_adapter", False) for module in model.modules()):
         raise ValueError("cannot save a model that has adapters; save them through PEFT, or call its merge_and_unload")
+    if any(isinstance(module, FileExperts) for module in model.modules()):
+        raise ValueError("cannot save a model whose experts stay in their file; run `moezoo convert` on that file")
     items = model_items(model)
     expected = {(item.name, item.shape) for item in model_items(network)}
     if differences := sorted({(item.name, item.shape) for item in items} ^ expected):

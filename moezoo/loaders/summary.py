@@ -17,6 +17,7 @@ from moezoo.loaders.adapters import Adapter
 from moezoo.loaders.config import read_fields
 from moezoo.loaders.encodings import Stored
 from moezoo.loaders.files import PACKED_INDEX
+from moezoo.loaders.fitting.sizes import fitting_size, least_weight_bytes
 from moezoo.loaders.hub import DEFAULT_HUB, Location, find
 from moezoo.loaders.load import Storage
 from moezoo.loaders.memory import available_memory, check_fits
@@ -41,6 +42,11 @@ class ModelInfo(NamedTuple):
     def size(self, storage: Storage) -> int:
         return int(sum(storage.size(item, format) for item, format in self.tensors))
 
+    @property
+    def least_size(self) -> int:
+        """That `convert --size` can reach, or a little less."""
+        return least_weight_bytes(self.tensors)
+
 
 def read_model_info(location: Location, overrides: Overrides = NO_OVERRIDES) -> ModelInfo:
     """Where no header can be read, as in a folder without weights, the config alone speaks."""
@@ -63,12 +69,20 @@ def read_model_info(location: Location, overrides: Overrides = NO_OVERRIDES) -> 
     return ModelInfo(family, config, network, [(item, _likely_format(item, config, stored)) for item in items], False)
 
 
-def check_download(location: Location, storage: Storage | None = None, overrides: Overrides = NO_OVERRIDES) -> None:
+def check_download(
+    location: Location, storage: Storage | None = None, overrides: Overrides = NO_OVERRIDES, name: str = "MODEL"
+) -> None:
     """Refuses weights that could not be loaded, or that in this storage would not fit."""
     with suppress(Unreachable):
         found = read_model_info(location, overrides)
         if storage and not (location.path / PACKED_INDEX).exists():
-            check_fits(found.size(storage), {name: found.size(Storage(name)) for name in QUANTIZERS})
+            # A GGUF file's experts may stay in it. The load itself says if they cannot.
+            stays = [item for item, _ in found.tensors if location.is_gguf and len(item.shape) == 3]
+            needed = found.size(storage) - sum(
+                storage.size(item, item.format) for item in stays if storage.format_of(item) == item.format
+            )
+            smaller = {format: found.size(Storage(format)) for format in QUANTIZERS}
+            check_fits(int(needed), smaller, fitting_size(found.least_size), name)
 
 
 def summarize(place: Path | Location) -> dict[str, Any]:
@@ -102,6 +116,9 @@ def summarize(place: Path | Location) -> dict[str, Any]:
         memory_bytes=memory,
         cache_bytes_per_token=CACHE_BYTES * _total(network, "cached_per_token"),
         available_bytes=available,
+        fitting_size=fitting_size(found.least_size)
+        if available is not None and memory["as stored"] > available
+        else None,
         fits={label: None if available is None else size <= available for label, size in memory.items()},
     )
 

@@ -13,7 +13,7 @@ enum {
 };
 
 typedef struct {
-    size_t expert, first, count; /* a run of at most BLOCK sorted choices */
+    size_t expert, first, count; /* a run of at most BLOCK sorted choices, and its place in the stacks */
 } batch;
 
 typedef struct {
@@ -50,9 +50,11 @@ static mz_status sort_choices(experts_job *job) {
     job->batch_count = 0;
     for (size_t expert = 0, first = 0; expert < call->experts; expert++) {
         const size_t count = job->cursors[expert], parts = ceil_div(count, BLOCK);
+        const size_t place = call->places ? (size_t)call->places[expert] : expert;
+        if (count && call->places && place >= call->matrices) return MZ_BAD_EXPERT;
         for (size_t part = 0; part < parts; part++) {
             const size_t start = share_start(count, parts, part), end = share_start(count, parts, part + 1);
-            job->batches[job->batch_count++] = (batch){expert, first + start, end - start};
+            job->batches[job->batch_count++] = (batch){place, first + start, end - start};
         }
         job->cursors[expert] = first;
         first += count;

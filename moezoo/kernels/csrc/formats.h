@@ -89,11 +89,12 @@ enum { QUADS = MZ_GROUP / 4 }; /* a lane holds a quad: 4 consecutive inputs of o
 
 enum { PANEL_VECTORS = MZ_PANEL / LANES, LINE_BYTES = 4 * MZ_PANEL, MIDDLE_CODE = 128 };
 
-/* Twice each FP4 value is an integer, and this much more is unsigned. Sums of 16 bits need it small. */
+/* Twice each FP4 value is an integer, and this much more is unsigned, as is a narrow table's level. Sums of 16 bits
+ * need it small. */
 #ifdef HAS_BYTE_DOT
-enum { FP4_ZERO = MIDDLE_CODE };
+enum { FP4_ZERO = MIDDLE_CODE, TABLE_ZERO = MIDDLE_CODE, NL4_ZERO = MIDDLE_CODE };
 #else
-enum { FP4_ZERO = 12 };
+enum { FP4_ZERO = 12, TABLE_ZERO = 16, NL4_ZERO = 32 };
 #endif
 
 INLINE int is_widened(mz_format format) { return format >= MZ_FIRST_WIDENED; }
@@ -138,11 +139,18 @@ INLINE int plane_start(mz_format format, int width) { return code_bits(format) &
 INLINE uint32_t plane_mask(int width) { return 0x01010101u * ((1u << width) - 1); }
 
 INLINE vi load_codes(mz_format format, const uint8_t *group, int quad) {
-    enum { Z = FP4_ZERO, M = MIDDLE_CODE };
+    enum { Z = FP4_ZERO, M = MIDDLE_CODE, T = TABLE_ZERO, W = NL4_ZERO };
     static const uint8_t FP4_CODES[16] = {Z, Z + 1, Z + 2, Z + 3, Z + 4, Z + 6, Z + 8, Z + 12,
                                           Z, Z - 1, Z - 2, Z - 3, Z - 4, Z - 6, Z - 8, Z - 12};
     static const uint8_t NONLINEAR_CODES[16] = {M - 127, M - 104, M - 83, M - 65, M - 49, M - 35, M - 22, M - 10,
                                                 M + 1,   M + 13,  M + 25, M + 38, M + 53, M + 69, M + 89, M + 113};
+    static const uint8_t TABLES[3][16] = {
+        /* as in moezoo/formats/tables.py */
+        {T - 16, T - 6, T + 2, T + 11},
+        {T - 15, T - 9, T - 5, T - 2, T + 1, T + 4, T + 8, T + 13},
+        {W - 32, W - 25, W - 20, W - 16, W - 12, W - 9, W - 6, W - 3, W, W + 3, W + 6, W + 9, W + 12, W + 16, W + 21,
+         W + 27},
+    };
     if (code_bits(format) == 8) return vi_load(group + quad * LINE_BYTES);
     vu codes = {0};
     UNROLLED (int step = 0; step < 3; step++) {
@@ -152,6 +160,7 @@ INLINE vi load_codes(mz_format format, const uint8_t *group, int quad) {
         codes |= (place > start ? line >> (place - start) : line << (start - place)) & plane_mask(width) << start;
     }
     const mz_levels levels = MZ_LAYOUTS[format].levels;
+    if (levels == MZ_NARROW_TABLE) return vi_lookup(TABLES[code_bits(format) - 2], (vi)codes);
     return levels == MZ_CODES ? (vi)codes : vi_lookup(levels == MZ_FP4 ? FP4_CODES : NONLINEAR_CODES, (vi)codes);
 }
 
@@ -165,9 +174,15 @@ INLINE vf load_scales(mz_format format, const mz_matrix *w, const uint8_t *scale
                                          : load_floats(MZ_FLOAT32, scales, index);
 }
 
+/* Of a format whose levels come from a table. */
+INLINE int table_zero(mz_format format) {
+    const mz_levels levels = MZ_LAYOUTS[format].levels;
+    if (format == MZ_NL4) return NL4_ZERO;
+    return levels == MZ_FP4 ? (int)FP4_ZERO : levels == MZ_NARROW_TABLE ? (int)TABLE_ZERO : (int)MIDDLE_CODE;
+}
+
 INLINE vf load_zeros(mz_format format, const mz_matrix *w, size_t index) {
-    if (MZ_LAYOUTS[format].levels != MZ_CODES)
-        return vf_set(MZ_LAYOUTS[format].levels == MZ_FP4 ? FP4_ZERO : MIDDLE_CODE);
+    if (MZ_LAYOUTS[format].levels != MZ_CODES) return vf_set(table_zero(format));
     if (format > MZ_INT3 || !w->zeros) return vf_set(1 << (code_bits(format) - 1));
     const vf zeros = vi_to_float(vi_load_u8(w->zeros + index));
     return format == MZ_INT8 ? zeros : zeros * (1.f / zero_steps(format));

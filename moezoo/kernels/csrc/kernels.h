@@ -62,10 +62,12 @@ typedef struct {
     mz_activation activation;
     size_t experts, tokens, top_k;
     int exact;
-    const float *x;       /* [tokens, hidden] */
-    const int64_t *ids;   /* [tokens, top_k] */
-    const float *weights; /* [tokens, top_k] */
-    float *out;           /* [tokens, hidden] */
+    const float *x;        /* [tokens, hidden] */
+    const int64_t *ids;    /* [tokens, top_k] */
+    const float *weights;  /* [tokens, top_k] */
+    float *out;            /* [tokens, hidden] */
+    const int64_t *places; /* NULL, or [experts]: where each chosen one lies in the stacks, which then have */
+    size_t matrices;       /* so many */
 } mz_experts;
 
 /* Choice i multiplies row i / share of x by matrix ids[i]. */
@@ -292,6 +294,22 @@ typedef struct {
     uint8_t *zeros;   /* unless MZ_INT8 */
 } mz_quantize;
 
+/* One group of inputs of a matrix, rounded with error feedback. Each array has a column of the matrix as a row. */
+typedef struct {
+    size_t rows;              /* a multiple of MZ_PANEL */
+    const float *originals;   /* [MZ_GROUP, rows] */
+    const float *values;      /* the same, with the feedback from the earlier groups */
+    const float *feedback;    /* [MZ_GROUP, MZ_GROUP]: of an input's error, the share that goes to each later one */
+    const float *importances; /* [MZ_GROUP] */
+    size_t level_count, trial_count;
+    const int32_t *levels; /* rising: 4, 8 or 16 from -32 to 31, or more that are consecutive */
+    const float *trials;   /* scales, over the group's largest magnitude */
+    const float *units;    /* NULL, or [rows]: a scale is then one of these times a signed byte */
+    float *errors;         /* [MZ_GROUP, rows]: the originals less what they became */
+    uint8_t *codes;        /* likewise */
+    float *scales;         /* [rows] */
+} mz_round;
+
 /* From plain rows of codes to the data of a packed matrix. */
 typedef struct {
     size_t rows, row_bytes, lines;
@@ -360,6 +378,7 @@ typedef struct {
     mz_status (*delta)(mz_host *, const mz_delta *);
     mz_status (*sample)(mz_host *, const mz_sample *);
     mz_status (*quantize)(mz_host *, const mz_quantize *);
+    mz_status (*round)(mz_host *, const mz_round *);
     mz_status (*pack)(mz_host *, const mz_pack *);
     mz_status (*repack)(mz_host *, const mz_repack *);
     mz_status (*limit)(mz_host *, const mz_limit *);

@@ -2,7 +2,8 @@
 #ifndef MOEZOO_LAYOUTS_H
 #define MOEZOO_LAYOUTS_H
 
-typedef enum { MZ_CODES, MZ_FP4, MZ_NONLINEAR, MZ_CODEBOOK } mz_levels; /* the codes themselves, or from a table */
+/* The codes themselves, or from a table. A MZ_NARROW_TABLE's levels span five or six bits. */
+typedef enum { MZ_CODES, MZ_FP4, MZ_NONLINEAR, MZ_NARROW_TABLE, MZ_CODEBOOK } mz_levels;
 
 /* What a span of inputs multiplies its block's scale, and minimum, by. */
 typedef enum {
@@ -39,6 +40,9 @@ typedef struct {
     X(MZ_AFFINE8, "affine8", 8, MZ_CODES, 1, 32, MZ_NOTHING, 0, 0)                                                     \
     X(MZ_AFFINE5, "affine5", 5, MZ_CODES, 1, 32, MZ_NOTHING, 0, 0)                                                     \
     X(MZ_AFFINE4, "affine4", 4, MZ_CODES, 1, 32, MZ_NOTHING, 0, 0)                                                     \
+    X(MZ_NL4, "nl4", 4, MZ_NARROW_TABLE, 0, 32, MZ_SIGNED, 1, 0)                                                       \
+    X(MZ_NL3, "nl3", 3, MZ_NARROW_TABLE, 0, 32, MZ_SIGNED, 1, 0)                                                       \
+    X(MZ_NL2, "nl2", 2, MZ_NARROW_TABLE, 0, 32, MZ_SIGNED, 1, 0)                                                       \
     X(MZ_NVFP4, "nvfp4", 4, MZ_FP4, 0, 16, MZ_E4M3, 2, 0)                                                              \
     X(MZ_IQ4_NL, "iq4_nl", 4, MZ_NONLINEAR, 0, 32, MZ_NOTHING, 0, 0)                                                   \
     X(MZ_IQ4_XS, "iq4_xs", 4, MZ_NONLINEAR, 0, 32, MZ_SIGNED, 1, 0)                                                    \

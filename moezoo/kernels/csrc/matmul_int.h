@@ -50,8 +50,7 @@ INLINE void round_group(const float *x, rounded_group *out) {
 /* Whether the codes are below 64. */
 INLINE int has_small_codes(mz_format format) {
     if (is_widened(format)) return format < MZ_CENTRED_32;
-    if (MZ_LAYOUTS[format].levels == MZ_FP4) return (int)FP4_ZERO < MIDDLE_CODE;
-    return code_bits(format) < 8 && MZ_LAYOUTS[format].levels == MZ_CODES;
+    return MZ_LAYOUTS[format].levels == MZ_CODES ? code_bits(format) < 8 : table_zero(format) < MIDDLE_CODE;
 }
 
 /* Eight pairs of 5-bit products fit in 16 bits (8 * 128 * 31), and so do four of 6 bits. They widen only once. */
@@ -73,7 +72,8 @@ INLINE int32_t flipped_bits(mz_format format) { return is_flipped(format) ? (int
 
 /* The quads in one integer sum. */
 INLINE int sum_quads(mz_format format) {
-    return span_count(format) == 2 || (format == MZ_INT6 && sums_in_16_bits(format)) ? QUADS / 2 : QUADS;
+    const int has_six_bits = format == MZ_INT6 || format == MZ_NL4;
+    return span_count(format) == 2 || (has_six_bits && sums_in_16_bits(format)) ? QUADS / 2 : QUADS;
 }
 
 INLINE vi add_quad(mz_format format, int quad, vi sum, vi weights, const int8_t *codes) {
@@ -166,8 +166,7 @@ INLINE int is_busy(mz_format format, int count) { return format == MZ_MXFP4 ? co
 /* Whether every zero is MIDDLE_CODE. That leaves 10 multiplications a group for each vector of sums, not 11. */
 INLINE int is_centred(mz_format format, const mz_matrix *w) {
     if (format == MZ_INT8) return !w->zeros;
-    if (MZ_LAYOUTS[format].levels == MZ_CODEBOOK) return span_count(format) == 1;
-    return format == MZ_MXFP4 ? (int)FP4_ZERO == MIDDLE_CODE : MZ_LAYOUTS[format].levels == MZ_NONLINEAR;
+    return MZ_LAYOUTS[format].levels != MZ_CODES && table_zero(format) == MIDDLE_CODE && span_count(format) == 1;
 }
 
 /* Zen 5 decodes 2 to 3% faster with them in L1. */

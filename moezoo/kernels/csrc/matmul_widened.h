@@ -19,6 +19,7 @@ INLINE mz_format widened_format(mz_format format) {
     if (layout.levels == MZ_CODEBOOK) return layout.span == 16 ? MZ_CENTRED_16 : MZ_CENTRED_32;
 #ifdef HAS_BYTE_DOT
     if (is_narrow(format)) return MZ_CENTRED_32; /* in the zero's steps, a code less its zero fits in a byte */
+    if (layout.levels == MZ_NARROW_TABLE) return MZ_CENTRED_32;
 #endif
     if (format == MZ_Q4_K) return MZ_SMALL_MINS;
     if (!(layout.lines & (layout.lines - 1))) return format; /* one plane is unpacked as fast as bytes are loaded */

@@ -10,6 +10,7 @@
 #include "packing.h"
 #include "peaks.h"
 #include "recurrent.h"
+#include "rounding.h"
 #include "route.h"
 #include "routed.h"
 #include "rowwise.h"
@@ -41,6 +42,7 @@ const mz_isa ISA_SYMBOL = {
     .delta = delta,
     .sample = sample,
     .quantize = quantize,
+    .round = round_with_feedback,
     .pack = pack,
     .repack = repack,
     .limit = limit,

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moezoo.errors import CheckpointError
+from moezoo.formats.repack import Repacking
 from moezoo.formats.weights import GROUP, Codes, Weight, split_pairs
 from moezoo.loaders.files import Entry
 
@@ -16,6 +17,13 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 BYTES = (torch.uint8,)
 WORDS = (torch.int32,)
 Shape = tuple[int, ...]
+
+
+class InFile(NamedTuple):
+    """Matrices whose rows lie in a file in their order, so that any one can be read and used with no other work."""
+
+    entry: Entry
+    repacking: Repacking | None  # of its blocks; None for floats
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Encoded:
     has_order: bool = False  # each input's group is stored, so a group's inputs may be scattered
     by_rows: bool = False  # a span of rows is read without the others
     read_packed: Callable[[], Weight] | None = None  # all of it at once, where that is faster
+    in_file: InFile | None = None
 
 
 class Stored:

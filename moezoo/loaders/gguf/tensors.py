@@ -12,6 +12,7 @@ from moezoo.formats import FLOAT_FORMATS, GROUP
 from moezoo.formats.panels import PANEL, STRIP
 from moezoo.formats.weights import Codes, Weight, allocate, dtype_name, round_up
 from moezoo.loaders.encodings import Encoded
+from moezoo.loaders.encodings.stored import InFile
 from moezoo.loaders.files import Entry, bytes_of
 from moezoo.loaders.gguf.blocks import BlockType
 from moezoo.loaders.gguf.header import StoredTensor
@@ -43,8 +44,9 @@ def matrix(tensor: StoredTensor, reorder: Transform | None = None) -> Encoded:
     def read_rows(index: int | None, span: slice) -> Tensor:
         return reorder(entry[index].read())[span].contiguous() if reorder else entry[index][span].read()
 
+    in_file = None if reorder else InFile(entry, blocks.repacking if blocks else None)
     if blocks is None:
-        return Encoded(dtype_name(entry.dtype), [entry], read_rows, by_rows=not reorder)
+        return Encoded(dtype_name(entry.dtype), [entry], read_rows, by_rows=not reorder, in_file=in_file)
 
     def read(index: int | None, span: slice) -> Codes:
         return _repacked(entry, blocks, read_rows(index, span)).unpack()
@@ -52,7 +54,7 @@ def matrix(tensor: StoredTensor, reorder: Transform | None = None) -> Encoded:
     def read_packed() -> Weight:
         return _repacked(entry, blocks, read_rows(None, slice(None))) if reorder else _in_bands(tensor, blocks)
 
-    return Encoded(blocks.format, [entry], read, by_rows=not reorder, read_packed=read_packed)
+    return Encoded(blocks.format, [entry], read, by_rows=not reorder, read_packed=read_packed, in_file=in_file)
 
 
 def with_columns(stored: Encoded, columns: Tensor) -> Encoded:
@@ -105,7 +107,7 @@ def joined_keys_and_values(k_b: StoredTensor, v_b: StoredTensor) -> Encoded:
 def _repacked(entry: Entry, blocks: BlockType, rows: Tensor) -> Weight:
     weight = blocks.repacking.empty((len(rows), rows.shape[1] * blocks.inputs))
     blocks.repacking.fill(rows, weight)
-    return _checked(weight, entry)
+    return check_scales(weight, entry)
 
 
 def _in_bands(tensor: StoredTensor, blocks: BlockType) -> Weight:
@@ -121,10 +123,10 @@ def _in_bands(tensor: StoredTensor, blocks: BlockType) -> Weight:
         entry.file.read_into(bytes_of(data), band.offset)
         span = slice(start, start + step) if is_stack else slice(start // PANEL, (start + step) // PANEL)
         blocks.repacking.fill(data, weight.map(lambda part, span=span: part[span], weight.shape))  # type: ignore[misc]
-    return _checked(weight, entry)
+    return check_scales(weight, entry)
 
 
-def _checked(weight: Weight, entry: Entry) -> Weight:
+def check_scales(weight: Weight, entry: Entry) -> Weight:
     for part in (weight.scales, weight.mins):
         if part is None:
             continue
