@@ -14,14 +14,13 @@ from moezoo.loaders.fitting.layers import LayerByLayer
 from moezoo.loaders.fitting.rounding import Formats, Rounder
 from moezoo.loaders.fitting.sensitivity import measure_costs
 from moezoo.loaders.fitting.sizes import Sizes, written_size
-from moezoo.loaders.fitting.text import Windows, spread
+from moezoo.loaders.fitting.text import PASS_WINDOWS, Windows
 from moezoo.loaders.load import counted
 from moezoo.loaders.plan import Item
 from moezoo.loaders.safetensors import Checkpoint
 from moezoo.loaders.write import write_json
 from moezoo.models import Network
 
-MEASURED_WINDOWS = 8  # for the choice of formats
 FORMATS_FILE = ".formats.json"  # in the work folder, so that a conversion that resumes need not measure again
 
 
@@ -58,8 +57,7 @@ class Fit:
     def choose_formats(self, folder: Path) -> None:
         path = folder / FORMATS_FILE
         if not path.exists():
-            windows = self.windows and spread(self.windows.calibration, MEASURED_WINDOWS)
-            costs = {} if windows is None else measure_costs(self.layers, windows, folder)
+            costs = measure_costs(self.layers, self.windows.for_measuring, folder) if self.windows else {}
             write_json(path, self.sizes.choose(self.size, costs))
         self.formats = json.loads(path.read_text())
 
@@ -67,7 +65,7 @@ class Fit:
     def take(self, item: Item) -> Weight:
         """For an item in `formats`. `Rounder.take` gives the order."""
         if self._rounder is None:
-            self._rounder = Rounder(self.layers, self.formats, self.windows and self.windows.calibration)
+            self._rounder = Rounder(self.layers, self.formats, self.windows.for_rounding if self.windows else None)
         return self._rounder.take(item)
 
     @torch.no_grad()
@@ -96,7 +94,7 @@ def _role(item: Item) -> str:
 
 
 def _mean_kl(source: LayerByLayer, result: LayerByLayer, windows: torch.Tensor) -> float:
-    models = [(own, own.start(windows)) for own in (source, result)]
+    models = [(own, own.start(windows.split(PASS_WINDOWS))) for own in (source, result)]
     for layer in counted(len(source.decoder.layers), "Scoring"):
         for model, passes in models:
             with model.loaded(layer):

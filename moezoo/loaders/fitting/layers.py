@@ -1,6 +1,6 @@
 """Runs a checkpoint on a text one layer at a time, with only that layer's weights in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -19,8 +19,6 @@ from moezoo.loaders.write import unit_of
 from moezoo.models import Network
 from moezoo.models.decoder import Decoder
 from moezoo.ops.dispatch import Kernels, run_with
-
-PASS_WINDOWS = 4
 
 
 class LayerByLayer:
@@ -63,10 +61,10 @@ class LayerByLayer:
         step.token_ids = ids
         return run_with(self.kernels, decoder.enter, scaled(decoder.embed_tokens(ids), decoder.input_scale)), step
 
-    def start(self, windows: Tensor) -> list[tuple[Tensor, Step]]:
+    def start(self, passes: Sequence[Tensor]) -> list[tuple[Tensor, Step]]:
         """The same for each pass."""
         with self.loaded(None):
-            return [self.embed(ids) for ids in windows.split(PASS_WINDOWS)]
+            return [self.embed(ids) for ids in passes]
 
     def run(self, layer: int, x: Tensor, step: Step) -> tuple[Tensor, Step]:
         block, step = self.decoder.layers[layer], replace(step)

@@ -43,10 +43,10 @@ def rounded(item: Item, values: Tensor, format: str, moments: Moments | None) ->
 class Rounder:
     """The text passes through the layers as they are stored, so no layer's rounding depends on another's."""
 
-    def __init__(self, layers: LayerByLayer, formats: Formats, windows: Tensor | None) -> None:
+    def __init__(self, layers: LayerByLayer, formats: Formats, ids: list[Tensor] | None) -> None:
         self.layers = layers
         self.formats = formats
-        self._passes = None if windows is None else layers.start(windows)
+        self._passes = None if ids is None else layers.start(ids)
         self._layers_passed = 0
         self._ready: dict[str, Weight] = {}
 

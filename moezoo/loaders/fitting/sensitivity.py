@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from moezoo.layers.linear import Embedding, Head, Linear
-from moezoo.loaders.fitting.layers import PASS_WINDOWS, LayerByLayer
+from moezoo.loaders.fitting.layers import LayerByLayer
 from moezoo.loaders.fitting.rounding import read_values, rounded
 from moezoo.loaders.fitting.sizes import Costs, formats_below
 from moezoo.loaders.fitting.statistics import Moments, Statistics
@@ -27,7 +27,7 @@ from moezoo.loaders.plan import Item
 SAMPLE_ROWS = 32
 
 
-def measure_costs(layers: LayerByLayer, windows: Tensor, scratch: Path) -> Costs:
+def measure_costs(layers: LayerByLayer, windows: list[Tensor], scratch: Path) -> Costs:
     """Each layer's input waits on the disk for the pass back. A matrix that no gradient reaches is left out."""
     errors: dict[nn.Module, dict[str, float]] = {}
     gains = defaultdict[nn.Module, float](float)
@@ -56,14 +56,14 @@ def measure_costs(layers: LayerByLayer, windows: Tensor, scratch: Path) -> Costs
                     gradients[index] = x.grad
     embedding, network = layers.decoder.embed_tokens, layers.network
     with layers.loaded(None):
-        for ids, gradient in zip(windows.split(PASS_WINDOWS), gradients, strict=True):
+        for ids, gradient in zip(windows, gradients, strict=True):
             gains[embedding] += _embedding_gain(layers, ids, gradient)
     costs: Costs = {}
     for item in layers.items:
         users = [item.module, network.lm_head] if item.is_tied else [item.module]
         if item.is_quantizable and 0 < gains[item.module] < torch.inf:
             by_format = {name: sum(gains[own] * errors[own][name] for own in users) for name in formats_below(item)}
-            costs[item.name] = {name: cost / (2 * windows.numel()) for name, cost in by_format.items()}
+            costs[item.name] = {name: cost / (2 * sum(map(Tensor.numel, windows))) for name, cost in by_format.items()}
     return costs
 
 
@@ -83,7 +83,7 @@ def _from_the_head(
             for x in windows.split(1):
                 statistics.note(head, (layers.head_input(x),))
                 with torch.enable_grad():
-                    scores = head(layers.head_input(x := x.clone().requires_grad_()))[0].log_softmax(-1)
+                    scores = head(layers.head_input(x := x.clone().requires_grad_())).flatten(0, 1).log_softmax(-1)
                     if scores.isnan().any():
                         raise ValueError("the model's logits are nan for the calibration text; see `moezoo verify`")
                     scores.gather(1, torch.multinomial(scores.detach().exp(), 1, generator=generator)).sum().backward()

@@ -13,7 +13,10 @@ from moezoo.formats.feedback import Feedback
 from moezoo.layers.linear import Linear
 from moezoo.layers.mlp import Experts
 
-DAMPING = 0.05  # of the mean second moment, added to each input's, since other texts have other inputs
+# Of a typical input's second moment, added to each input's, since other texts have other inputs. On a text of another
+# kind, Granite's experts then err 3 to 20% less than with 0.05.
+DAMPING = 0.5
+LEAST_DAMPING = 0.02  # of the mean one
 PRIOR_TOKENS = 0.5  # for each input of an expert: how many tokens its layer's statistics count as, beside its own
 
 
@@ -79,7 +82,7 @@ class Statistics:
                     return None
                 x = experts.activation(*(own(x, expert) for own in (experts.gate_proj, experts.up_proj) if own))
                 mean = torch.eye(x.shape[1]) * x.square().mean()
-            x = x * (weights / weights.square().mean().sqrt().clamp(min=1e-30))[:, None]
+            x = x * (weights.abs() / weights.abs().mean().clamp(min=1e-30)).sqrt()[:, None]
             tokens, prior = len(x), PRIOR_TOKENS * len(mean)
             mean = torch.addmm(mean, x.T, x, beta=prior) / (tokens + prior)
         energy = float(mean.trace())
@@ -87,8 +90,9 @@ class Statistics:
             raise CheckpointError("the model overflows on the calibration text; `moezoo verify` finds the layer")
         if not energy:
             return None
-        mean.diagonal().add_(DAMPING * energy / len(mean))
-        return Moments(Feedback.of(mean), energy * (1 + DAMPING), tokens < len(mean))
+        # A few inputs may be thousands of times the rest. The second term keeps the factorisation stable beside them.
+        mean.diagonal().add_(DAMPING * mean.diagonal().median() + LEAST_DAMPING * energy / len(mean))
+        return Moments(Feedback.of(mean), float(mean.trace()), tokens < len(mean))
 
     def _tokens_of(self, experts: Experts, expert: int) -> tuple[Tensor, Tensor]:
         """Those that were routed to it, and the weights that its outputs had."""

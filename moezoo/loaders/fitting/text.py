@@ -10,16 +10,33 @@ from torch import Tensor
 WINDOW = 512  # tokens
 FEWEST_WINDOWS, MOST_WINDOWS = 8, 128
 HELD_OUT = 8  # one window in so many, and at most so many
+MEASURED_WINDOWS = 8  # for the choice of formats
+PASS_WINDOWS = 4
+OPENINGS, OPENING_TOKENS = 256, 3
+MOST_SPECIAL_TOKENS = 32
 MOST_BYTES = 32 << 20
 
 
 class Windows(NamedTuple):
     calibration: Tensor  # [window, token]
     held_out: Tensor
+    # Short windows, each with another first token. A model treats a text's first token unlike all others, and the rest
+    # attend to it, so a fault there spoils the whole text. The long windows have too few first tokens to show that.
+    openings: Tensor
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(torch.cat(self).numpy().tobytes()).hexdigest()
+        return hashlib.sha256(b"".join(own.numpy().tobytes() for own in self)).hexdigest()
+
+    @property
+    def for_rounding(self) -> list[Tensor]:
+        """The ids of each pass."""
+        return [*self.calibration.split(PASS_WINDOWS), self.openings]
+
+    @property
+    def for_measuring(self) -> list[Tensor]:
+        """Without the openings, whose few huge gradients would draw the bytes to the first layers."""
+        return list(_spread(self.calibration, MEASURED_WINDOWS).split(PASS_WINDOWS))
 
 
 def read_text(path: Path) -> str:
@@ -50,14 +67,25 @@ def windows_of(text: str, tokenizer: Any, vocabulary: int) -> Windows:
         )
     if ids.max() >= vocabulary:
         raise ValueError(f"the tokenizer gives the id {int(ids.max())}, but the model has only {vocabulary:,} tokens")
-    windows = spread(ids.unfold(0, WINDOW - len(start), WINDOW - len(start)), MOST_WINDOWS)
+    windows = _spread(ids.unfold(0, WINDOW - len(start), WINDOW - len(start)), MOST_WINDOWS)
     windows = torch.cat([ids.new_tensor(start).expand(len(windows), -1), windows], 1)
     step = max(HELD_OUT, len(windows) // HELD_OUT)
     is_held = torch.arange(len(windows)) % step == step - 1
-    return Windows(windows[~is_held], windows[is_held])
+    specials = [token for token in sorted(tokenizer.added_tokens_decoder) if token < vocabulary]
+    return Windows(windows[~is_held], windows[is_held], _openings(windows[~is_held], specials[:MOST_SPECIAL_TOKENS]))
 
 
-def spread(windows: Tensor, most: int) -> Tensor:
+def _openings(windows: Tensor, specials: list[int]) -> Tensor:
+    """They start with the text's different tokens, and with the special ones, as a chat does."""
+    runs = windows.flatten().unfold(0, OPENING_TOKENS, 1)
+    places = {token: place for place, token in enumerate(runs[:, 0].tolist())}
+    openings = _spread(runs[sorted(places.values())], OPENINGS)
+    special = openings[torch.arange(len(specials)) % len(openings)]
+    special[:, 0] = torch.tensor(specials, dtype=torch.long)
+    return torch.cat([special, openings])
+
+
+def _spread(windows: Tensor, most: int) -> Tensor:
     """At most so many, evenly spaced."""
     count = min(most, len(windows))
     return windows[torch.arange(count) * len(windows) // count]
