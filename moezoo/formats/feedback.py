@@ -5,7 +5,7 @@ rounded after the earlier columns' errors have been added to it through U. What 
 column's own miss, squared and weighted by D. This is GPTQ's result, in the form that needs no inverse.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -83,3 +83,11 @@ def round_matrix(values: Tensor, format: str, feedback: Feedback | None) -> Code
         return Codes(format, codes, scales.T[:rows].bfloat16())
     subscales = (scales / units).round().T[:rows].to(torch.int8).contiguous().view(torch.uint8)
     return Codes(format, codes, units[:rows, None].bfloat16(), (1, round_up(cols, GROUP)), subscales=subscales)
+
+
+def without_shrinkage(matrix: Codes, values: Tensor, share: float) -> Codes:
+    """The least squared error makes a row smaller, by a tenth at 2 bits. This undoes a share of that."""
+    if not isinstance(FORMATS[matrix.format], Table):  # the wider formats lose too little
+        return matrix
+    ratios = (values.square().sum(1) / (matrix.values() * values).sum(1)).nan_to_num(1).clamp(1, 1.5)
+    return replace(matrix, scales=(matrix.scales.float() * ratios[:, None] ** share).bfloat16())

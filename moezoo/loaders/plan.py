@@ -60,6 +60,11 @@ class Item:
         return self.is_matrix and bool(self.module.quantizable)
 
     @property
+    def is_gate(self) -> bool:
+        """Of an MLP or of experts."""
+        return self.in_feed_forward and self.name.endswith(".gate_proj.weight")
+
+    @property
     def is_whole(self) -> bool:
         return True
 

@@ -26,7 +26,18 @@ from moezoo.ops.matrices import handle
 
 FIRST_FORMATS = ["float32", "bfloat16", "float16", "fp8", "int8", "int5", "int4", "mxfp4"]
 # GGUF's types go by their own names, and hold what its package says that they do.
-FORMATS = [*FIRST_FORMATS, "int6", "int3", "affine8", "affine4", "nvfp4", *(name for name in TYPES if name != "MXFP4")]
+FORMATS = [
+    *FIRST_FORMATS,
+    "int6",
+    "int3",
+    "affine8",
+    "affine4",
+    "nvfp4",
+    "nl4",
+    "nl3",
+    "nl2",
+    *(name for name in TYPES if name != "MXFP4"),
+]
 TILE_EDGES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 33]  # tokens
 ACTIVATIONS = [(1, 1, math.inf, 0), (1.3, 1, 0.8, 0), (1, 1.702, 0.9, 1)]  # SwiGLU, clamped, GPT-OSS's
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -52,6 +63,8 @@ def random_matrix(rng, format, rows, cols, variant=0):
         return gguf_matrix(rng, format, rows, cols)
     if format == "nvfp4":
         return nvfp4_matrix(rng, rows, cols)
+    if format.startswith("nl"):
+        return table_matrix(rng, format, rows, cols)
     bits = int(format[-1])
     height, width = (
         (1, 32)
@@ -110,6 +123,17 @@ def nvfp4_matrix(rng, rows, cols):
     parts = map(torch.from_numpy, (codes, scales))
     weight = Codes("nvfp4", *parts, (1, cols), subscales=torch.from_numpy(subscales)).pack()
     return weight, FP4[codes] * fp8_values(subscales).repeat(16, 1)[:, :cols] * scales
+
+
+def table_matrix(rng, format, rows, cols):
+    levels = np.array(quantized_format(format).levels)
+    codes = rng.integers(0, len(levels), (rows, cols), dtype=np.uint8)
+    subscales = rng.integers(-127, 128, (rows, -(-cols // 32)), dtype=np.int8)
+    scales = torch.from_numpy(rng.uniform(0.5, 1.5, (rows, 1)) / 70 / levels.std() * cols**-0.5).bfloat16()
+    matrix = Codes(
+        format, torch.from_numpy(codes), scales, (1, cols), subscales=torch.from_numpy(subscales.view(np.uint8))
+    )
+    return matrix.pack(), levels[codes] * subscales.repeat(32, 1)[:, :cols] * scales.double().numpy()
 
 
 def product_bound(x, values, format, exact):

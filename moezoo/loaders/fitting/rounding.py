@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from moezoo.errors import CheckpointError
-from moezoo.formats.feedback import TRIAL_RANGES, round_matrix
+from moezoo.formats.feedback import TRIAL_RANGES, round_matrix, without_shrinkage
 from moezoo.formats.quantize import NotFinite, quantize
 from moezoo.formats.weights import Codes, Weight
 from moezoo.kernels.threads import worker_pool
@@ -19,6 +19,9 @@ from moezoo.loaders.plan import Item
 from moezoo.loaders.write import unit_of
 
 WORKERS = 32  # at most. Each holds a few copies of one matrix and of its moments
+# Of a row's shrinkage. Unlike noise it adds up over the layers, and it moves a gate's activation. Undoing these shares
+# lowers Granite's KL divergence by 11% at 2.7 bits.
+RESTORED, GATE_RESTORED = 0.3, 1.0
 Formats = dict[str, str]  # by name, of the matrices that do not stay as they are stored
 
 
@@ -115,7 +118,9 @@ class Rounder:
         moments = find()
 
         def band(item: Item, rows: Tensor | None) -> Weight:
-            return rounded(item, read_values(item, index, rows), self.formats[item.name], moments).pack()
+            values = read_values(item, index, rows)
+            matrix = rounded(item, values, self.formats[item.name], moments)
+            return without_shrinkage(matrix, values, GATE_RESTORED if item.is_gate else RESTORED).pack()
 
         return [in_bands(item.shape[-2:], partial(band, item)) for item in items]
 

@@ -14,6 +14,7 @@ MEASURED_WINDOWS = 8  # for the choice of formats
 PASS_WINDOWS = 4
 OPENINGS, OPENING_TOKENS = 256, 3
 MOST_SPECIAL_TOKENS = 32
+RANDOM_EVERY = 4  # windows of the text, for each random one
 MOST_BYTES = 32 << 20
 
 
@@ -23,6 +24,7 @@ class Windows(NamedTuple):
     # Short windows, each with another first token. A model treats a text's first token unlike all others, and the rest
     # attend to it, so a fault there spoils the whole text. The long windows have too few first tokens to show that.
     openings: Tensor
+    random: Tensor  # windows of random tokens, which stand for the words that the text lacks
 
     @property
     def digest(self) -> str:
@@ -31,7 +33,7 @@ class Windows(NamedTuple):
     @property
     def for_rounding(self) -> list[Tensor]:
         """The ids of each pass."""
-        return [*self.calibration.split(PASS_WINDOWS), self.openings]
+        return [*torch.cat([self.calibration, self.random]).split(PASS_WINDOWS), self.openings]
 
     @property
     def for_measuring(self) -> list[Tensor]:
@@ -72,7 +74,11 @@ def windows_of(text: str, tokenizer: Any, vocabulary: int) -> Windows:
     step = max(HELD_OUT, len(windows) // HELD_OUT)
     is_held = torch.arange(len(windows)) % step == step - 1
     specials = [token for token in sorted(tokenizer.added_tokens_decoder) if token < vocabulary]
-    return Windows(windows[~is_held], windows[is_held], _openings(windows[~is_held], specials[:MOST_SPECIAL_TOKENS]))
+    used = windows[~is_held]
+    draws = torch.rand(len(used) // RANDOM_EVERY, used.shape[1], generator=torch.Generator().manual_seed(0))
+    random = (min(vocabulary, len(tokenizer)) * draws**2.5).long()  # a tokenizer numbers the common tokens first
+    random[:, : len(start)] = used[0, : len(start)]
+    return Windows(used, windows[is_held], _openings(used, specials[:MOST_SPECIAL_TOKENS]), random)
 
 
 def _openings(windows: Tensor, specials: list[int]) -> Tensor:
