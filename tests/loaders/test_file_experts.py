@@ -75,6 +75,7 @@ def test_a_file_that_does_not_fit_runs_and_says_so(quantised, monkeypatch, capsy
     model = moezoo.from_pretrained(path)
     assert f"read from {path.name} as needed" in capsys.readouterr().err
     assert torch.equal(model.generate(IDS, **options), whole.generate(IDS, **options))
+    assert model.replayer.guards.holds() and model.replayer.idle
     assert sum(part.nbytes for stack in cache_of(model).stacks for part in stack.parts.values()) <= 0.7 * total
     for module in (memory, file_experts):
         monkeypatch.setattr(module, "available_memory", lambda: rest + least - 1)

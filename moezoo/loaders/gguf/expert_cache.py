@@ -41,6 +41,24 @@ class StoredStack(NamedTuple):
 class ExpertCache:
     """Layers of one layout share a stack of slots. Only one pass may use it at a time, while it holds `lock`."""
 
+    # With a `__dict__`, a replay would take these for a layer's settings, and record again whenever one changed.
+    __slots__ = (
+        "_is_changing",
+        "_is_checked",
+        "_pool",
+        "_reads",
+        "biases",
+        "experts",
+        "handles",
+        "holders",
+        "layers",
+        "lock",
+        "places",
+        "reader",
+        "stacks",
+        "uses",
+    )
+
     def __init__(self, layers: list[list[StoredStack]], slots: int, reader: DirectReader) -> None:
         self.layers = layers
         self.reader = reader
