@@ -1,54 +1,53 @@
-"""Mean KL divergence from transformers' float32 Granite, for our formats and llama.cpp's, on the same tokens."""
+"""Granite's mean KL divergence from its bfloat16 self against its size, scored as llama-perplexity scores a peer."""
 
 import argparse
+import subprocess
 from pathlib import Path
-from pydoc_data.topics import topics
-from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import transformers
 from common import GRANITE, print_machine
 
 import moezoo
-from moezoo.harness.report import Quality
-from moezoo.harness.speed import bytes_per_token
-from moezoo.loaders.opening import open_checkpoint
 
-CHUNK = 512
-FORMATS = ["bfloat16", "bfloat16:int8", "int8", "int8:int8", "int6", "int5", "int4", "int3"]
-FORMATS += ["int6+int6", "int5+int6", "int4+int6", "int4+int5", "int4+int4", "int3+int5"]
+CHUNK, CHUNKS = 512, 16  # the second half of each is scored
+FORMATS = ["int8", "int8:int8", "int6", "int5", "int4", "int4+int5", "int3+int5"]
+# Technical notes that no model was trained on: some of this manual, as a release had it.
+NOTES = [f"7dd5a00:docs/{page}.md" for page in ("architecture", "generation", "kernels", "serving", "large-models")]
 
 
-def load(model: str, format: str | Path) -> tuple[Any, float]:
-    """Also the bytes that a token reads. A GGUF file's are counted as it stores them."""
-    if isinstance(format, Path):
-        loaded = moezoo.from_pretrained(format)
-        stored = sum(entry.nbytes for entry in open_checkpoint(format).entries.values())
-        return loaded, bytes_per_token(loaded) * stored / loaded.get_memory_footprint()
-    weights, _, cache = format.partition(":")
-    options = {"quantize" if "int" in weights else "dtype": weights}
-    loaded = moezoo.from_pretrained(model, cache_dtype=cache or "auto", **options)
-    return loaded, bytes_per_token(loaded)
+class Point(NamedTuple):
+    name: str
+    megabytes: float
+    divergence: float
 
 
-def draw(points: dict[str | Path, tuple[float, float]], out: Path) -> None:
+def log_probabilities(model: Any, chunks: torch.Tensor) -> list[torch.Tensor]:
+    return [model(ids[None], logits_to_keep=CHUNK // 2).logits[0, :-1].log_softmax(-1) for ids in chunks]
+
+
+def score(name: str, model: Any, size: int, chunks: torch.Tensor, expected: list[torch.Tensor]) -> Point:
+    pairs = list(zip(expected, log_probabilities(model, chunks), strict=True))
+    divergences = torch.cat([(right.exp() * (right - ours)).sum(-1) for right, ours in pairs])
+    agreement = torch.cat([right.argmax(-1) == ours.argmax(-1) for right, ours in pairs]).float().mean()
+    error = divergences.std() / len(divergences) ** 0.5
+    print(f"| {name} | {size / 1e6:.0f} | {divergences.mean():.4f} ± {error:.4f} | {agreement:.1%} |", flush=True)
+    return Point(name, size / 1e6, float(divergences.mean()))
+
+
+def draw(curves: dict[str, list[Point]], out: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((7.5, 4.8), layout="constrained")
     axes = figure.subplots()
-    for label, kind, colour, side in [("moezoo", str, "#1f6fb5", -1), ("GGUF", Path, "#8f8f8f", 1)]:
-        own = sorted((*point, Path(name).stem) for name, point in points.items() if isinstance(name, kind))
-        own = [point for point in own if "float" not in point[2] and ":" not in point[2]]
-        best = [point for index, point in enumerate(own) if all(point[1] < other[1] for other in own[:index])]
-        axes.plot(*list(zip(*best, strict=True))[:2], color=colour, label=label)
-        for size, divergence, name in own:
-            axes.plot(size, divergence, "o", color=colour)
-            place = dict(
-                xytext=(6 * side, 4 * side - 3), textcoords="offset points", ha="left" if side > 0 else "right"
-            )
-            axes.annotate(name, (size, divergence), color=colour, fontsize=8, **place)
-    axes.set(xlabel="MB read a token", ylabel="mean KL divergence", yscale="log", xmargin=0.12)
+    for (label, points), colour in zip(curves.items(), ("#1f6fb5", "#d9822b", "#8f8f8f"), strict=True):
+        points = sorted(points, key=lambda point: point.megabytes)
+        axes.plot(
+            [own.megabytes for own in points], [own.divergence for own in points], "o-", color=colour, label=label
+        )
+        for name, *place in (point for point in points if not point.name.startswith("--size")):
+            axes.annotate(name, tuple(place), color=colour, fontsize=8, xytext=(5, 3), textcoords="offset points")
+    axes.set(xlabel="MB of weights", ylabel="mean KL divergence", yscale="log", xmargin=0.08)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(out, dpi=100)
@@ -58,31 +57,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--formats", nargs="*", default=FORMATS, help="of the weights, and after a colon the cache's")
-    parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="the same model, quantised by llama.cpp")
-    parser.add_argument("--plot", type=Path, help="draw the divergence against the bytes here")
-    parser.add_argument("--text", type=Path, help="by default, pieces from all over Python's language reference")
-    parser.add_argument("--chunks", type=int, default=16, help=f"of {CHUNK} tokens")
+    parser.add_argument("--fitted", type=Path, nargs="*", default=[], help="folders from convert --size")
+    parser.add_argument("--peer", nargs=3, action="append", default=[], metavar=("NAME", "MB", "KL"), help="to draw")
+    parser.add_argument("--plot", type=Path)
+    parser.add_argument("--text", type=Path, help="by default, NOTES")
     options = parser.parse_args()
-    text = options.text.read_text() if options.text else " ".join(" ".join(topics.values()).split())
-    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(options.model)(text)["input_ids"])
-    if len(tokens) < options.chunks * CHUNK:
+    text = options.text.read_text() if options.text else subprocess.check_output(["git", "show", *NOTES], text=True)
+    tokens = moezoo.load_tokenizer(options.model)(text)["input_ids"][: CHUNKS * CHUNK]
+    if len(tokens) < CHUNKS * CHUNK:
         parser.error(f"the text has only {len(tokens)} tokens")
-    chunks = tokens.unfold(0, CHUNK, len(tokens) // options.chunks)[: options.chunks]
-
+    chunks = torch.tensor(tokens).view(CHUNKS, CHUNK)
     print_machine()
-    reference = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    expected = [reference(ids[None], use_cache=False).logits[0] for ids in chunks]
-    del reference
-    points = {}
-    for format in options.formats + options.gguf:
-        model, size = load(options.model, format)
-        pairs = zip(chunks, expected, strict=True)
-        results = [Quality.of(model(ids[None]).logits[0], right, ids) for ids, right in pairs]
-        means = Quality(*map(mean, zip(*(vars(result).values() for result in results), strict=True)))
-        points[format] = size / 1e6, means.mean_kl
-        print(f"{Path(format).stem:14} {size / 1e6:.0f} MB a token, mean KL {means.mean_kl:.5f}: {means}", flush=True)
+    expected = log_probabilities(moezoo.from_pretrained(options.model), chunks)
+    print("| Model | MB | Mean KL divergence | Same top token |")
+    fitted, plain = [], []
+    for folder in options.fitted:
+        size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+        fitted.append(score(f"--size {size / 1e6:.0f}MB", moezoo.from_pretrained(folder), size, chunks, expected))
+    for format in options.formats:
+        weights, _, cache = format.partition(":")
+        model = moezoo.from_pretrained(options.model, quantize=weights, cache_dtype=cache or "auto")
+        point = score(format, model, model.get_memory_footprint(), chunks, expected)
+        plain += [] if cache else [point]
     if options.plot:
-        draw(points, options.plot)
+        peers = [Point(name, float(size), float(divergence)) for name, size, divergence in options.peer]
+        draw(
+            {"moezoo, calibrated": fitted, "ik_llama.cpp, calibrated": peers, "moezoo, quantize=": plain}, options.plot
+        )
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ SHORTEST_MATCH, LONGEST_MATCH = 2, 32
 PRIOR_CHANCES = {2: 0.3, 3: 0.55, 4: 0.75, 5: 0.88, 6: 0.96}
 # A long copy that breaks off, as at a changed name, usually goes on within so many tokens, here and in its source.
 COPY_LENGTH, LONGEST_CHANGE = 16, 10
+LAST_CHARACTER = 0xFFFFF  # a later token passes for an earlier one, which can only spoil a guess
 PRIOR_WEIGHT = 4  # in tokens seen
 MEMORY = 0.97  # the weight of what a token has shown, after another with a match of the same class
 
@@ -33,7 +34,7 @@ class Lookup:
         self.tries = dict.fromkeys(PRIOR_CHANCES, float(PRIOR_WEIGHT))
 
     def __call__(self, prompt: Prompt, ids: Tensor, *_: object) -> list[int]:
-        new = "".join(map(chr, ids[0, len(self.text) :].tolist()))
+        new = "".join([chr(token & LAST_CHARACTER) for token in ids[0, len(self.text) :].tolist()])
         for character in new if self.text else [new]:
             self._add(character)
         if not self.matched:

@@ -28,7 +28,7 @@ UNSUPPORTED: dict[str, tuple[Json, ...]] = {
     **dict.fromkeys(("previous_response_id", "conversation", "prompt", "mcp_servers", "web_search_options"), ()),
     **dict.fromkeys(("audio", "functions", "function_call", "chat_template", "lora", "logit_bias"), ()),
     **dict.fromkeys(("tools", "stop", "stop_sequences", "stop_token_ids", "bad_words", "allowed_token_ids"), ()),
-    **dict.fromkeys(("grammar", "json_schema", "structured_outputs", "regex", "ebnf"), ()),
+    **dict.fromkeys(("grammar", "json_schema", "structured_outputs", "output_format", "regex", "ebnf"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
     **dict.fromkeys(("mirostat", "top_a", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
     **dict.fromkeys(("use_beam_search", "ignore_eos", "min_tokens", "echo", "logprobs"), (0,)),

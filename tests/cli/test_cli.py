@@ -279,6 +279,10 @@ def test_a_reasoning_model_runs_past_256_tokens_and_can_be_told_not_to_think(com
     assert thinking["reasoning"] and not thinking["content"]
     direct = json.loads(command("generate", folder, "--prompt", "Hi", "--json", "--no-think", "--max-new-tokens", 9)[1])
     assert direct["content"] and not direct["reasoning"]
+    flags = "--json", "--thinking-budget", 20, "--max-new-tokens", 40
+    brief = json.loads(command("generate", folder, "--prompt", "Hi", *flags)[1])
+    assert brief["content"] and 0 < len(brief["reasoning"]) <= 20  # a token is a byte
+    assert thinking["reasoning"].startswith(brief["reasoning"][:-3])
 
 
 def test_reasoning_is_shown_apart_from_the_answer(capsys):

@@ -11,7 +11,7 @@ from moezoo import ops
 from moezoo.models.decoder import Block
 
 RECURRENT = ["falcon_h1", "glm5_next", "qwen3_next", "qwen3_5_moe", "nemotron_h", "granitemoehybrid"]
-DENSE_LATENT = ["glm4_moe_lite", "deepseek_v3", "kimi_k25"]
+LATENT = ["glm4_moe_lite", "deepseek_v3", "kimi_k25", "glm_moe_dsa", "deepseek_v32"]
 LENGTH = 290  # past the first segment of keys
 
 
@@ -28,9 +28,11 @@ def cut_at_random(total, longest, seed):
 def test_a_prompt_cut_at_random_gives_the_bits_of_decode(checkpoint, family):
     options = [dict(quantize="int8"), dict(quantize="int4+int5", cache_dtype="int8")][FAMILIES.index(family) % 2]
     model, ids = moezoo.from_pretrained(checkpoint(family), **options), prompt(1, LENGTH)
-    longest = 16 if family in RECURRENT else 100 if family in DENSE_LATENT else 200
+    longest = 16 if family in RECURRENT + LATENT else 200
     expected = decode(model, ids)
     assert torch.equal(in_pieces(model, ids, cut_at_random(LENGTH, longest, seed=0)), expected)
+    if family in LATENT:  # longer passes transpose the key projection, and so agree only with each other
+        assert torch.equal(in_pieces(model, ids, [100, 50, 98, 42]), in_pieces(model, ids, [17] * 16 + [18]))
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])

@@ -4,6 +4,7 @@ import kernel_cases
 import numpy as np
 import pytest
 import torch
+from helpers import ROOT
 
 from moezoo.formats import FORMATS, native
 from moezoo.formats.feedback import TRIAL_RANGES, Feedback, round_matrix
@@ -88,3 +89,9 @@ def test_no_argument_can_crash_the_kernel():
             except (ValueError, TypeError):
                 refused.add(place)
     assert len(refused) == len(good)
+
+
+@pytest.mark.parametrize("format", ["nl4", "nl3", "nl2"])
+def test_the_levels_are_those_that_stored_models_rely_on(format):
+    levels = ", ".join(map(str, FORMATS[format].levels))
+    assert f"| `{format}` | {levels} |" in (ROOT / "docs/format.md").read_text()

@@ -13,6 +13,7 @@ from helpers import FAMILIES, load, prompt, python, quick_for
 import moezoo
 from moezoo.cli import main
 from moezoo.errors import CheckpointError
+from moezoo.formats.quantize import quantize
 from moezoo.layers import Experts
 from moezoo.loaders import memory, write
 from moezoo.loaders.convert import convert
@@ -81,7 +82,7 @@ def test_the_text_beats_the_rule_and_more_bytes_beat_fewer(checkpoint, tmp_path)
 
 
 def test_the_measured_cost_is_the_kl_that_rounding_one_matrix_adds(checkpoint, tmp_path):
-    """The oracle adds noise of the same variance to that matrix alone."""
+    """The oracle adds noise to that matrix alone, with 100 times the variance of int8's, which has no feedback."""
     folder, ids = checkpoint("falcon_h1"), prompt(16, 24)
     with torch.no_grad():
         costs = measure_costs(LayerByLayer(*open_checkpoint(folder).plan()[:2]), [ids], tmp_path)
@@ -95,13 +96,13 @@ def test_the_measured_cost_is_the_kl_that_rounding_one_matrix_adds(checkpoint, t
         ):
             weight = model.get_submodule(name).weight
             before, added = weight.clone(), 0
-            for _ in range(4):
-                weight.copy_(
-                    before + torch.randn_like(before) * before.square().mean(1, keepdim=True).sqrt() * 0.0016**0.5
-                )
-                added += (right.exp() * (right - model(ids).logits.log_softmax(-1))).sum(-1).mean() / 4
+            variances = 100 * (quantize(before, "int8").values() - before).square().mean(1, keepdim=True)
+            for seed in range(8):
+                noise = torch.randn(before.shape, generator=torch.Generator().manual_seed(seed))
+                weight.copy_(before + noise * variances.sqrt())
+                added += (right.exp() * (right - model(ids).logits.log_softmax(-1))).sum(-1).mean() / 8
             weight.copy_(before)
-            assert 0.5 < costs[f"{name}.weight"]["int5"] / added < 1.6, name
+            assert 0.5 < 100 * costs[f"{name}.weight"]["int8"] / added < 1.6, name
 
 
 def test_an_expert_gets_its_own_tokens_and_one_that_got_none_its_layers():
