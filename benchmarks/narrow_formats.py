@@ -50,7 +50,7 @@ def main() -> None:
         for layers in models.values():
             use_kernels(layers, Kernels(isa=isa))
         for work, passes in works.items():
-            times = alternate({name: partial(seconds, partial(run, own, passes)) for name, own in models.items()}, 7)
+            times = alternate({name: partial(seconds, partial(run, own, passes)) for name, own in models.items()}, 21)
             usual = times.pop("int4")
             ratios = [median(a / b for a, b in zip(usual, own, strict=True)) for own in times.values()]
             print(f"| {isa} | {work} | {' | '.join(f'{ratio:.2f}' for ratio in ratios)} |", flush=True)

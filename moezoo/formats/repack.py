@@ -6,7 +6,6 @@ A *place* is a bit's number within a block. A layout is told by arrays of places
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 
 import numpy as np
 import torch
@@ -56,14 +55,13 @@ class Part:
         moves = [(item, word, rotation, mask) for (word, rotation, item), mask in sorted(masks.items())]
         return np.array(moves, np.uint32).view(np.int32)
 
-    def fill(self, blocks: Tensor, out: Tensor) -> None:
-        """uint8 [matrix, row, block, byte] -> the part of a stack"""
+    def fill(self, blocks: np.ndarray, data: np.ndarray) -> None:
+        """uint8 [matrix, row, block, byte] -> the part of a stack, as uint8 [matrix, panel, item, byte]"""
         items, bits = self.places.shape
-        data = out.view(torch.uint8).view(len(out), out.shape[1], -1, 2 * bits)
         if ops := native.packing_ops():
-            ops.repack(blocks.numpy(), self.first_byte, self.moves, items, data.numpy())
+            ops.repack(blocks, self.first_byte, self.moves, items, data)
             return
-        for matrix, target in zip(blocks, data, strict=True):
+        for matrix, target in zip(torch.from_numpy(blocks), torch.from_numpy(data), strict=True):
             words = pad_to(matrix.flatten(0, 1)[:, self.first_byte :], 1, 4 * WORDS).view(torch.uint32).long()
             words[:, WORDS - 1] = 0xFFFFFFFF
             found = words.new_zeros(len(words), items)
@@ -90,7 +88,10 @@ class Repacking:
 
     def fill(self, blocks: Tensor, into: Weight) -> None:
         """`blocks` is uint8 [*stack, row, block, byte]."""
-        count = prod(blocks.shape[:-3])
-        for name, part in self.parts.items():
-            out = into.parts[name]
-            part.fill(blocks.view(count, *blocks.shape[-3:]), out.view(count, *out.shape[-3:]))
+        for part, data in self.targets(into):
+            part.fill(blocks.numpy().reshape(-1, *blocks.shape[-3:]), data)
+
+    def targets(self, weight: Weight) -> list[tuple[Part, np.ndarray]]:
+        """Each part, with the weight's memory as its `fill` takes it."""
+        stacks = {name: part.view(torch.uint8).numpy() for name, part in weight.parts.items()}
+        return [(part, stacks[name].reshape(-1, *stacks[name].shape[-3:])) for name, part in self.parts.items()]

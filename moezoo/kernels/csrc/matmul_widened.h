@@ -22,6 +22,7 @@ INLINE mz_format widened_format(mz_format format) {
     if (layout.levels == MZ_NARROW_TABLE) return MZ_CENTRED_32;
 #endif
     if (format == MZ_Q4_K) return MZ_SMALL_MINS;
+    if (format == MZ_NL4) return MZ_SMALL_16;
     if (!(layout.lines & (layout.lines - 1))) return format; /* one plane is unpacked as fast as bytes are loaded */
     return layout.has_mins ? MZ_SMALL_MINS : sum_quads(format) < QUADS ? MZ_SMALL_16 : MZ_SMALL_32;
 }

@@ -174,7 +174,14 @@ INLINE void load_block_words(const mz_repack *call, size_t matrix, size_t row, s
     const size_t first = (matrix * call->rows + row) * row_bytes + block * call->block_bytes + call->first_byte;
     for (size_t word = 0; word < call->words; word += LANES) {
         const size_t start = first + 4 * word;
-        if (start + (LANES - 1) * row_bytes + sizeof(vi) <= size) {
+        const int is_inside = start + (LANES - 1) * row_bytes + sizeof(vi) <= size;
+        if (is_inside && word + 1 == call->words) { /* as for a scale: one word is not worth a transpose */
+            vi column = {0};
+            UNROLLED (size_t r = 0; r < LANES; r++) column[r] = vi_broadcast(call->source + start + r * row_bytes)[0];
+            words[word] = column;
+            break;
+        }
+        if (is_inside) {
             UNROLLED (size_t r = 0; r < LANES; r++) words[word + r] = vi_load(call->source + start + r * row_bytes);
         } else {
             for (size_t r = 0, place = start; r < LANES; r++, place += row_bytes)

@@ -5,8 +5,7 @@ import os
 import threading
 import weakref
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from moezoo.errors import CheckpointError
 from moezoo.loaders.files import Entry, File
@@ -23,7 +22,7 @@ class DirectReader:
         for descriptor in self._descriptors.values():
             weakref.finalize(self, os.close, descriptor)
 
-    def read(self, entry: Entry) -> Tensor:
+    def read(self, entry: Entry) -> np.ndarray:
         """Its bytes, which last until the same thread reads again."""
         skipped = entry.offset % BLOCK
         end = skipped + entry.nbytes
@@ -39,7 +38,7 @@ class DirectReader:
             raise entry.file.changed()
         with self._counting:
             self.bytes_read += entry.nbytes
-        return torch.frombuffer(buffer, dtype=torch.uint8, count=entry.nbytes, offset=skipped)
+        return np.frombuffer(buffer, np.uint8, entry.nbytes, skipped)
 
 
 def _open(file: File) -> int:

@@ -47,6 +47,7 @@ class ExpertCache:
         "_is_checked",
         "_pool",
         "_reads",
+        "_targets",
         "biases",
         "experts",
         "handles",
@@ -66,6 +67,11 @@ class ExpertCache:
         self.stacks = [own.empty(slots) for own in layers[0]]
         self.biases = [None if own.bias is None else own.bias.new_zeros(slots, own.shape[1]) for own in layers[0]]
         self.handles = [handle(stack, bias) for stack, bias in zip(self.stacks, self.biases, strict=True)]
+        # The readers use NumPy's views. Each of torch's ops gives up the GIL, and must then queue for it again.
+        self._targets = [
+            own.stored.repacking.targets(stack) if own.stored.repacking else []
+            for own, stack in zip(layers[0], self.stacks, strict=True)
+        ]
         self.lock = threading.Lock()
         self.uses = np.zeros((len(layers), self.experts))
         self.places = np.full((len(layers), self.experts), -1)  # each expert's slot
@@ -89,9 +95,8 @@ class ExpertCache:
         slots = self.places[layer, wanted]
         is_busy = len(ids) > 1 and len(wanted) >= BUSY_SHARE * self.experts
         if is_busy and layer + 1 < len(self.layers) and len(self.holders) >= 2 * self.experts:
-            self._start_reads(
-                layer + 1, np.arange(self.experts), slots.tolist()
-            )  # they go on while this layer computes
+            # These go on while this layer computes.
+            self._start_reads(layer + 1, np.arange(self.experts), slots.tolist())
         for slot in slots.tolist():
             self._wait(slot)
         self._is_changing = False
@@ -116,15 +121,16 @@ class ExpertCache:
             self._is_checked[layer, expert] = True
 
     def _read(self, layer: int, expert: int, slot: int, projection: int, checks: bool) -> None:
-        stack, target, bias = self.layers[layer][projection], self.stacks[projection][slot], self.biases[projection]
+        stack, target, bias = self.layers[layer][projection], self.stacks[projection], self.biases[projection]
         entry = stack.entry_of(expert)
         data = self.reader.read(entry)
         if stack.stored.repacking:
-            stack.stored.repacking.fill(data.view(entry.shape), target)
+            for part, slots in self._targets[projection]:
+                part.fill(data.reshape(1, *entry.shape), slots[slot : slot + 1])
             if checks:
-                check_scales(target, entry)
+                check_scales(target[slot], entry)
         else:
-            bytes_of(target.data)[:] = bytes_of(data)
+            bytes_of(target.data[slot])[:] = data.data
         if bias is not None and stack.bias is not None:
             bias.numpy()[slot] = stack.bias.numpy()[expert]
 
