@@ -13,6 +13,7 @@ from helpers import FAMILIES, load, prompt, python, quick_for
 import moezoo
 from moezoo.cli import main
 from moezoo.errors import CheckpointError
+from moezoo.formats.feedback import round_matrix
 from moezoo.formats.quantize import quantize
 from moezoo.layers import Experts
 from moezoo.loaders import memory, write
@@ -54,7 +55,7 @@ def least_size(folder):
 
 @torch.no_grad()
 def divergence(source, folder, ids):
-    right, ours = (load(own)(ids).logits.log_softmax(-1) for own in (source, folder))
+    right, ours = (moezoo.from_pretrained(own)(ids).logits.log_softmax(-1) for own in (source, folder))
     return float((right.exp() * (right - ours)).sum(-1).mean())
 
 
@@ -66,7 +67,7 @@ def test_a_fitted_model_is_within_its_size_and_its_kl_is_the_one_printed(checkpo
     assert 0.75 * size < size_of(tmp_path / "out") == outcome.size <= size
     assert len({format for _, format in outcome.mix}) > 2
     held_out = text.windows_of(TEXT, moezoo.load_tokenizer(source), tiny.VOCAB_SIZE).held_out
-    assert outcome.mean_kl == pytest.approx(divergence(source, tmp_path / "out", held_out), rel=0.35)
+    assert outcome.mean_kl == pytest.approx(divergence(source, tmp_path / "out", held_out), rel=0.05)
 
 
 def test_the_text_beats_the_rule_and_more_bytes_beat_fewer(checkpoint, tmp_path):
@@ -119,6 +120,30 @@ def test_an_expert_gets_its_own_tokens_and_one_that_got_none_its_layers():
     assert cost_of_the_first_half(0) > 0.75 > 0.25 > cost_of_the_first_half(1)
     assert cost_of_the_first_half(2) == pytest.approx(0.5, abs=0.02)
     assert statistics.moments(experts.up_proj, 2).is_seldom and statistics.moments(experts.down_proj, 2) is None
+
+
+def test_a_down_projection_makes_up_for_the_rounding_before_it():
+    torch.manual_seed(0)
+    experts = Experts(2, 64, 64, bias=True).requires_grad_(False)
+    for parameter in experts.parameters():
+        parameter.normal_(0, 0.2)
+    known, new = (torch.randn(8000, 4) @ torch.randn(4, 64)).split(4000)  # real inputs, too, have few strong directions
+    statistics = Statistics(experts)
+    with statistics.gathering():
+        experts(known, (torch.arange(4000)[:, None] >= 10).long(), torch.ones(4000, 1))
+    rounded = {own: round_matrix(own.weight[1], "nl2", None).pack() for own in (experts.gate_proj, experts.up_proj)}
+    assert statistics.moments(experts.down_proj, 0, rounded).correction is None  # ten tokens are too few
+    correction = statistics.moments(experts.down_proj, 1, rounded).correction
+
+    def outputs():
+        return experts(new, torch.ones(4000, 1, dtype=torch.long), torch.ones(4000, 1))
+
+    right = outputs()
+    for matrix, weight in rounded.items():
+        matrix.weight[1] = weight.dequantize()
+    uncorrected = (outputs() - right).square().mean()
+    experts.down_proj.weight[1] += experts.down_proj.weight[1] @ correction
+    assert (outputs() - right).square().mean() < 0.5 * uncorrected
 
 
 def files_of(folder):
@@ -223,16 +248,16 @@ def test_a_model_that_does_not_fit_is_told_the_command_that_would(checkpoint, tm
 
 
 @pytest.mark.extended
-def test_the_peak_memory_does_not_grow_with_the_layers(tmp_path):
+def test_the_peak_memory_does_not_grow_with_the_layers(tmp_path, monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")  # or freed blocks move each layer's peak by 100 MB
     (tmp_path / "text").write_text(words(4200))
     peaks = []
     for layers in (2, 10):  # of 25 MB each, and 6 MB once they are converted
         options = dict(num_hidden_layers=layers, hidden_size=512, intermediate_size=512)
         folder = tiny.add_tokenizer(tiny.FAMILIES["granitemoe"](tmp_path / str(layers), **options))
         code = f"""
-import resource, sys
 from moezoo.cli.convert import convert, Path
 convert("{folder}", Path("{folder}-out"), "int8", None, None, Path("{tmp_path}/text"))
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"""
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])"""
         peaks.append(int(python("-c", code).stdout.split()[-1]) / 1024)
     assert peaks[1] < peaks[0] + 40, peaks

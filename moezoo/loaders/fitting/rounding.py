@@ -1,7 +1,7 @@
 """From the formats that were chosen to the weights, a layer at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 
 import torch
@@ -20,7 +20,7 @@ from moezoo.loaders.write import unit_of
 
 WORKERS = 32  # at most. Each holds a few copies of one matrix and of its moments
 # Of a row's shrinkage. Unlike noise it adds up over the layers, and it moves a gate's activation. Undoing these shares
-# lowers Granite's KL divergence by 11% at 2.7 bits.
+# lowers Granite's KL divergence at 2.7 bits.
 RESTORED, GATE_RESTORED = 0.3, 1.0
 Formats = dict[str, str]  # by name, of the matrices that do not stay as they are stored
 
@@ -87,42 +87,42 @@ class Rounder:
         alike = defaultdict[nn.Module, list[Item]](list)
         for item in items:
             alike[statistics.inputs_of(network.lm_head if item.is_tied else item.module)].append(item)
-        weights = {}
+        jobs: dict[tuple[nn.Module, int | None], Future[dict[nn.Module, Weight]]] = {}
+
+        @torch.no_grad()
+        def job(module: nn.Module, index: int | None) -> dict[nn.Module, Weight]:
+            inputs = {statistics.inputs_of(own) for own in statistics.before(module)} & alike.keys()
+            earlier = {own: weight for key in inputs for own, weight in jobs[key, index].result().items()}
+            return self._matrices(alike[module], index, statistics.moments(module, index, earlier))
+
         with worker_pool(WORKERS) as pool:
-            jobs = [
-                (
-                    own,
-                    [
-                        pool.submit(self._matrices, own, index, partial(statistics.moments, module, index))
-                        for index in _indices(own[0])
-                    ],
-                )
-                for module, own in alike.items()
-            ]
             try:
-                while jobs:
-                    own, futures = jobs.pop(0)
-                    for item, matrices in zip(
-                        own, zip(*(future.result() for future in futures), strict=True), strict=True
-                    ):
-                        weights[item.name] = (
-                            Weight.stack(matrices, len(matrices)) if len(item.shape) == 3 else matrices[0]
-                        )
+                # A job starts after those that it waits for.
+                for module in sorted(alike, key=lambda own: len(statistics.before(own))):
+                    for index in _indices(alike[module][0]):
+                        jobs[module, index] = pool.submit(job, module, index)
+                for future in jobs.values():
+                    future.result()
             finally:
                 pool.shutdown(cancel_futures=True)
+        weights = {}
+        for module, own in alike.items():
+            for item in own:
+                matrices = [jobs[module, index].result().pop(item.module) for index in _indices(item)]
+                weights[item.name] = Weight.stack(matrices, len(matrices)) if len(item.shape) == 3 else matrices[0]
         return weights
 
-    @torch.no_grad()
-    def _matrices(self, items: list[Item], index: int | None, find: Callable[[], Moments | None]) -> list[Weight]:
+    def _matrices(self, items: list[Item], index: int | None, moments: Moments | None) -> dict[nn.Module, Weight]:
         """One of each item. They have the same inputs."""
-        moments = find()
 
         def band(item: Item, rows: Tensor | None) -> Weight:
             values = read_values(item, index, rows)
+            if moments and moments.correction is not None:
+                values = torch.addmm(values, values, moments.correction)
             matrix = rounded(item, values, self.formats[item.name], moments)
             return without_shrinkage(matrix, values, GATE_RESTORED if item.is_gate else RESTORED).pack()
 
-        return [in_bands(item.shape[-2:], partial(band, item)) for item in items]
+        return {item.module: in_bands(item.shape[-2:], partial(band, item)) for item in items}
 
 
 def _indices(item: Item) -> list[int | None]:

@@ -1,7 +1,7 @@
 """The second moments of each matrix's inputs, gathered by hooks while a layer runs."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from moezoo.errors import CheckpointError
 from moezoo.formats.feedback import Feedback
+from moezoo.formats.weights import Weight
 from moezoo.layers.linear import Linear
 from moezoo.layers.mlp import Experts
 
@@ -24,6 +25,7 @@ class Moments(NamedTuple):
     feedback: Feedback
     energy: float  # the trace
     is_seldom: bool  # whether the matrix got fewer tokens than it has inputs
+    correction: Tensor | None = None  # C, if the inputs will err: on those, W + W C gives most nearly what W should
 
 
 class Statistics:
@@ -66,25 +68,41 @@ class Statistics:
         experts = self.owners.get(matrix)
         return experts.up_proj if experts and matrix is experts.gate_proj else matrix
 
-    def moments(self, matrix: nn.Module, expert: int | None) -> Moments | None:
-        """Per token. None if the text never reached the matrix or its layer."""
+    def before(self, matrix: nn.Module) -> list[nn.Module]:
+        """For an expert's down projection, the matrices that make its inputs."""
+        experts = self.owners.get(matrix)
+        if not experts or matrix is not experts.down_proj:
+            return []
+        return [own for own in (experts.gate_proj, experts.up_proj) if own]
+
+    def moments(
+        self, matrix: nn.Module, expert: int | None, rounded: Mapping[nn.Module, Weight] = {}
+    ) -> Moments | None:
+        """Per token, or None if the text never reached it or its layer. `rounded` replaces matrices `before` it."""
         experts = self.owners.get(matrix)
         source = experts or matrix
         if not self._tokens.get(source):
             return None
         mean, tokens = self._sums[source] / self._tokens[source], self._tokens[source]
+        misses = None
         if experts and expert is not None:
             x, weights = self._tokens_of(experts, expert)
-            if (
-                matrix is experts.down_proj
-            ):  # its inputs are the expert's own, so the layer says only how large they are
+            shares = (weights.abs() / weights.abs().mean().clamp(min=1e-30)).sqrt()[:, None]
+            right = None  # the inputs as they would be with no rounding
+            if before := self.before(matrix):
                 if not len(x):
                     return None
-                x = experts.activation(*(own(x, expert) for own in (experts.gate_proj, experts.up_proj) if own))
-                mean = torch.eye(x.shape[1]) * x.square().mean()
-            x = x * (weights.abs() / weights.abs().mean().clamp(min=1e-30)).sqrt()[:, None]
+                halves = {own: own(x, expert) for own in before}
+                inner = experts.activation(*halves.values())
+                if rounded and len(x) >= inner.shape[1]:
+                    halves |= {own: _product(own, weight, x, expert) for own, weight in rounded.items()}
+                    right, inner = inner, experts.activation(*halves.values())
+                # These inputs are the expert's own, so its layer says only how large they are.
+                x, mean = inner, torch.eye(inner.shape[1]) * inner.square().mean()
+            x = x * shares
             tokens, prior = len(x), PRIOR_TOKENS * len(mean)
             mean = torch.addmm(mean, x.T, x, beta=prior) / (tokens + prior)
+            misses = None if right is None else x.T @ (right * shares - x) / (tokens + prior)
         energy = float(mean.trace())
         if not energy < torch.inf:
             raise CheckpointError("the model overflows on the calibration text; `moezoo verify` finds the layer")
@@ -92,9 +110,15 @@ class Statistics:
             return None
         # A few inputs may be thousands of times the rest. The second term keeps the factorisation stable beside them.
         mean.diagonal().add_(DAMPING * mean.diagonal().median() + LEAST_DAMPING * energy / len(mean))
-        return Moments(Feedback.of(mean), float(mean.trace()), tokens < len(mean))
+        correction = None if misses is None else torch.cholesky_solve(misses, torch.linalg.cholesky(mean)).T
+        return Moments(Feedback.of(mean), float(mean.trace()), tokens < len(mean), correction)
 
     def _tokens_of(self, experts: Experts, expert: int) -> tuple[Tensor, Tensor]:
         """Those that were routed to it, and the weights that its outputs had."""
         chosen = [(x[(ids == expert).nonzero()[:, 0]], own[ids == expert]) for x, ids, own in self._routed[experts]]
         return torch.cat([x for x, _ in chosen]), torch.cat([weights for _, weights in chosen])
+
+
+def _product(matrix: Any, weight: Weight, x: Tensor, expert: int) -> Tensor:
+    """What one matrix of a stack would give with another weight."""
+    return nn.functional.linear(x, weight.dequantize(), None if matrix.bias is None else matrix.bias[expert].float())
