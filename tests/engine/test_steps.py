@@ -229,7 +229,7 @@ def test_generating_with_the_cycle_collector_off_keeps_memory_flat(checkpoint, c
 
 
 @pytest.mark.parametrize("family", WITHOUT_COMPRESSION)
-def test_gradients_reach_an_earlier_pass_through_the_cache(checkpoint, family):
+def test_gradients_reach_an_earlier_pass_through_the_cache(checkpoint, family, monkeypatch):
     """Only the first pass's input asks for one, and a pass without gradients writes to the cache before backward."""
     ids = prompt(2, 16)
     reference = stock(checkpoint(family))
@@ -237,6 +237,9 @@ def test_gradients_reach_an_earlier_pass_through_the_cache(checkpoint, family):
     whole = torch.cat([first, reference.get_input_embeddings()(ids[:, 12:])], 1)
     if family == "falcon_h1":  # transformers scales only the embeddings that it looks up itself
         whole = whole * reference.config.embedding_multiplier
+    if family == "gemma4":  # it looks for these tokens' embeddings, so they must be in the vocabulary
+        for kind in ("image", "video", "audio"):
+            monkeypatch.setattr(reference.config, f"{kind}_token_id", 1)
     (expected,) = torch.autograd.grad(reference(inputs_embeds=whole).logits[:, -1].square().mean(), first)
     assert expected.abs().max() > 1e-4
     for backend in EXACT_BACKENDS:

@@ -252,8 +252,9 @@ def test_the_peak_memory_does_not_grow_with_the_layers(tmp_path, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")  # or freed blocks move each layer's peak by 100 MB
     (tmp_path / "text").write_text(words(4200))
     peaks = []
-    for layers in (2, 10):  # of 25 MB each, and 6 MB once they are converted
-        options = dict(num_hidden_layers=layers, hidden_size=512, intermediate_size=512)
+    every = dict(num_local_experts=4, num_experts_per_tok=4)  # or a layer's peak follows its busiest expert
+    for layers in (2, 10):  # of 13 MB each
+        options = dict(num_hidden_layers=layers, hidden_size=512, intermediate_size=512, **every)
         folder = tiny.add_tokenizer(tiny.FAMILIES["granitemoe"](tmp_path / str(layers), **options))
         code = f"""
 from moezoo.cli.convert import convert, Path
