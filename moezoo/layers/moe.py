@@ -42,7 +42,7 @@ class Router(Matrix):
             raise ValueError("a router's scores are sigmoid or sqrt_softplus, not both")
         if experts % groups or top_groups > groups or (top_groups < groups and experts < 2 * groups):
             raise ValueError(f"a router cannot keep {top_groups} of {groups} groups of {experts} experts")
-        if top_k > experts // groups * top_groups:
+        if not 1 <= top_k <= experts // groups * top_groups:
             raise ValueError(f"a router cannot choose {top_k} of {experts // groups * top_groups} experts")
         self.register_buffer("selection_bias", torch.zeros(experts, dtype=torch.float32) if selection_bias else None)
         self.register_parameter("expert_scales", parameter(experts, fill=1.0) if expert_scales else None)

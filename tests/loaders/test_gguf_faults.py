@@ -139,3 +139,11 @@ def test_fuzzed_headers_load_or_are_refused_within_a_cap_on_memory_and_time(tmp_
     result = python("-c", FUZZ, rounds, *files, env=dict(TQDM_DISABLE="1", RAYON_NUM_THREADS="1"))
     assert result.returncode == 0, result.stderr[-2500:]
     assert min(json.loads(result.stdout)[outcome] for outcome in ("loaded", "refused")) > rounds / 4
+
+
+def test_a_file_that_uses_none_of_its_experts_is_refused(tmp_path):
+    keys, tensors = gguf_files.read(llama_cpp_tools.stored("granitemoehybrid", tmp_path))
+    name = next(name for name in keys if name.endswith(".expert_used_count"))
+    file = gguf_files.write(tmp_path / "none.gguf", keys | {name: (0, keys[name][1])}, tensors)
+    with pytest.raises(CheckpointError, match="cannot choose 0 of"):
+        moezoo.from_pretrained(file)

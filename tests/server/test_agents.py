@@ -37,7 +37,7 @@ def test_an_agent_edits_fills_the_context_compacts_and_goes_on(programs, tmp_pat
     assert report["summaries"] and "SCRIPTED-SUMMARY" in report["prompts"][-1]
     for name in ("first.txt", "second.txt"):
         assert (tmp_path / "project" / name).read_text() == "The color is red.\n"
-    if reading == "at-once":
+    if reading == "at-once" and agent != "claude":  # which counts, and compacts before it sends
         assert "prompt is too long" in (tmp_path / "server.log").read_text()
     if agent == "claude":
         place = next(i for i, prompt in enumerate(report["prompts"]) if "This tool can now be called" in prompt)

@@ -57,7 +57,7 @@ TOOLS = dict(
 class Script:
     """It edits a file, reads notes until it is asked for a summary, and then edits another.
 
-    Reading them `at_once` overflows the context before the agent can see that coming.
+    Reading them `at_once` takes the history past the context in one turn.
     """
 
     def __init__(self, agent, project, at_once):
@@ -66,7 +66,8 @@ class Script:
         notes = [read(project / f"notes{i}.txt") for i in range(NOTES)]
         late_tool = [call("ToolSearch", query="select:NotebookEdit", max_results=1)] * (agent == "claude")
         self.steps = [read(first), edit(first), *late_tool, read(project / "large.txt")]
-        self.steps += ["".join(notes[:18]), *notes] if at_once else notes
+        together = 16 if agent == "claude" else 18  # it keeps its last turn whole, so that must fit by itself
+        self.steps += ["".join(notes[:together]), *notes] if at_once else notes
         self.after_summary = [read(second), edit(second)]
         self.prompts = []
         self.summaries = 0
