@@ -123,7 +123,6 @@ def test_an_expert_gets_its_own_tokens_and_one_that_got_none_its_layers():
 
 
 def test_a_down_projection_makes_up_for_the_rounding_before_it():
-    torch.manual_seed(0)
     experts = Experts(2, 64, 64, bias=True).requires_grad_(False)
     for parameter in experts.parameters():
         parameter.normal_(0, 0.2)
